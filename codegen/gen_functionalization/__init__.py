@@ -1,0 +1,1 @@
+"""Generate PyTorch functionalization kernels from operator schemas."""

@@ -1,0 +1,1 @@
+"""Declarations -> one Plan, with a reason for each decision."""

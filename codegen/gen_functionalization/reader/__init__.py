@@ -1,0 +1,1 @@
+"""YAML layouts and rules files -> declarations that know their position."""

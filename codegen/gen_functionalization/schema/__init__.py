@@ -1,0 +1,1 @@
+"""The frozen model of an operator schema, and its parser."""

@@ -1,0 +1,256 @@
+"""Pair a mutation with its functional form, or derive one."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from ..reader.declarations import OverlapPolicy, Rule
+from ..schema.model import ATEN, Alias, Argument, Return, Schema
+from .catalog import Catalog, Entry, RuleError
+from .plan import (
+    HiddenMutation,
+    Kernel,
+    Mutation,
+    PassThrough,
+    Refuse,
+    Source,
+    Variant,
+    Write,
+)
+from .signatures import (
+    family_key,
+    has_aliases,
+    is_in_place,
+    plain_arguments,
+    result_types,
+    unreturned_writes,
+    written,
+)
+
+_FROM_TARGET: dict[str, Literal["dtype_of", "device_of", "layout_of"]] = {
+    "dtype": "dtype_of",
+    "device": "device_of",
+    "layout": "layout_of",
+}
+
+
+class Decision(NamedTuple):
+    kernel: Kernel | None
+    reason: str
+    variants: tuple[Variant, ...] = ()
+
+
+def refusal(schema: Schema, why: str) -> Decision:
+    message = (
+        f"{schema.name} cannot be functionalized: {why}. Give it a `decomposition` rule"
+        " and use the Python module, or split it into simpler operators."
+    )
+    return Decision(Refuse(message), why)
+
+
+def plan_mutation(entry: Entry, rule: Rule, catalog: Catalog) -> Decision:
+    declared = entry.schema
+    schema = _with_hidden_writes(declared, rule)
+    if why := _why_unsupported(schema):
+        return refusal(schema, why)
+    mutation, reason, variants = _mutation(entry, schema, rule, catalog)
+    if schema is declared:
+        return Decision(mutation, reason, variants)
+
+    hidden = [a for a in written(schema) if a not in declared.arguments]
+    names = tuple(a.name for a in hidden)
+    reason = f"a rule says that it writes to {', '.join(names)}; {reason}"
+    if rule.mutates_when is None and not all(a.type.is_optional for a in hidden):
+        return Decision(mutation, reason, variants)
+    otherwise: Mutation | PassThrough = PassThrough()
+    if written(declared):
+        plain = _declared_partner(declared, catalog)
+        otherwise = _pair(entry, declared, plain, rule) if plain else mutation
+    return Decision(
+        HiddenMutation(rule.mutates_when, names, mutation, otherwise), reason, variants
+    )
+
+
+def _with_hidden_writes(schema: Schema, rule: Rule) -> Schema:
+    if rule.mutates_when is not None:
+        flag = schema.argument(rule.mutates_when)
+        if flag is None or str(flag.type) != "bool" or not rule.mutates:
+            raise RuleError(
+                f"`mutates_when: {rule.mutates_when}` does not fit {schema.name}",
+                "name a bool argument, and list the tensors under `mutates`",
+            )
+    if not rule.mutates:
+        return schema
+    arguments = {a.name: a for a in schema.arguments}
+    for name in rule.mutates:
+        argument = arguments.get(name)
+        if argument is None or not argument.type.holds_tensors:
+            tensors = ", ".join(
+                a.name for a in schema.arguments if a.type.holds_tensors
+            )
+            raise RuleError(
+                f"`mutates` names {name}, which is no tensor argument of {schema.name}",
+                f"its tensor arguments are: {tensors}",
+            )
+        if not argument.is_written:
+            sets = argument.alias.sets if argument.alias else ()
+            arguments[name] = argument._replace(alias=Alias(sets, is_write=True))
+    marked = schema._replace(arguments=tuple(arguments.values()))
+    return schema if marked == schema else marked
+
+
+def _why_unsupported(schema: Schema) -> str | None:
+    for argument in written(schema):
+        if sum(suffix != "?" for suffix in argument.type.suffixes) > 1:
+            return f"it writes to {argument.name}, a list of lists"
+    for result in schema.returns:
+        base = schema.aliased_by(result)
+        if base is None or not base.type.holds_tensors:
+            continue
+        if not base.is_written or base.type.is_list != result.type.is_list:
+            return f"it both mutates and returns a view of {base.name}"
+    return None
+
+
+def _mutation(
+    entry: Entry, schema: Schema, rule: Rule, catalog: Catalog
+) -> tuple[Mutation, str, tuple[Variant, ...]]:
+    if rule.functional is not None:
+        functional = catalog.named_by_rule("functional", rule.functional)
+        reason = f"a rule pairs it with {functional.name}"
+        return _pair(entry, schema, functional, rule), reason, ()
+    if partner := _declared_partner(schema, catalog):
+        reason = f"{partner.name} takes the same inputs and returns what it writes"
+        return _pair(entry, schema, partner, rule), reason, ()
+    variant = _derive(entry.schema, schema, catalog)
+    reason = f"no functional form is declared, so {variant.schema.name} is derived"
+    mutation = _pair(entry, schema, variant.schema, rule, derived=True)
+    return mutation, reason, (variant,)
+
+
+def _declared_partner(schema: Schema, catalog: Catalog) -> Schema | None:
+    key = family_key(schema)
+    partner = catalog.partner(key, key[1], f"{key[1]}_functional")
+    return None if partner is None or has_aliases(partner) else partner
+
+
+def _derive(source: Schema, schema: Schema, catalog: Catalog) -> Variant:
+    base = schema.name.base.removesuffix("_") + "_functional"
+    targets = _targets(schema)
+    # A returned optional argument is None where the caller left it out.
+    returns = tuple(
+        Return(target.type if target else result_type)
+        for target, result_type in zip(targets, result_types(schema), strict=True)
+    )
+    name = catalog.free_name(schema.name, base)
+    mutated = tuple(dict.fromkeys(target.name for target in targets if target))
+    functional = Schema(name, plain_arguments(schema.arguments), returns)
+    return Variant("functional", functional, source, mutated)
+
+
+def _targets(schema: Schema) -> list[Argument | None]:
+    """For each result of the functional form, the argument that it belongs to."""
+    returned = [schema.aliased_by(result) for result in schema.returns]
+    targets = [a if a and a.is_written else None for a in returned]
+    return [*targets, *unreturned_writes(schema)]
+
+
+def _pair(
+    entry: Entry, schema: Schema, functional: Schema, rule: Rule, derived: bool = False
+) -> Mutation:
+    targets = _targets(schema)
+    _check_results(schema, functional)
+    is_custom = schema.name.namespace != ATEN
+    in_place = is_in_place(schema)
+    over_lists = in_place and schema.arguments[0].type.is_list and not is_custom
+    is_elementwise = over_lists or (
+        "pointwise" in entry.declaration.tags and not entry.is_autogen
+    )
+    policy = rule.dtype or ("cast" if is_elementwise or is_custom else "same")
+    overlap: OverlapPolicy = "elementwise" if is_elementwise else "unchecked"
+
+    writes: dict[str, Write] = {}
+    for index, target in enumerate(targets):
+        if target is not None and target.name not in writes:
+            resizes = derived or not in_place if rule.resizes is None else rule.resizes
+            dtype = "same" if policy == "argument" else policy
+            writes[target.name] = Write(target.name, index, dtype, resizes)
+    first_target = next(iter(writes))
+    return Mutation(
+        functional,
+        _sources(schema, functional, first_target, policy == "argument", derived),
+        tuple(writes.values()),
+        tuple(
+            target.name if target else index
+            for index, target in enumerate(targets[: len(schema.returns)])
+        ),
+        rule.overlap or overlap,
+        _itemwise(schema, rule, over_lists),
+        bool(rule.broadcasts_copy),
+    )
+
+
+def _check_results(schema: Schema, functional: Schema) -> None:
+    wanted = result_types(schema)
+    fits = len(wanted) == len(functional.returns) and all(
+        (w.base, w.is_list) == (r.type.base, r.type.is_list)
+        for w, r in zip(wanted, functional.returns, strict=True)
+    )
+    if not fits or has_aliases(functional):
+        raise RuleError(
+            f"{functional.name} cannot be the functional form of {schema.name}",
+            f"it must have no alias annotations, and return ({', '.join(map(str, wanted))}):"
+            " the operator's returns, then its other mutated arguments",
+        )
+
+
+def _sources(
+    schema: Schema,
+    functional: Schema,
+    target: str,
+    dtype_of_target: bool,
+    derived: bool,
+) -> tuple[Source, ...]:
+    given = {a.name: a for a in schema.arguments}
+    sources = []
+    for argument in functional.arguments:
+        name = argument.name
+        if name in given:
+            defaults_dtype = dtype_of_target and name == "dtype" and not derived
+            sources.append(
+                Source("dtype_or", name, target)
+                if defaults_dtype
+                else Source("value", name)
+            )
+            del given[name]
+        elif name in _FROM_TARGET and argument.keyword_only:
+            sources.append(Source(_FROM_TARGET[name], target=target))
+        elif argument.default is not None:
+            sources.append(Source("default"))
+        else:
+            raise RuleError(
+                f"{functional.name} needs `{name}`, which {schema.name} does not have",
+                "a functional form takes its arguments by name; rename it, or give it a default",
+            )
+    if dropped := [name for name, argument in given.items() if not argument.is_written]:
+        raise RuleError(
+            f"{functional.name} does not take `{dropped[0]}` of {schema.name}",
+            "a functional form takes every input of the mutation, by name",
+        )
+    return tuple(sources)
+
+
+def _itemwise(schema: Schema, rule: Rule, over_lists: bool) -> tuple[str, ...]:
+    extra = rule.itemwise or ()
+    for name in extra:
+        if schema.argument(name) is None:
+            raise RuleError(
+                f"`itemwise` names {name}, which is no argument of {schema.name}",
+                "list arguments that have one item for each mutated tensor",
+            )
+    return tuple(
+        a.name
+        for a in schema.arguments
+        if a.name in extra
+        or (over_lists and a.type.is_list and a.type.base in ("Tensor", "Scalar"))
+    )

@@ -1,0 +1,162 @@
+"""Decide each operator's kernel, and gather the decisions into a Plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ..diagnostics import Diagnostics
+from ..reader.declarations import Inputs, Rule
+from ..resources import resource_dir
+from ..schema.model import ATEN, Name
+from .catalog import NO_RULE, Catalog, Entry, RuleError
+from .classify import Facts, classify
+from .decompositions import checked_decomposition
+from .mutations import Decision, plan_mutation
+from .plan import (
+    BuiltinCall,
+    Decompose,
+    Operator,
+    PassThrough,
+    Plan,
+    Refuse,
+    ViewCall,
+)
+from .signatures import has_aliases
+from .views import Views
+
+_VIEW_KEYS = ("copy", "inverse", "inverse_view", "layout")
+_MUTATION_KEYS = (
+    "functional",
+    "mutates_when",
+    "dtype",
+    "overlap",
+    "resizes",
+    "itemwise",
+)
+
+
+def analyze(inputs: Inputs, diagnostics: Diagnostics, ops: Sequence[str] = ()) -> Plan:
+    """`ops` are globs; they choose among the decisions and never change one."""
+    catalog = Catalog(inputs, diagnostics)
+    views = Views(catalog)
+    operators = []
+    for name, entry in sorted(catalog.declared.items()):
+        is_chosen = not ops or _matches(name, ops)
+        sink = diagnostics if is_chosen else Diagnostics()
+        operator = _plan_or_report(entry, inputs, catalog, views, sink)
+        if operator is not None and is_chosen:
+            operators.append(operator)
+    used = {op.view.schema.name: op.view for op in operators if op.view}
+    variants = {v.schema.name: v for op in operators for v in op.variants}
+    return Plan(
+        tuple(operators), dict(sorted(used.items())), dict(sorted(variants.items()))
+    )
+
+
+def _matches(name: Name, globs: Sequence[str]) -> bool:
+    spellings = (str(name), name.local, f"{name.namespace}::{name.base}", name.base)
+    return any(fnmatchcase(text, glob) for glob in globs for text in spellings)
+
+
+def _plan_or_report(
+    entry: Entry,
+    inputs: Inputs,
+    catalog: Catalog,
+    views: Views,
+    diagnostics: Diagnostics,
+) -> Operator | None:
+    name = entry.schema.name
+    try:
+        operator = _plan(entry, catalog.rule(name), catalog, views)
+    except RuleError as error:
+        placed = inputs.rules.get(name)
+        position = placed.position if placed else entry.declaration.position
+        if name.namespace != ATEN or Path(position.path).parent != resource_dir("yaml"):
+            message, remedy = error.args
+            diagnostics.error("bad-rule", message, remedy, position)
+            return None
+        # The built-in rules describe the installed aten, and this entry is another release's.
+        catalog.forget_rule(name)
+        operator = _plan(entry, NO_RULE, catalog, views)
+    if isinstance(operator.kernel, Refuse) and operator.decomposition is None:
+        diagnostics.warning(
+            "unsupported",
+            f"the kernel of {name} can only raise an error: {operator.kernel_reason}",
+            "give it a `decomposition` rule, or a `skip` rule to leave it alone",
+            operator.position,
+        )
+    return operator
+
+
+def _plan(entry: Entry, rule: Rule, catalog: Catalog, views: Views) -> Operator:
+    schema = entry.schema
+    facts = classify(entry, rule)
+    kernel, reason, variants = _decide(entry, facts, rule, catalog, views)
+    view = None
+    if isinstance(kernel, ViewCall):
+        view = views.records[kernel.view]
+    elif rule.builtin and facts.is_view and not facts.mutated:
+        view = views.record(schema)
+        variants = views.variants[schema.name]
+    decomposition = None
+    if rule.decomposition is not None and rule.skip is None:
+        decomposition = checked_decomposition(schema, rule.decomposition)
+        reason = f"in Python a rule decomposes it; in C++, {reason}"
+    return Operator(
+        schema,
+        entry.declaration.position,
+        *facts,
+        kernel=kernel,
+        kernel_reason=reason,
+        variants=variants,
+        view=view,
+        autogen_of=entry.declaration.schema.name if entry.is_autogen else None,
+        decomposition=decomposition,
+        leaks=rule.leaks or (),
+        refunctionalize=rule.refunctionalize or (),
+    )
+
+
+def _decide(
+    entry: Entry, facts: Facts, rule: Rule, catalog: Catalog, views: Views
+) -> Decision:
+    schema = entry.schema
+    if rule.skip is not None:
+        return Decision(None, f"a rule skips it: {rule.skip}")
+    if rule.builtin is not None:
+        if schema.name.namespace != ATEN:
+            raise RuleError(
+                f"`builtin` does not apply to {schema.name}",
+                "the runtime's own kernels are written for aten's operators",
+            )
+        reason = f"it acts on storage, so the runtime's `{rule.builtin}` serves it"
+        return Decision(BuiltinCall(rule.builtin), reason)
+    if rule.mutates == () and not facts.is_view:
+        return Decision(PassThrough(), "a rule says that it changes no values")
+    if facts.is_composite and not (rule.functional or rule.mutates or rule.view):
+        return Decision(Decompose(), "it is decomposed above the pass")
+    if facts.mutates_metadata or rule.view or (facts.is_view and not facts.mutated):
+        _reject_keys(entry, rule, ("mutates", *_MUTATION_KEYS), "a mutation")
+        return views.plan_call(schema, rule, facts.mutates_metadata)
+    _reject_keys(entry, rule, _VIEW_KEYS, "a view")
+    if facts.mutated or rule.mutates:
+        return plan_mutation(entry, rule, catalog)
+    _reject_keys(entry, rule, _MUTATION_KEYS, "a mutation")
+    if has_aliases(schema):
+        return Decision(
+            PassThrough(), "its alias annotations have no effect on tensors"
+        )
+    return Decision(None, "it needs none: a functional operator runs on current values")
+
+
+def _reject_keys(entry: Entry, rule: Rule, keys: Sequence[str], what: str) -> None:
+    if rule is NO_RULE:
+        return
+    for key in keys:
+        if getattr(rule, key) is not None:
+            raise RuleError(
+                f"`{key}` is a rule for {what}, which {entry.schema.name} is not",
+                "remove it, or say what the schema leaves out with `mutates` or `view`",
+            )

@@ -1,0 +1,1 @@
+"""Code that tests, tools and benchmarks share."""

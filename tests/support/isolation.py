@@ -1,0 +1,81 @@
+"""Run jobs in a forked child, because a faulty kernel can crash or hang its process."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import NamedTuple, TypeVar
+
+import torch
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+class Crash(NamedTuple):
+    message: str
+
+
+def isolated_map(
+    work: Callable[[Job], Result], jobs: Sequence[Job], timeout: float = 300
+) -> Iterator[Result | Crash]:
+    """Yield a result for each job. One child serves until it dies; then the next does."""
+    context = multiprocessing.get_context("fork")
+    done = 0
+    while done < len(jobs):
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=_serve, args=(work, jobs[done:], sender))
+        child.start()
+        sender.close()
+        try:
+            while done < len(jobs):
+                result = _receive(receiver, timeout)
+                done += 1
+                yield result
+                if isinstance(result, Crash):
+                    break
+        finally:
+            child.kill()
+            child.join()
+            receiver.close()
+
+
+def isolated(work: Callable[[], Result], timeout: float = 300) -> Result:
+    """Call `work` in a child of its own, so that what it registers or loads is undone."""
+    (result,) = isolated_map(lambda _: work(), [None], timeout)
+    if isinstance(result, Crash):
+        raise AssertionError(result.message)
+    return result
+
+
+def seeded_share(items: Sequence[Job], share: float, seed: int = 0) -> list[Job]:
+    """That fraction of `items`, in their order."""
+    count = min(len(items), max(1, round(share * len(items))))
+    chosen = random.Random(seed).sample(range(len(items)), count)
+    return [items[index] for index in sorted(chosen)]
+
+
+def _serve(
+    work: Callable[[Job], Result], jobs: Sequence[Job], sender: Connection
+) -> None:
+    faulthandler.disable()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
+    for job in jobs:
+        try:
+            sender.send(work(job))
+        except Exception as error:
+            sender.send(Crash(f"{type(error).__name__}: {error}"))
+
+
+def _receive(receiver: Connection, timeout: float) -> Result | Crash:
+    if not receiver.poll(timeout):
+        return Crash(f"no answer in {timeout:g} s")
+    try:
+        return receiver.recv()
+    except EOFError:
+        return Crash("crashed")

@@ -72,8 +72,6 @@ def watched(
     """
     watcher = Watcher(mode)
     storages = {storage_id(tensor) for tensor in tensors_in((inputs, captured))}
-# Under any mode, factories and autograd call detach; lift_fresh announces a constant.
-BOOKKEEPING = {torch.ops.aten.detach.default, torch.ops.aten.lift_fresh.default}
 
     def program(*args: Any) -> Any:
         result = fn(*args)

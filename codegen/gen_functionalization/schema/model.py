@@ -53,8 +53,11 @@ class Type(NamedTuple):
     def spelled(self, alias: Alias | None) -> str:
         if alias is None:
             return self.base + "".join(self.suffixes)
-        before, after = self.suffixes[: alias.depth], self.suffixes[alias.depth :]
-        return "".join((self.base, *before, str(alias), *after))
+        parts = [self.base, *self.suffixes]
+        while alias is not None:
+            parts[alias.depth] += str(alias)
+            alias = alias.outer
+        return "".join(parts)
 
     def __str__(self) -> str:
         return self.spelled(None)
@@ -67,12 +70,14 @@ class Alias(NamedTuple):
     """`(a!)`, `(a -> *)` or a bare `!`, which has no sets.
 
     `depth` counts the type's suffixes that stand before it: 1 in `Tensor[](a!)`.
+    In `Tensor(a)[](b!)` the list's annotation is the `outer` one of its items'.
     """
 
     sets: tuple[str, ...]
     is_write: bool = False
     sets_after: tuple[str, ...] = ()
     depth: int = 0
+    outer: Alias | None = None
 
     def __str__(self) -> str:
         mark = "!" if self.is_write else ""
@@ -94,9 +99,10 @@ class Argument(NamedTuple):
     @property
     def is_written(self) -> bool:
         """A `!` on anything but tensors means nothing to the dispatcher's callers."""
-        return (
-            self.alias is not None and self.alias.is_write and self.type.holds_tensors
-        )
+        alias = self.alias
+        while alias is not None and not alias.is_write:
+            alias = alias.outer
+        return alias is not None and self.type.holds_tensors
 
     def __str__(self) -> str:
         default = "" if self.default is None else f"={self.default}"

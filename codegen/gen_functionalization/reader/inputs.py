@@ -1,0 +1,265 @@
+"""Everything that one run reads, joined into Inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import partial
+
+from ..diagnostics import Diagnostics, Position, suggest
+from ..resources import resource_dir
+from ..schema.meaning import same_meaning
+from ..schema.model import ATEN, Name
+from .aten import InstalledAten
+from .declarations import Declaration, Inputs, PlacedRule, Rule
+from .duplicates import merge_duplicates
+from .entries import Entries, EntryReader, Reference
+from .rules import Row, RuleBook, qualified, read_rules_file, read_values, words_of
+from .source import read_text
+from .tree import YamlFile
+
+StrPath = str | os.PathLike[str]
+
+
+def read_inputs(
+    paths: Iterable[StrPath],
+    diagnostics: Diagnostics,
+    *,
+    aten: bool = False,
+    namespace: str | None = None,
+    rules: Iterable[StrPath] = (),
+) -> Inputs:
+    """Read schema files and rules files. Faulty entries are reported and left out."""
+    reading = _Reading(diagnostics, namespace or ATEN)
+    for path in dict.fromkeys(map(os.fspath, paths)):
+        reading.add_schema_file(path)
+    if aten:
+        reading.add_installed_aten()
+    for path in dict.fromkeys(map(os.fspath, rules)):
+        reading.add_rules_file(path)
+    return reading.finish()
+
+
+class _Reading:
+    def __init__(self, diagnostics: Diagnostics, namespace: str) -> None:
+        self._diagnostics = diagnostics
+        self._namespace = namespace
+        self._installed = InstalledAten(diagnostics)
+        self._takes_installed = False
+        self._entries = Entries()
+        self._rows: list[Row] = []
+        self._empty_files: list[str] = []
+        self._declared: dict[Name, Declaration] = {}
+        self._wanted: set[Name] = set()
+
+    def add_schema_file(self, path: str) -> None:
+        file = self._open(path)
+        if file is None:
+            return
+        if self._namespace == ATEN and self._installed.has_text(file.text):
+            self._installed.load(shown_as=path)
+            self._takes_installed = True
+            return
+        before = len(self._entries), len(self._diagnostics.items)
+        EntryReader(file, self._namespace, self._entries).read()
+        if before == (len(self._entries), len(self._diagnostics.items)):
+            self._empty_files.append(path)
+
+    def add_installed_aten(self) -> None:
+        self._load_installed(is_needed=True)
+        self._takes_installed = True
+
+    def add_rules_file(self, path: str) -> None:
+        if file := self._open(path):
+            self._rows += read_rules_file(file, self._namespace)
+
+    def finish(self) -> Inputs:
+        entries, installed = self._entries, self._installed
+        if any(each.schema.name.namespace == ATEN for each in entries.declarations):
+            self._load_installed()
+        self._declared, lost = merge_duplicates(
+            entries.declarations, installed.declarations, self._diagnostics
+        )
+        entries.faulty |= lost
+        given = list(self._declared.values())
+        self._adopt_installed_entries()
+        unknown = [each for each in entries.references if not self._follow(each)]
+        installed.warn_of_strangers(given, unknown)
+        rules = self._merge_rules()
+        self._warn_of_hidden_mutations(rules)
+        self._report_emptiness()
+        context = (
+            each
+            for name, each in installed.declarations.items()
+            if name not in self._declared
+        )
+        declarations = tuple(self._declared.values())
+        return Inputs(declarations, rules, tuple(context), frozenset(self._wanted))
+
+    def _open(self, path: str) -> YamlFile | None:
+        text = read_text(path, self._diagnostics)
+        return None if text is None else YamlFile(path, text, self._diagnostics)
+
+    def _load_installed(self, *, is_needed: bool = False) -> None:
+        self._installed.load()
+        if is_needed and self._installed.path is None:
+            message = "found no installed PyTorch with a native_functions.yaml"
+            remedy = "install torch into the environment that runs this command"
+            self._diagnostics.error("no-torch", message, remedy)
+
+    def _adopt_installed_entries(self) -> None:
+        installed = self._installed
+        if self._takes_installed:
+            for name in installed.variants.intersection(self._declared):
+                del self._declared[name]
+            self._declared.update(installed.declarations)
+            return
+        # A backend's list repeats aten's schemas, but not how aten implements them.
+        for name, each in self._declared.items():
+            own = installed.declarations.get(name)
+            if (
+                own is not None
+                and each.position in self._entries.in_sections
+                and each.dispatch is None
+                and same_meaning(own.schema, each.schema)
+            ):
+                self._declared[name] = own._replace(position=each.position)
+
+    def _resolve(self, reference: Reference) -> Name:
+        """A bare name is aten's, unless the inputs declare it in --namespace."""
+        name = reference.name
+        if reference.is_bare and not self._is_given(name):
+            return name._replace(namespace=ATEN)
+        return name
+
+    def _is_given(self, name: Name) -> bool:
+        return name in self._declared or name in self._entries.faulty
+
+    def _follow(self, reference: Reference) -> bool:
+        """Declare what an entry names. False if it is aten's and aten lacks it."""
+        name = self._resolve(reference)
+        if self._is_given(name):
+            return True
+        if name.namespace == ATEN:
+            self._load_installed(is_needed=not reference.is_guess)
+            if own := self._installed.declarations.get(name):
+                self._declared[name] = own._replace(position=reference.position)
+                return True
+            if name in self._installed.variants:
+                self._wanted.add(name)
+                return True
+        if reference.is_guess or any(
+            name in each.autogen for each in self._entries.declarations
+        ):
+            return True
+        if name.namespace != ATEN:
+            self._report_undeclared("the entry", name, reference.position)
+        return name.namespace != ATEN
+
+    def _report_undeclared(self, subject: str, name: Name, position: Position) -> None:
+        candidates = [*self._declared]
+        if name.namespace == ATEN:
+            candidates += [*self._installed.declarations, *self._installed.variants]
+        alike = sorted(str(each) for each in candidates if each.base == name.base)
+        remedy = "declare it with `func:`, or check its namespace and overload name"
+        if alike:
+            remedy = f"did you mean {' or '.join(f'`{n}`' for n in alike[:3])}?"
+        else:
+            remedy = suggest(str(name), map(str, candidates), remedy)
+        message = f"{subject} names {name}, which no input declares"
+        self._diagnostics.error("unknown-operator", message, remedy, position)
+
+    def _merge_rules(self) -> dict[Name, PlacedRule]:
+        rows = [*self._inline_rows(), *self._rows]
+        if any(self._may_name_aten(row) for row in rows):
+            self._load_installed()
+        book = RuleBook(self._diagnostics)
+        if self._installed.is_loaded or any(
+            n.namespace == ATEN for n in self._declared
+        ):
+            self._add_builtin_rules(book)
+        if not rows:
+            return book.rules()
+        known = {*self._declared, *self._installed.declarations}
+        known |= self._installed.variants
+        known.update(name for each in self._declared.values() for name in each.autogen)
+        for row in rows:
+            for name, position in row.subjects:
+                if name in known:
+                    self._add_rule(book, row, name, position, known)
+                elif name not in self._entries.faulty:
+                    self._report_undeclared("the rule", name, position)
+        return book.rules()
+
+    def _inline_rows(self) -> Iterable[Row]:
+        for subject, node, file in self._entries.rules:
+            name = self._resolve(subject) if isinstance(subject, Reference) else subject
+            yield Row([(name, file.position(node))], read_values(file, node))
+
+    def _may_name_aten(self, row: Row) -> bool:
+        spaces = {name.namespace for name, _ in row.subjects}
+        for name in row.mentioned():
+            is_own = not name.namespace and any(
+                name._replace(namespace=space) in self._declared for space in spaces
+            )
+            spaces.add(name.namespace or ("" if is_own else self._namespace))
+        return ATEN in spaces
+
+    def _add_builtin_rules(self, book: RuleBook) -> None:
+        for path in sorted(resource_dir("yaml").glob("aten_*.yaml")):
+            file = self._open(str(path))
+            for row in read_rules_file(file, ATEN) if file else ():
+                values = qualified(row.values or {}, partial(_in_namespace, ATEN))
+                for name, position in row.subjects:
+                    book.add_builtin(name, values, position)
+
+    def _add_rule(
+        self, book: RuleBook, row: Row, name: Name, at: Position, known: set[Name]
+    ) -> None:
+        def place(bare: Name) -> Name:
+            default = _in_namespace(self._namespace, bare)
+            own = _in_namespace(name.namespace, bare)
+            return default if default in known and own not in known else own
+
+        values = None if row.values is None else qualified(row.values, place)
+        inverse = (values or {}).get("inverse")
+        if isinstance(inverse, Name) and inverse not in known:
+            if remedy := suggest(inverse.local, words_of("inverse"), ""):
+                message = f"`inverse` cannot be `{inverse.local}`"
+                self._diagnostics.error("bad-rule", message, remedy, at)
+                values = None
+        if values is None or not book.add(name, values, at):
+            # Without its rule the operator might get a kernel that is wrong.
+            self._declared.pop(name, None)
+            self._wanted.discard(name)
+
+    def _warn_of_hidden_mutations(self, rules: dict[Name, PlacedRule]) -> None:
+        for name, each in self._declared.items():
+            schema = each.schema
+            if any(result.type.base != "NoneType" for result in schema.returns):
+                continue
+            rule = rules[name].rule if name in rules else Rule()
+            if name in self._installed or rule.mutates is not None or rule.skip:
+                continue
+            if not any(argument.is_written for argument in schema.arguments):
+                self._diagnostics.warning(
+                    "returns-nothing",
+                    f"{name} returns nothing and declares no mutation",
+                    "if it writes to an argument, mark that `Tensor(a!)` or add the "
+                    "rule `mutates: [name]`; if it does not, say `mutates: []`",
+                    each.position,
+                )
+
+    def _report_emptiness(self) -> None:
+        is_empty = not self._declared and not self._wanted
+        report = self._diagnostics.error if is_empty else self._diagnostics.warning
+        remedy = "list entries such as `- func: mylib::scale_(Tensor(a!) x) -> ()`"
+        for path in self._empty_files:
+            report("no-operators", "the file has no operators", remedy, Position(path))
+        if is_empty and not self._diagnostics.errors:
+            first = next((each.position for each in self._entries.references), None)
+            report("no-operators", "the inputs declare no operators", remedy, first)
+
+
+def _in_namespace(namespace: str, name: Name) -> Name:
+    return Name(namespace, name.base, name.overload)

@@ -211,9 +211,9 @@ class EntryReader:
         except SchemaError as error:
             raise self._misspelt(error, node) from None
         for result in schema.returns:
-            if result.alias and schema.aliased_by(result) is None:
-                if result.type.holds_tensors:
-                    raise self._dangling_alias(node, schema, str(result))
+            is_alias = result.alias and result.type.holds_tensors
+            if is_alias and schema.aliased_by(result) is None:
+                raise self._dangling_alias(node, schema, str(result))
         if "Tensor)" in node.value or "Tensor," in node.value:
             self._check_containers(node, schema)
         return schema

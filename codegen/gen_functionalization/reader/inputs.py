@@ -224,7 +224,8 @@ class _Reading:
         values = None if row.values is None else qualified(row.values, place)
         inverse = (values or {}).get("inverse")
         if isinstance(inverse, Name) and inverse not in known:
-            if remedy := suggest(inverse.local, words_of("inverse"), ""):
+            remedy = suggest(inverse.local, words_of("inverse"), "")
+            if remedy:
                 message = f"`inverse` cannot be `{inverse.local}`"
                 self._diagnostics.error("bad-rule", message, remedy, at)
                 values = None
@@ -251,14 +252,18 @@ class _Reading:
                 )
 
     def _report_emptiness(self) -> None:
+        diagnostics = self._diagnostics
         is_empty = not self._declared and not self._wanted
-        report = self._diagnostics.error if is_empty else self._diagnostics.warning
         remedy = "list entries such as `- func: mylib::scale_(Tensor(a!) x) -> ()`"
         for path in self._empty_files:
-            report("no-operators", "the file has no operators", remedy, Position(path))
-        if is_empty and not self._diagnostics.errors:
+            message = "the file has no operators"
+            if is_empty:
+                diagnostics.error("no-operators", message, remedy, Position(path))
+            else:
+                diagnostics.warning("empty-file", message, remedy, Position(path))
+        if is_empty and not diagnostics.errors:
             first = next((each.position for each in self._entries.references), None)
-            report("no-operators", "the inputs declare no operators", remedy, first)
+            diagnostics.error("no-operators", "no operator is declared", remedy, first)
 
 
 def _in_namespace(namespace: str, name: Name) -> Name:

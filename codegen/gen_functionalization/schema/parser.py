@@ -76,7 +76,7 @@ def parse_schema(text: str, namespace: str = ATEN) -> Schema:
     """`namespace` is for a name that has none. Raises SchemaError."""
     if len(text) > MAX_SCHEMA_LENGTH:
         message = f"the schema is longer than {MAX_SCHEMA_LENGTH:,} characters"
-        raise SchemaError("limit", message, "check for a missing quote", 0)
+        raise SchemaError("schema-limit", message, "check for a missing quote", 0)
     return _parse_by_pieces(text, namespace) or _parse_whole(Tokens(text), namespace)
 
 
@@ -167,13 +167,16 @@ def _misfit(arguments: list[Argument]) -> tuple[int, str, str] | None:
             return len(names), f"two arguments are named `{name}`", "rename one"
         if default is not None:
             seen_default = True
-        elif seen_default and not keyword_only:
-            # The dispatcher excuses lists.
-            if type_.is_optional or not type_.is_list:
-                message = f"`{name}` has no default, but follows an argument with one"
-                return len(names), message, "give it a default, or put `*` before it"
+        elif seen_default and not keyword_only and not _is_plain_list(type_):
+            message = f"`{name}` has no default, but follows an argument with one"
+            return len(names), message, "give it a default, or put `*` before it"
         names.add(name)
     return None
+
+
+def _is_plain_list(type_: Type) -> bool:
+    """Such an argument the dispatcher lets follow a default without having one."""
+    return type_.is_list and not type_.is_optional
 
 
 def _parse_name(tokens: Tokens, namespace: str) -> Name:
@@ -249,7 +252,7 @@ def _parse_type(tokens: Tokens, depth: int = 0) -> tuple[Type, Alias | None]:
 def _check_depth(tokens: Tokens, depth: int) -> None:
     if depth > MAX_TYPE_DEPTH:
         message = f"the type is nested more than {MAX_TYPE_DEPTH} deep"
-        raise tokens.error("limit", message, "use a simpler type")
+        raise tokens.error("schema-limit", message, "use a simpler type")
 
 
 def _parse_base(tokens: Tokens, depth: int) -> str:

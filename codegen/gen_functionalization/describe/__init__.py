@@ -1,0 +1,1 @@
+"""A Plan in words and in JSON, for `list`, `explain` and `diff`."""

@@ -1,0 +1,1 @@
+"""{path: text} -> disk, and the comparison of the two."""

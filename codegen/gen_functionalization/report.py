@@ -1,0 +1,104 @@
+"""Diagnostics -> text for a person, a program or GitHub Actions."""
+
+from __future__ import annotations
+
+import json
+import os
+import unicodedata
+from collections.abc import Collection
+from typing import Literal
+
+from .diagnostics import Diagnostic, Diagnostics, Position
+from .reader.source import read_text, split_lines
+
+Format = Literal["text", "json", "github"]
+
+_EXCERPT_WIDTH = 120
+
+
+def format_diagnostics(
+    diagnostics: Diagnostics, style: Format, silenced: Collection[str] = ()
+) -> str:
+    """In order of file and line, each once. `silenced` are codes of warnings."""
+    items = [
+        item
+        for item in dict.fromkeys(diagnostics.items)
+        if item.severity == "error" or item.code not in silenced
+    ]
+    items.sort(key=lambda item: (item.position is None, item.position or ()))
+    if style == "json":
+        return json.dumps([_record(item) for item in items]) + "\n"
+    if style == "github":
+        return "".join(map(_annotation, items))
+    paths = {item.position.path for item in items if item.position}
+    lines = {path: _source_lines(path, diagnostics) for path in paths}
+    return "".join(_paragraph(item, lines) for item in items)
+
+
+def _source_lines(path: str, diagnostics: Diagnostics) -> list[str]:
+    text = diagnostics.sources.get(path)
+    if text is None and os.path.isfile(path):
+        text = read_text(path, Diagnostics())
+    return split_lines(text) if text else []
+
+
+def _paragraph(item: Diagnostic, lines: dict[str, list[str]]) -> str:
+    place = item.position or "gen-functionalization"
+    message = "\n".join(map(_printable, item.message.split("\n")))
+    text = f"{place}: {item.severity}[{item.code}]: {message}\n"
+    if item.position and 0 < item.position.line <= len(lines[item.position.path]):
+        line = lines[item.position.path][item.position.line - 1]
+        text += _excerpt(line, item.position)
+    return text + f"  help: {_printable(item.remedy)}\n"
+
+
+def _excerpt(line: str, position: Position) -> str:
+    """The line, cut to a window if it is long, over a caret."""
+    column = max(position.column - 1, 0)
+    start = max(0, min(column - _EXCERPT_WIDTH // 2, len(line) - _EXCERPT_WIDTH))
+    end = start + _EXCERPT_WIDTH
+    before = "..." * (start > 0) + _printable(line[start:column])
+    after = _printable(line[column:end]) + "..." * (end < len(line))
+    number = str(position.line)
+    return (
+        f"  {number} | {before}{after}".rstrip()
+        + f"\n  {' ' * len(number)} | {' ' * sum(map(_width, before))}^\n"
+    )
+
+
+def _printable(text: str) -> str:
+    """A file's control characters must not reach the terminal."""
+    text = text.replace("\t", "    ")
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def _width(char: str) -> int:
+    if unicodedata.combining(char):
+        return 0
+    return 2 if unicodedata.east_asian_width(char) in "WF" else 1
+
+
+def _record(item: Diagnostic) -> dict[str, object]:
+    path, line, column = item.position or (None, None, None)
+    return {
+        "severity": item.severity,
+        "code": item.code,
+        "message": item.message,
+        "remedy": item.remedy,
+        "file": path,
+        "line": line,
+        "column": column,
+    }
+
+
+def _annotation(item: Diagnostic) -> str:
+    def escaped(text: str, special: str) -> str:
+        return "".join(f"%{ord(c):02X}" if c in special else c for c in text)
+
+    place = ""
+    if item.position:
+        path, line, column = item.position
+        path = escaped(path, "%\r\n:,")
+        place = f"file={path},line={line},col={column},"
+    message = escaped(f"{item.message}\nhelp: {item.remedy}", "%\r\n")
+    return f"::{item.severity} {place}title={item.code}::{message}\n"

@@ -104,7 +104,7 @@ def _describe(op: Operator, kernels: dict[Language, str], sources: Diagnostics) 
         "kind": [op.kind],
         "reason": [op.reason],
         "writes to": [", ".join(op.mutated) + " (metadata)" * op.mutates_metadata],
-        "kernel": [("none: " if op.kernel is None else "") + op.kernel_reason],
+        "kernel": [op.kernel_reason],
         "functional": [facts["functional"]],
         "copy": [facts["copy"]],
         "inverse": [facts["inverse"]],

@@ -93,8 +93,6 @@ def functional_of(op: Operator) -> Schema | None:
 
 def kernel_summary(op: Operator) -> str:
     """What the kernel calls, or why it calls nothing in particular."""
-    if op.kernel is None:
-        return f"none: {op.kernel_reason}"
     if op.decomposition is None:
         if functional := functional_of(op):
             return f"calls {functional.name}"

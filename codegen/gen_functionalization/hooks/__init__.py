@@ -1,0 +1,1 @@
+"""Ways for a build system to run the generator."""

@@ -1,0 +1,2 @@
+- func: scale_(Tensor(a!) x, float factor) -> Tensor(a!)
+- func: write_row(Tensor(a!) cache, int row, Tensor value) -> ()

@@ -1,0 +1,1 @@
+- func: bump(Tensor(a0!) counts, SymInt step) -> ()

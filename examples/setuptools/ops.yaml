@@ -1,0 +1,1 @@
+- func: scale_(Tensor(a!) x, float factor) -> Tensor(a!)

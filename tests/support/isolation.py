@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import multiprocessing
 import random
 import warnings
@@ -63,6 +64,7 @@ def _serve(
     work: Callable[[Job], Result], jobs: Sequence[Job], sender: Connection
 ) -> None:
     faulthandler.disable()
+    gc.freeze()  # a collection would copy every page of the parent
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
     for job in jobs:

@@ -32,7 +32,13 @@ def mutates(op: OpOverload, args: Sequence[Any]) -> bool:
     return op._schema.is_mutable
 
 
-class Watcher(TorchDispatchMode):
+class QuietMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard against Dynamo costs seconds to import
+
+
+class Watcher(QuietMode):
     """Collects in `leaks` what `mode` promises to remove."""
 
     def __init__(self, mode: str) -> None:
@@ -40,10 +46,6 @@ class Watcher(TorchDispatchMode):
         self.allows_views = mode == "mutations"
         self.leaks: list[str] = []
         self.writable: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against Dynamo costs seconds to import
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if self._leaks(op, args):

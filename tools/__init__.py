@@ -1,0 +1,7 @@
+"""Maintainers' commands. They share the harnesses of tests/support."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT / "tests"))

@@ -1,0 +1,73 @@
+"""Find which overlaps between a written tensor and an input eager refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from support.aten_calls import operator
+from support.recorded_calls import Call
+from support.tensors import faithful_copy, tensors_in
+
+from .mutation_calls import mutations, seeded, working_calls
+from .rule_files import RuleFile, stated
+
+
+def candidates() -> list[str]:
+    return [name for name in mutations() if name not in stated("overlap")]
+
+
+def derive(name: str) -> str | None:
+    """A policy other than the default, if eager treats every input that way."""
+    calls = [_contiguous(call) for call in working_calls(name, 6)]
+    partly = [refused for call in calls for refused in _refusals(name, call, shift=1)]
+    wholly = [refused for call in calls for refused in _refusals(name, call, shift=0)]
+    if not partly:
+        return None
+    default = mutations()[name].overlap
+    policy = default if any(partly) else "unchecked"
+    if all(partly):
+        policy = "disjoint" if wholly and all(wholly) else "elementwise"
+    return None if policy == default else policy
+
+
+def _contiguous(call: Call) -> Call:
+    """Eager does not look for overlap between tensors with gaps."""
+    return tree_map_only(torch.Tensor, torch.Tensor.contiguous, call)
+
+
+def _refusals(name: str, sample: Call, shift: int) -> Iterator[bool]:
+    """Move each input in turn to `shift` elements past the start of the first target."""
+    written = [write.argument for write in mutations()[name].writes]
+    for key in sample:
+        call = faithful_copy(sample)
+        targets, inputs = tensors_in(call.get(written[0])), tensors_in(call[key])
+        if key in written or not (targets and inputs):
+            continue
+        target, other = targets[0], inputs[0]
+        if other.dtype != target.dtype or min(target.numel(), other.numel()) < 2:
+            continue
+        if shift == 0 and other.shape != target.shape:
+            continue
+        memory = target.new_zeros(max(target.numel(), other.numel()) + shift)
+        for tensor, offset in ((target, 0), (other, shift)):
+            values = tensor.clone()
+            tensor.set_(memory.untyped_storage(), offset, values.shape).copy_(values)
+        try:
+            seeded(operator(name), call)
+        except Exception as error:
+            if "single memory location" in str(error):
+                yield True
+        else:
+            yield False
+
+
+FILE = RuleFile(
+    "overlap",
+    "aten_overlaps.yaml",
+    "Which overlapping inputs eager refuses, where that differs from the default.",
+    candidates,
+    derive,
+)

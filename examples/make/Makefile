@@ -23,4 +23,4 @@ build/generated.stamp: Makefile
 ifneq ($(OUTPUTS),$(foreach path,$(OUTPUTS),$(wildcard $(path))))
 .PHONY: build/generated.stamp
 endif
-.DEFAULT: ;
+/%: ;

@@ -33,6 +33,9 @@ _ERROR_FORMATS = ("text", "json", "github")
 
 
 class _Parser(argparse.ArgumentParser):
+    def _print_message(self, message: str, file: object = None) -> None:
+        console.write(message)  # Help and the version, which may meet a closed pipe.
+
     def error(self, message: str) -> NoReturn:
         remedy = f"see `{self.prog} --help`"
         if message.startswith("unrecognized arguments: "):

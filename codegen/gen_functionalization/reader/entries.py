@@ -8,42 +8,22 @@ from typing import NamedTuple
 from ..diagnostics import Position, suggest
 from ..schema.model import Name, Schema
 from ..schema.parser import SchemaError, parse_name, parse_schema
+from ..schema.tokens import word_set
 from .declarations import Declaration
 from .tree import Mapping, Node, Scalar, Sequence, YamlFile, describe, is_null
 
 RULES_KEY = "functionalize"
 
 # A backend's lists of operator names. Under another heading, words may be anything.
-_NAME_SECTIONS = frozenset(
-    [
-        "autograd",
-        "custom",
-        "custom_autograd",
-        "full_codegen",
-        "ir_gen",
-        "official",
-        "supported",
-        "symint",
-    ]
+_NAME_SECTIONS = word_set(
+    """autograd custom custom_autograd full_codegen ir_gen official supported
+    symint"""
 )
 # `non_native` declares nodes of a lazy backend's graph, which are no operators.
 _IGNORED_SECTIONS = frozenset({"non_native", "unsupported"})
-_KNOWN_KEYS = frozenset(
-    [
-        "autogen",
-        "device_check",
-        "device_guard",
-        "dispatch",
-        "func",
-        "op",
-        "python_module",
-        "structured",
-        "structured_delegate",
-        "structured_inherits",
-        "tags",
-        "variants",
-        "functionalize",
-    ]
+_KNOWN_KEYS = word_set(
+    """autogen device_check device_guard dispatch func op python_module structured
+    structured_delegate structured_inherits tags variants functionalize"""
 )
 _ENTRY_SHAPE = "an entry reads `- func: name(Tensor self) -> Tensor` or `- op: add.out`"
 
@@ -259,10 +239,10 @@ class EntryReader:
         if not isinstance(node, Mapping):
             message = f"`dispatch:` takes a mapping, not {describe(node)}"
             raise self._bad(message, "write lines such as `CPU: my_kernel`", node)
-        return _word_set(",".join(node))
+        return word_set(",".join(node))
 
     def _tags(self, node: Node) -> frozenset[str]:
-        return _word_set(",".join(each.value for each in self._scalars(node, "tags")))
+        return word_set(",".join(each.value for each in self._scalars(node, "tags")))
 
     def _autogen(self, node: Node, namespace: str) -> tuple[Name, ...]:
         names = []
@@ -309,11 +289,6 @@ def _is_entry(node: Node) -> bool:
     if isinstance(node, Scalar):
         return "(" in node.value and "->" in node.value
     return isinstance(node, Mapping) and ("func" in node or "op" in node)
-
-
-@lru_cache(maxsize=1024)
-def _word_set(listed: str) -> frozenset[str]:
-    return frozenset(listed.replace(",", " ").split())
 
 
 @lru_cache(maxsize=1024)

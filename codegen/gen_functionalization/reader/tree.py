@@ -20,7 +20,10 @@ from .source import position_after, split_lines
 __all__ = ["Mapping", "Node", "Scalar", "Sequence", "YamlFile"]
 
 MAX_DEPTH = 64
-MAX_NODES = 2_000_000
+MAX_NODES = 1_000_000
+MAX_ERRORS = 1_000
+# A long text counts as one node for so many characters.
+_CHARACTERS_PER_NODE = 32
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
@@ -101,7 +104,15 @@ class YamlFile:
         Items come as soon as they end, so a long list is never held in memory.
         """
         try:
-            yield from self._compose()
+            allowed = len(self.diagnostics.items) + MAX_ERRORS
+            for node, is_item in self._compose():
+                yield node, is_item
+                if len(self.diagnostics.items) >= allowed:
+                    message = f"gave up after {MAX_ERRORS:,} errors"
+                    remedy = "mend those above, and check that this is the right file"
+                    raise _Unreadable(
+                        "file-limit", message, remedy, self.position(node)
+                    )
         except _Unreadable as fault:
             self.diagnostics.error(*fault.args)
         except yaml.YAMLError as error:
@@ -122,8 +133,10 @@ class YamlFile:
             kind = type(event)
             count += 1
             if kind is Scalar:
+                size = len(event.value) // _CHARACTERS_PER_NODE
+                count += size
                 if event.anchor:
-                    anchors[event.anchor] = event, 1
+                    anchors[event.anchor] = event, size
             elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
                 self._check_limits(event, len(stack), count)
                 stack.append((parent, key, event.anchor, count))

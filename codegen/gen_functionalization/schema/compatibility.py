@@ -8,7 +8,6 @@ from .model import Argument, Schema, Type
 _CONCRETE = {
     "SymInt": "int",
     "SymBool": "bool",
-    "SymFloat": "float",
     "DeviceIndex": "int",
 }
 

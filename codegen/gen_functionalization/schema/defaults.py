@@ -6,11 +6,17 @@ import re
 
 from ..diagnostics import suggest
 from .model import Argument, Type
-from .tokens import Tokens, is_word
+from .tokens import Tokens, is_word, word_set
 
 Constant = None | bool | int | float | complex | str
 
-# The numbers are those of c10::ScalarType, Layout, MemoryFormat and at::Reduction.
+# In the order of c10::ScalarType, with other spellings after a slash.
+_DTYPE_ORDER = """uint8 int8 int16/short int32/int int64/long float16/half float32/float
+    float64/double complex32/chalf complex64/cfloat/complex complex128/cdouble bool qint8
+    quint8 qint32 bfloat16 quint4x2 quint2x4 bits1x8 bits2x4 bits4x2 bits8 bits16
+    float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz uint16 uint32 uint64 uint1/bit
+    uint2 uint3 uint4 uint5 uint6 uint7 int1 int2 int3 int4 int5 int6 int7 float8_e8m0fnu
+    float4_e2m1fn_x2"""
 _WORDS: dict[str, Constant] = {
     "None": None,
     "True": True,
@@ -18,39 +24,18 @@ _WORDS: dict[str, Constant] = {
     "strided": 0,
     "contiguous_format": 0,
     "Mean": 1,
-    "uint8": 0,
-    "int8": 1,
-    "int16": 2,
-    "short": 2,
-    "int32": 3,
-    "int": 3,
-    "int64": 4,
-    "long": 4,
-    "float16": 5,
-    "half": 5,
-    "float32": 6,
-    "float": 6,
-    "float64": 7,
-    "double": 7,
-    "complex32": 8,
-    "chalf": 8,
-    "complex64": 9,
-    "cfloat": 9,
-    "complex": 9,
-    "complex128": 10,
-    "cdouble": 10,
-    "bool": 11,
-    "bfloat16": 15,
+    **{
+        word: number
+        for number, spellings in enumerate(_DTYPE_ORDER.split())
+        for word in spellings.split("/")
+    },
 }
-_OLD_DTYPE_WORDS = frozenset({"float", "complex", "long"})
-_OTHER_WORDS = frozenset(
-    {"None", "True", "False", "strided", "contiguous_format", "Mean"}
+_WORDS_OF_ANY_TYPE = word_set(
+    "None True False strided contiguous_format Mean float complex long"
 )
 
-_INTEGERS = frozenset(
-    ["int", "SymInt", "DeviceIndex", "ScalarType", "Layout", "MemoryFormat"],
-)
-_NUMBERS = _INTEGERS | {"float", "SymFloat", "complex", "bool", "SymBool"}
+_INTEGERS = word_set("""int SymInt DeviceIndex ScalarType Layout MemoryFormat""")
+_NUMBERS = _INTEGERS | {"float", "complex", "bool"}
 _ESCAPES = dict(zip("abfnrtv\n", "\a\b\f\n\r\t\v\n", strict=True))
 _ESCAPE = re.compile(r"\\([0-3][0-7]{2}|.)", re.DOTALL)
 _REMEDY = "a default is a number, True, False, None, a string or a list of numbers"
@@ -72,8 +57,8 @@ def parse_default(tokens: Tokens, type_: Type) -> str:
     if not fits:
         raise tokens.error(
             "bad-default",
-            f"the dispatcher refuses `{literal[:40]}` as a default for `{type_}`",
-            "give a value of that type, or make the type optional and use None",
+            f"the dispatcher cannot take `{literal[:40]}` as a default for `{type_}`",
+            "give a value of that type (`2j` if complex), or make the type optional and use None",
             start,
         )
     return literal
@@ -99,7 +84,7 @@ def _parse_constant(tokens: Tokens, type_: Type) -> str:
     token = tokens.current
     if is_word(token):
         is_dtype = type_.base == "ScalarType"
-        words = _WORDS.keys() if is_dtype else _OTHER_WORDS | _OLD_DTYPE_WORDS
+        words = _WORDS.keys() if is_dtype else _WORDS_OF_ANY_TYPE
         if token not in words:
             message = f"the dispatcher knows no default `{token[:40]}`"
             raise tokens.error("bad-default", message, suggest(token, words, _REMEDY))
@@ -140,9 +125,16 @@ def _takes_constant(type_: Type, literal: str) -> bool:
     if type_.is_optional:
         return True
     if type_.is_list:
-        return type_.suffixes != ("[]",) and _takes_list(type_, [literal])
+        is_repeatable = literal in ("True", "False") or not is_word(literal)
+        return (
+            is_repeatable
+            and type_.suffixes != ("[]",)
+            and _takes_list(type_, [literal])
+        )
     if type_.base in ("Tensor", "Generator"):
         return literal == "None"
+    if type_.base == "complex":  # The dispatcher would misread `1.0` as `1.j`.
+        return literal.endswith("j") or literal[0] in "\"'" or is_word(literal)
     if type_.base == "Device":
         return literal[0] in "\"'"
     return type_.base in _NUMBERS or type_.base in ("Scalar", "str")
@@ -150,9 +142,9 @@ def _takes_constant(type_: Type, literal: str) -> bool:
 
 def _is_item_of(base: str, literal: str) -> bool:
     wanted: type = int
-    if base in ("float", "SymFloat"):
+    if base == "float":
         wanted = float
-    elif base in ("bool", "SymBool"):
+    elif base == "bool":
         wanted = bool
     elif base == "complex":
         wanted = complex
@@ -165,11 +157,11 @@ def _constant_value(literal: str, base: str) -> Constant:
     if literal[0] in "\"'":
         quote = 3 if len(literal) >= 6 and literal[:3] == literal[0] * 3 else 1
         return _ESCAPE.sub(_unescape, literal[quote:-quote])
-    is_float = base in ("float", "SymFloat")
+    is_float = base == "float"
     if "x" in literal.lower():
         return float.fromhex(literal) if is_float or "e" in literal else 0
-    if base == "complex" or literal.endswith("j"):
-        return complex(0, float(literal.removesuffix("j")))
+    if literal.endswith("j"):
+        return complex(0, float(literal[:-1]))
     if is_float or "." in literal or "e" in literal:
         return float(literal)
     # Like C's strtol, the dispatcher stops at the first letter: 1E3 is 1 and 0x10 is 0.

@@ -8,46 +8,18 @@ from functools import lru_cache
 from ..diagnostics import suggest
 from .defaults import parse_default
 from .model import ATEN, Alias, Argument, Name, Return, Schema, Type
-from .tokens import RESERVED, SchemaError, Tokens, is_word
+from .tokens import RESERVED, SchemaError, Tokens, is_word, word_set
 
 __all__ = ["SchemaError", "parse_name", "parse_schema"]
 
 MAX_SCHEMA_LENGTH = 65_536
 MAX_TYPE_DEPTH = 16
 
-# Dimname, DimVector and ConstQuantizerPtr are from earlier releases of PyTorch.
-TYPES = frozenset(
-    [
-        "Any",
-        "AnyClassType",
-        "AnyEnumType",
-        "Capsule",
-        "ConstQuantizerPtr",
-        "Device",
-        "DeviceIndex",
-        "DimVector",
-        "Dimname",
-        "Generator",
-        "Layout",
-        "MemoryFormat",
-        "NoneType",
-        "PyObject",
-        "QScheme",
-        "Quantizer",
-        "Scalar",
-        "ScalarType",
-        "Storage",
-        "Stream",
-        "SymBool",
-        "SymFloat",
-        "SymInt",
-        "Tensor",
-        "bool",
-        "complex",
-        "float",
-        "int",
-        "str",
-    ]
+# Dimname is from earlier releases of PyTorch, and PyObject stands for an opaque type.
+TYPES = word_set(
+    """Any AnyClassType AnyEnumType Capsule ConstQuantizerPtr Device DeviceIndex
+    Dimname Generator Layout MemoryFormat NoneType PyObject QScheme Quantizer Scalar
+    ScalarType Storage Stream SymBool SymInt Tensor bool complex float int str"""
 )
 _PARAMETER_COUNTS = {"Await": 1, "Dict": 2, "Future": 1, "RRef": 1, "Union": None}
 _FOREIGN_TYPES = {
@@ -55,6 +27,7 @@ _FOREIGN_TYPES = {
     "Optional": "Tensor?",
     "IntArrayRef": "int[]",
     "TensorList": "Tensor[]",
+    "SymFloat": "float",
     "Tuple": "(Tensor, Tensor)",
     "double": "float",
     "dtype": "ScalarType",
@@ -222,6 +195,7 @@ def _parse_return(tokens: Tokens) -> Return:
 
 
 def _parse_type(tokens: Tokens, depth: int = 0) -> tuple[Type, Alias | None]:
+    start = tokens.index
     base = _parse_base(tokens, depth)
     suffixes: list[str] = []
     aliases = [_parse_alias(tokens, 0)]
@@ -242,6 +216,11 @@ def _parse_type(tokens: Tokens, depth: int = 0) -> tuple[Type, Alias | None]:
     if tokens.current in ("!", "(") and suffixes[-1:] == ["?"]:
         remedy = "the annotation comes before `?`: `Tensor(a!)?` or `Tensor!?`"
         raise tokens.unexpected("a name", remedy)
+    if (base[0] == "(" and aliases[0]) or (
+        base == "NoneType" and suffixes[:1] == ["?"]
+    ):
+        message = "the dispatcher refuses an annotated tuple, and an optional None"
+        raise tokens.error("unsupported-type", message, "use a plainer type", start)
     innermost = None
     for alias in reversed(aliases):
         if alias is not None:

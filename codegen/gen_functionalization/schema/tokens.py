@@ -3,39 +3,19 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
+
+
+@lru_cache(maxsize=1024)
+def word_set(listed: str) -> frozenset[str]:
+    """The words of a text, between spaces or commas."""
+    return frozenset(listed.replace(",", " ").split())
+
 
 # The dispatcher's lexer is TorchScript's, so it takes none of these as a name.
-RESERVED = frozenset(
-    [
-        "Ellipsis",
-        "False",
-        "None",
-        "NoneType",
-        "True",
-        "and",
-        "as",
-        "assert",
-        "break",
-        "class",
-        "continue",
-        "def",
-        "del",
-        "elif",
-        "else",
-        "for",
-        "global",
-        "if",
-        "import",
-        "in",
-        "is",
-        "not",
-        "or",
-        "pass",
-        "raise",
-        "return",
-        "while",
-        "with",
-    ]
+RESERVED = word_set(
+    """Ellipsis False None NoneType True and as assert break class continue def del
+    elif else for global if import in is not or pass raise return while with"""
 )
 
 _TOKEN = re.compile(

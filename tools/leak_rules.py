@@ -11,6 +11,7 @@ from gen_functionalization.analysis.plan import HiddenMutation, Mutation, Operat
 from support import purity
 from support.aten_calls import calls_for, operator
 from support.recorded_calls import default_key
+from support.tensors import tensors_in
 
 from .rule_files import RuleFile, underived_plan
 
@@ -18,6 +19,12 @@ from .rule_files import RuleFile, underived_plan
 CALLED_BY_THE_PASS = {"_to_copy", "clone", "copy"}
 # Their default kernels read CPU memory, so no other backend can run them.
 CPU_ONLY = {"_nnpack_spatial_convolution", "mkldnn_convolution"}
+# Why else a default kernel cannot run under the pass again.
+BEYOND_THE_PASS = {
+    "_conj_physical": "it leads back to itself through the composite conj_physical",
+    "fft_fftfreq": "it resizes an empty slice over the rest of its base",
+    "kaiser_window": "it calls the device's kernel past the dispatcher",
+}
 
 
 class _Tracer(purity.QuietMode):
@@ -71,14 +78,22 @@ def _primitive_leaks(name: str) -> list[str] | None:
 
 def _is_primitive(name: str) -> bool:
     is_variant = _operators()[name].autogen_of is not None
-    return is_variant or name in CALLED_BY_THE_PASS or _leads_back(name)
+    return (
+        is_variant
+        or name in {*CALLED_BY_THE_PASS, *BEYOND_THE_PASS}
+        or _leads_back(name)
+    )
 
 
 @functools.cache
 def _called_by(name: str) -> dict[str, bool]:
     """What the default kernel calls itself, and whether that is a view or a mutation."""
     op, tracer = operator(name), _Tracer()
-    for call in calls_for(op):
+    calls = calls_for(op)
+    if any(argument.name == "device" for argument in op._schema.arguments):
+        # A factory may take a shortcut on the CPU.
+        calls += [call | {"device": "meta"} for call in calls if not tensors_in(call)]
+    for call in calls:
         with contextlib.suppress(Exception), tracer:
             op._op_dk(default_key(op), **call)
     return tracer.called

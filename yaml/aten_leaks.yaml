@@ -5,8 +5,6 @@ version: 1
 rules:
   - op: _chunk_cat
     leaks: [copy_, slice.Tensor, view]
-  - op: _conj_physical
-    leaks: [conj_physical.out]
   - op: _convolution
     leaks: [as_strided_, resize_, squeeze.dim, unsqueeze]
   - op: _euclidean_dist
@@ -63,8 +61,6 @@ rules:
     leaks: [view]
   - op: empty_permuted
     leaks: [as_strided]
-  - op: fft_fftfreq
-    leaks: [arange.out, arange.start_out, mul_.Scalar, slice.Tensor]
   - op: fft_rfftfreq
     leaks: [arange.start_out, mul_.Scalar]
   - op: full
@@ -83,8 +79,6 @@ rules:
     leaks: [add_.Scalar, arange.start_out, cos_, mul_.Scalar, slice.Tensor]
   - op: hann_window.periodic
     leaks: [add_.Scalar, arange.start_out, cos_, mul_.Scalar]
-  - op: kaiser_window
-    leaks: [slice.Tensor]
   - op: linalg_pinv.atol_rtol_tensor
     leaks: [_unsafe_view, expand, slice.Tensor, transpose.int, unsqueeze, view]
   - op: masked_scatter_backward
@@ -159,6 +153,8 @@ rules:
     leaks: [copy_, expand, permute, unfold, unsqueeze, view]
   - op: rot90
     leaks: [transpose_]
+  - op: scalar_tensor
+    leaks: [fill_.Scalar]
   - op: select_backward
     leaks: [copy_, select.int]
   - op: slice_backward

@@ -9,6 +9,8 @@ rules:
     leaks: [_amp_update_scale_]
   - op: _batch_norm_with_update_functional
     leaks: [_batch_norm_with_update]
+  - op: _conj_physical
+    leaks: [conj_physical.out]
   - op: _foreach_zero
     leaks: [_foreach_zero_]
   - op: _fused_adagrad
@@ -57,6 +59,8 @@ rules:
     leaks: [exponential_]
   - op: eye.m
     leaks: [eye.m_out]
+  - op: fft_fftfreq
+    leaks: [arange.out, arange.start_out, mul_.Scalar, slice.Tensor]
   - op: fill.Scalar
     leaks: [fill_.Scalar]
   - op: fill.Tensor
@@ -73,6 +77,8 @@ rules:
     leaks: [index_fill_.int_Tensor]
   - op: index_put
     leaks: [index_put_]
+  - op: kaiser_window
+    leaks: [slice.Tensor]
   - op: kthvalue
     leaks: [kthvalue.values]
   - op: linalg_lstsq

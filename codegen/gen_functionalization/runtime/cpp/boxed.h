@@ -1,0 +1,118 @@
+// Finding operators by name, and walking over the tensors of a boxed call.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "supported.h"
+
+namespace GENERATED::detail {
+
+using at::Tensor;
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::IValue;
+using c10::OperatorHandle;
+using c10::SymInt;
+using torch::jit::Stack;
+
+// Takes "ns::op.overload", with or without the rest of a schema after it.
+inline c10::OperatorName name_in(std::string_view text) {
+  text = text.substr(0, text.find('('));
+  const auto dot = text.find('.');
+  const auto overload = dot == text.npos ? "" : text.substr(dot + 1);
+  return {std::string(text.substr(0, dot)), std::string(overload)};
+}
+
+inline std::optional<OperatorHandle> find_operator(std::string_view name) {
+  return c10::Dispatcher::singleton().findSchema(name_in(name));
+}
+
+inline bool is_aten(const c10::OperatorName& name) { return name.name.rfind("aten::", 0) == 0; }
+
+template <class Visit>
+void each_tensor(const IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const IValue& item : value.toListRef()) each_tensor(item, visit);
+  }
+}
+
+template <class Visit>
+void each_tensor(c10::ArrayRef<IValue> values, const Visit& visit) {
+  for (const IValue& value : values) each_tensor(value, visit);
+}
+
+inline std::vector<Tensor> tensors_in(c10::ArrayRef<IValue> values) {
+  std::vector<Tensor> tensors;
+  each_tensor(values, [&](const Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
+}
+
+using TensorMap = c10::function_ref<Tensor(const Tensor&)>;
+
+// Lists are rebuilt, because the caller may still hold them.
+inline IValue map_tensors(const IValue& value, TensorMap map) {
+  if (value.isTensor()) {
+    return value.toTensor().defined() ? IValue(map(value.toTensor())) : value;
+  }
+  if (!value.isList()) return value;
+  const auto items = value.toListRef();
+  if (items.empty() || items[0].isInt() || items[0].isSymInt()) return value;
+  c10::impl::GenericList mapped(value.toList().elementType());
+  mapped.reserve(items.size());
+  for (const IValue& item : items) mapped.push_back(map_tensors(item, map));
+  return mapped;
+}
+
+// Maps the tensors of the last `count` values in place.
+inline void map_last(Stack& stack, size_t count, TensorMap map) {
+  for (size_t i = stack.size() - count; i < stack.size(); ++i) {
+    if (stack[i].isTensor() || stack[i].isList()) {
+      stack[i] = map_tensors(stack[i], map);
+    }
+  }
+}
+
+inline c10::ArrayRef<IValue> arguments_of(const OperatorHandle& op, const Stack& stack) {
+  return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+inline bool is_strided(const Tensor& tensor) {
+  return tensor.layout() == c10::kStrided && !tensor.is_nested();
+}
+
+// Makes a kernel of anything callable as (op, keys, stack).
+template <class Function>
+c10::KernelFunction boxed_kernel(Function function) {
+  struct Functor final : c10::OperatorKernel {
+    explicit Functor(Function function) : function(std::move(function)) {}
+    void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+      function(op, keys, *stack);
+    }
+    Function function;
+  };
+  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Functor>(std::move(function)));
+}
+
+// Replacing a kernel is the purpose here, so the dispatcher's warning is dropped.
+inline c10::RegistrationHandleRAII register_kernel(c10::OperatorName name, DispatchKey key,
+                                                   c10::KernelFunction kernel, std::string origin) {
+  struct Silence final : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  return c10::Dispatcher::singleton().registerImpl(std::move(name), key, std::move(kernel),
+                                                   std::nullopt, nullptr, std::move(origin));
+}
+
+}  // namespace GENERATED::detail

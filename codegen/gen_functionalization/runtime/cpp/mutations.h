@@ -1,0 +1,231 @@
+// The kernels of mutations: call the functional variant, and write its results.
+#pragma once
+
+#include <ATen/ops/copy.h>
+#include <ATen/ops/expand_copy.h>
+
+#include "overlap.h"
+#include "storage.h"
+
+namespace GENERATED {
+namespace detail {
+namespace {
+
+Tensor first_tensor(const IValue& argument) {
+  const std::vector<Tensor> tensors = tensors_in(argument);
+  return tensors.empty() ? Tensor() : tensors[0];
+}
+
+IValue argument_from(const Source& source, const Frame& frame, const c10::Argument& wanted) {
+  if (source.how == Source::value) return map_tensors(frame[source.argument], current);
+  if (source.how == Source::preset) return wanted.default_value().value();
+  if (source.how == Source::dtype_or_value && !frame[source.argument].isNone()) {
+    return frame[source.argument];
+  }
+  const Tensor target = first_tensor(frame[source.target]);
+  if (!target.defined()) return IValue();
+  if (source.how == Source::device) return target.device();
+  if (source.how == Source::layout) return target.layout();
+  return target.scalar_type();
+}
+
+// What aten::copy gives, from operators that have derivatives and batching rules.
+Tensor transformable_copy(const Tensor& target, Tensor source) {
+  if (source.dtype() != target.dtype() || source.device() != target.device()) {
+    source = converted(source, target);
+  }
+  if (!has_sizes(source, target.sym_sizes())) {
+    source = reapplies_views() ? source.expand_symint(target.sym_sizes())
+                               : at::expand_copy_symint(source, target.sym_sizes());
+  }
+  // The target stays in the graph, so that it gets eager's gradient of zero.
+  if (target.dim() > 0 && !Geometry(target).is_broadcast()) return target.slice_scatter(source);
+  return source.where(target.new_ones({}, at::dtype(at::kBool)), target);
+}
+
+void check_dtype(const OperatorHandle& op, const Tensor& target, const Tensor& value,
+                 Dtype policy) {
+  TORCH_CHECK(policy != Dtype::same, op.operator_name(), ": Expected out tensor to have dtype ",
+              value.dtype(), ", but got ", target.dtype(), " instead");
+  TORCH_CHECK(policy == Dtype::any || c10::canCast(value.scalar_type(), target.scalar_type()),
+              "result type ", value.scalar_type(), " can't be cast to the desired output type ",
+              target.scalar_type());
+}
+
+// A size that depends on data gets a check at run time.
+void check_shape(const Tensor& target, const Tensor& value) {
+  const auto own = target.sym_sizes(), wanted = value.sym_sizes();
+  const bool agree = std::equal(
+      own.begin(), own.end(), wanted.begin(), wanted.end(), [](const SymInt& a, const SymInt& b) {
+        return known_equal(a, b) || a.sym_eq(b).expect_true(__FILE__, __LINE__);
+      });
+  TORCH_CHECK(agree, "output with shape ", own, " doesn't match the broadcast shape ", wanted);
+}
+
+// A tensor that the program captured is written to at once, as an input is at the end.
+void write_outside(const Frame& frame, int position, const Tensor& target, const Tensor& value) {
+  TORCH_CHECK(
+      !under_compiler() || !is_written(frame.op.schema().arguments()[position]),
+      frame.op.operator_name(),
+      ": mutating a non-functional tensor with a functional tensor is not allowed. Pass the tensor "
+      "in as an input of the traced function.");
+  if (!has_sizes(target, value.sym_sizes())) target.resize__symint(value.sym_sizes());
+  target.copy_(value);
+}
+
+void write_one(const Frame& frame, int position, const Tensor& target, Tensor value, Dtype dtype,
+               Shape shape) {
+  if (!target.defined() || !value.defined()) return;
+  const BelowThePass guard;
+  const bool has_shape = !target.is_nested();
+  if (has_shape && shape == Shape::fixed) check_shape(target, value);
+  if (value.dtype() != target.dtype()) check_dtype(frame.op, target, value, dtype);
+  if (!is_functional(target)) return write_outside(frame, position, target, value);
+
+  const Tensor& old = wrapper_of(target).value();
+  value = on_device_of(old, value);
+  if (value.dtype() != target.dtype() || value.layout() != old.layout()) {
+    value = at::_to_copy(value, at::dtype(target.dtype()).layout(old.layout()));
+  }
+  if (has_shape && shape == Shape::resized && !has_sizes(target, value.sym_sizes())) {
+    if (!known_equal(target.sym_numel(), 0) &&
+        frame.op.schema().arguments()[position].kwarg_only()) {
+      TORCH_WARN("An output with one or more elements was resized since it had shape ",
+                 target.sym_sizes(), ", which does not match the required output shape ",
+                 value.sym_sizes(), ".");
+    }
+    resize_for(target, value);
+  }
+  assign(target, value);
+}
+
+// Whether one index of the lists could see what another index writes.
+bool items_share_storage(const Frame& frame) {
+  constexpr size_t every_index = -1;
+  struct Use {
+    size_t index;
+    bool is_written = false;
+    bool at_other_index = false;
+  };
+  std::unordered_map<const SharedStorage*, Use> uses;
+  bool found = false;
+  for (size_t position = 0; position < frame.count; ++position) {
+    size_t count = 0;
+    each_tensor(frame[position], [&](const Tensor& tensor) {
+      const size_t index = frame[position].isList() ? count++ : every_index;
+      if (!is_functional(tensor)) return;
+      Use& use = uses.try_emplace(&storage_of(wrapper_of(tensor)), Use{index}).first->second;
+      use.is_written = use.is_written || is_written(frame.op.schema().arguments()[position]);
+      use.at_other_index = use.at_other_index || use.index != index;
+      found = found || (use.is_written && use.at_other_index);
+    });
+  }
+  return found;
+}
+
+IValue item_of(const IValue& items, size_t index) {
+  if (items.isTensor()) {
+    const Tensor value = current(items.toTensor());
+    const BelowThePass guard;
+    return at::slice_copy(value, 0, index, index + 1);
+  }
+  c10::impl::GenericList one(items.toList().elementType());
+  if (!items.toListRef().empty()) one.push_back(items.toListRef()[index]);
+  return one;
+}
+
+size_t length_of(const IValue& items) {
+  if (items.isTensor()) return items.toTensor().dim() == 1 ? items.toTensor().size(0) : 1;
+  return items.isList() ? items.toListRef().size() : 0;
+}
+
+}  // namespace
+}  // namespace detail
+
+void Call::compute(const char* functional, std::initializer_list<Source> sources) {
+  using namespace detail;
+  const OperatorHandle& op = operator_named(functional);
+  const auto& wanted = op.schema().arguments();
+  Stack& stack = frame_.results;
+  stack.reserve(sources.size());
+  for (const Source& source : sources) {
+    const size_t position = std::min(stack.size(), wanted.size() - 1);
+    stack.push_back(argument_from(source, frame_, wanted.at(position)));
+  }
+  const BelowThePass guard;
+  call_boxed(op, stack);
+}
+
+void Call::compute_copy(int target, int source) {
+  using namespace detail;
+  const Tensor& self = frame_[target].toTensor();
+  const Tensor old = current(self), value = current(frame_[source].toTensor());
+  const BelowThePass guard;
+  if (!is_functional(self) && has_sizes(value, self.sym_sizes())) {
+    frame_.results = {value};
+  } else if ((is_transformed(old) || is_transformed(value)) && is_strided(old) &&
+             is_strided(value)) {
+    frame_.results = {transformable_copy(old, value)};
+  } else {
+    const bool non_blocking = frame_.count > 2 && frame_[2].isBool() && frame_[2].toBool();
+    frame_.results = {at::copy(old, value, non_blocking)};
+  }
+}
+
+void Call::write(int target, int result, Dtype dtype, Shape shape) {
+  using namespace detail;
+  const IValue &targets = frame_[target], &values = frame_.results.at(~result);
+  const auto write_pair = [&](const IValue& tensor, const IValue& value) {
+    if (tensor.isTensor() && value.isTensor()) {
+      write_one(frame_, target, tensor.toTensor(), value.toTensor(), dtype, shape);
+    }
+  };
+  if (!targets.isList() || !values.isList()) return write_pair(targets, values);
+  const auto tensors = targets.toListRef(), items = values.toListRef();
+  TORCH_CHECK(tensors.size() == items.size(), frame_.op.operator_name(), " expected ", items.size(),
+              " tensors to write to, but got ", tensors.size());
+  for (size_t i = 0; i < items.size(); ++i) write_pair(tensors[i], items[i]);
+}
+
+void Call::finish(Positions returns) {
+  using namespace detail;
+  c10::SmallVector<IValue, 3> values;
+  for (const int position : returns) {
+    values.push_back(position >= 0 ? frame_[position]
+                                   : map_tensors(frame_.results.at(~position), wrapped));
+  }
+  frame_.give(values);
+}
+
+bool Call::item_by_item(Positions lists) {
+  using namespace detail;
+  const size_t count = length_of(frame_[*lists.begin()]);
+  if (count < 2 || !frame_.op.schema().returns().empty() || !items_share_storage(frame_))
+    return false;
+  for (const int position : lists) {
+    const size_t length = length_of(frame_[position]);
+    TORCH_CHECK(length == count || length == 0,
+                "Tensor lists must have the same number of tensors, got ", count, " and ", length);
+  }
+  for (size_t index = 0; index < count; ++index) {
+    Stack stack = frame_.arguments().vec();
+    for (const int position : lists) {
+      if (!stack[position].isNone()) stack[position] = item_of(stack[position], index);
+    }
+    Frame frame{frame_.op, stack, frame_.kernel};
+    Call call(frame);
+    frame_.kernel.run(call);
+  }
+  frame_.give({});
+  return true;
+}
+
+bool Call::is_true(int flag) const { return frame_[flag].toBool(); }
+
+bool Call::any_given(Positions tensors) const {
+  return std::any_of(tensors.begin(), tensors.end(), [&](int position) {
+    return detail::first_tensor(frame_[position]).defined();
+  });
+}
+
+}  // namespace GENERATED

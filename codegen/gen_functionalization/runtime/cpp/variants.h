@@ -1,0 +1,108 @@
+// What the derived variants compute, on any device, from the operator itself.
+#pragma once
+
+#include "context.h"
+#include "copies.h"
+#include "geometry.h"
+
+namespace GENERATED::detail {
+namespace {
+
+// An operator may depend on the strides of what it is given.
+Tensor clone_with_strides(const Tensor& tensor) {
+  const Geometry geometry(tensor);
+  if (!geometry.strided || geometry.is_dense() || may_repeat(geometry)) return tensor.clone();
+  return tensor.new_empty_strided_symint(geometry.sizes, geometry.strides).copy_(tensor);
+}
+
+// The argument that a return of the operator is, if any.
+std::optional<size_t> returned_argument(const c10::FunctionSchema& schema,
+                                        const c10::Argument& returned) {
+  if (returned.alias_info() == nullptr) return std::nullopt;
+  const auto sets_of = [](const c10::AliasInfo& info) -> const auto& {
+    return info.containedTypes().empty() ? info.beforeSets()
+                                         : info.containedTypes()[0].beforeSets();
+  };
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    const c10::AliasInfo* info = schema.arguments()[i].alias_info();
+    if (info != nullptr && sets_of(*info) == sets_of(*returned.alias_info())) return i;
+  }
+  return std::nullopt;
+}
+
+// The operator's returns, then the mutated arguments that it does not return.
+Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) {
+  const OperatorHandle& source = operator_named(variant.source);
+  const auto& schema = source.schema();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (variant.arguments.has(i)) arguments[i] = map_tensors(arguments[i], clone_with_strides);
+  }
+  std::vector<std::optional<size_t>> returned;
+  for (const auto& item : schema.returns()) returned.push_back(returned_argument(schema, item));
+
+  // Without a Meta kernel, the clones already have the right shapes.
+  const bool all_are_arguments =
+      std::find(returned.begin(), returned.end(), std::nullopt) == returned.end();
+  Stack results = arguments;
+  if (on_meta && all_are_arguments && !source.hasKernelForDispatchKey(DispatchKey::Meta)) {
+    results.resize(returned.size());
+  } else {
+    call_boxed(source, results);
+  }
+  for (size_t i = 0; i < returned.size(); ++i) {
+    if (returned[i]) results[i] = arguments[*returned[i]];
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const bool is_returned = std::find(returned.begin(), returned.end(), i) != returned.end();
+    if (variant.arguments.has(i) && !is_returned) results.push_back(arguments[i]);
+  }
+  return results;
+}
+
+int base_of(const PositionSet& arguments) {
+  int base = 0;
+  while (!arguments.has(base)) ++base;
+  return base;
+}
+
+// `arguments` are the base, the changed view, the view's others, and perhaps an output's number.
+Stack scatter_result(const Variant& variant, Stack arguments, bool on_meta) {
+  const Tensor result = clone_with_strides(arguments[0].toTensor());
+  if (on_meta) return {result};
+  const OperatorHandle& source = operator_named(variant.source);
+  const size_t count = source.schema().arguments().size();
+  const int64_t output = arguments.size() > count + 1 ? arguments.back().toInt() : 0;
+  const int base = base_of(variant.arguments);
+  Stack view_arguments(arguments.begin() + 2, arguments.begin() + 1 + count);
+  view_arguments.insert(view_arguments.begin() + base, result);
+
+  const std::vector<Tensor> views = tensors_in(views_of(source, std::move(view_arguments), base));
+  TORCH_CHECK_INDEX(output >= 0 && output < static_cast<int64_t>(views.size()), variant.source,
+                    " has no output number ", output);
+  const Tensor &view = views[output], &changed = arguments[1].toTensor();
+  TORCH_CHECK(view.sym_sizes() == changed.sym_sizes(), "expected src to have the size of the view ",
+              variant.source, ", ", view.sym_sizes(), ", but got ", changed.sym_sizes());
+  TORCH_CHECK(!may_repeat(Geometry(view)), "cannot scatter into ", variant.source,
+              ", whose elements "
+              "overlap here. Give it the rule `inverse: elements`, or write to a clone.");
+  view.copy_(changed);
+  return {result};
+}
+
+Stack variant_results(const Variant& variant, Stack arguments, bool on_meta) {
+  if (variant.role == Variant::functional)
+    return functional_results(variant, std::move(arguments), on_meta);
+  if (variant.role == Variant::scatter)
+    return scatter_result(variant, std::move(arguments), on_meta);
+  return copies_of(variant.source, std::move(arguments), base_of(variant.arguments));
+}
+
+void run_variant(const Variant& variant, const OperatorHandle& op, Stack& stack, bool on_meta) {
+  Stack arguments = torch::jit::pop(stack, op.schema().arguments().size());
+  for (IValue& result : variant_results(variant, std::move(arguments), on_meta)) {
+    stack.push_back(std::move(result));
+  }
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

@@ -1,0 +1,159 @@
+// All that the runtime knows of the inside of PyTorch's FunctionalTensorWrapper.
+#pragma once
+
+#include "steps.h"
+
+namespace GENERATED::detail {
+namespace {
+
+using Wrapper = at::FunctionalTensorWrapper;
+using SharedStorage = at::functionalization::FunctionalStorageImpl;
+
+// The wrapper's methods replay views when that is not needed, and forget eager's
+// strides. An explicit instantiation may name a private member, so the compiler
+// checks each of these against the installed headers.
+#define EXPOSE_FIELD(Owner, field, Type, accessor)                \
+  Type& accessor(Owner& owner);                                   \
+  template <Type Owner::* member>                                 \
+  struct Expose_##accessor {                                      \
+    friend Type& accessor(Owner& owner) { return owner.*member; } \
+  };                                                              \
+  template struct Expose_##accessor<&Owner::field>
+
+using Updates = std::vector<SharedStorage::Update>;
+EXPOSE_FIELD(Wrapper, value_, Tensor, value_of);
+EXPOSE_FIELD(Wrapper, view_metas_, Chain, chain_of);
+EXPOSE_FIELD(Wrapper, generation_, size_t, generation_of);
+EXPOSE_FIELD(Wrapper, has_metadata_mutation_, bool, metadata_changed);
+EXPOSE_FIELD(SharedStorage, updates_, Updates, pending_updates);
+EXPOSE_FIELD(SharedStorage, frozen_, bool, is_frozen);
+#undef EXPOSE_FIELD
+
+// Whether every in-place view is served by this library. PyTorch's own kernels
+// for them would leave a wrapper's own sizes and strides stale.
+bool serves_in_place_views = false;
+
+Wrapper& wrapper_of(const Tensor& tensor) {
+  return *static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
+}
+
+SharedStorage& storage_of(const Wrapper& wrapper) {
+  return *static_cast<SharedStorage*>(wrapper.unsafe_storage().unsafeGetStorageImpl());
+}
+
+bool share_storage(const Tensor& a, const Tensor& b) {
+  const auto* storage = a.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return storage != nullptr &&
+         storage == b.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+}
+
+Step* last_step(Wrapper& wrapper) {
+  const Chain& chain = chain_of(wrapper);
+  Step* step = chain.empty() ? nullptr : as_step(chain.back());
+  // Another library's out= kernel may have resized the tensor.
+  return step && step->after.strided && known_equal(step->after.sizes, wrapper.value().sym_sizes())
+             ? step
+             : nullptr;
+}
+
+// A view that reports eager's strides and offset, whatever its value has.
+class ViewWrapper final : public Wrapper {
+ public:
+  using Wrapper::Wrapper;
+
+  c10::IntArrayRef strides_custom() const override { return stand_in().strides(); }
+  c10::SymIntArrayRef sym_strides_custom() const override { return stand_in().sym_strides(); }
+  int64_t storage_offset_custom() const override { return stand_in().storage_offset(); }
+  SymInt sym_storage_offset_custom() const override { return stand_in().sym_storage_offset(); }
+  c10::SymBool sym_is_contiguous_custom(c10::MemoryFormat format) const override {
+    return stand_in().sym_is_contiguous(format);
+  }
+  bool is_strides_like_custom(c10::MemoryFormat format) const override {
+    return stand_in().is_strides_like(format);
+  }
+  c10::SymBool sym_is_non_overlapping_and_dense_custom() const override {
+    return stand_in().sym_is_non_overlapping_and_dense();
+  }
+
+  void forget_ghost() { ghost_.reset(); }
+
+ private:
+  const c10::TensorImpl& stand_in() const {
+    const Step* step = last_step(const_cast<ViewWrapper&>(*this));
+    if (step == nullptr || step->after.describes(value())) return *value().unsafeGetTensorImpl();
+    if (!ghost_.defined()) ghost_ = step->after.ghost();
+    return *ghost_.unsafeGetTensorImpl();
+  }
+
+  mutable Tensor ghost_;
+};
+
+Geometry geometry_of(const Tensor& tensor) {
+  const Step* step = is_functional(tensor) ? last_step(wrapper_of(tensor)) : nullptr;
+  return step ? step->after : Geometry(tensor);
+}
+
+// Whether geometry_of(tensor) can be compared with that of the tensor's aliases.
+bool is_located(const Tensor& tensor) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (chain_of(wrapper).empty()) return true;
+  const Step* step = last_step(wrapper);
+  return step ? step->located : reapplies_views();
+}
+
+// Makes the wrapper report `geometry`. PyTorch's class does so from its own fields,
+// until PyTorch next brings it up to date.
+void present(Wrapper& wrapper, const Geometry& geometry) {
+  if (!geometry.strided) return;
+  wrapper.set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset);
+  bool uses_own_fields = serves_in_place_views && !geometry.describes(wrapper.value());
+  if (auto* view = dynamic_cast<ViewWrapper*>(&wrapper)) {
+    view->forget_ghost();
+    uses_own_fields = uses_own_fields && chain_of(wrapper).empty();
+  }
+  using Policy = c10::TensorImpl::SizesStridesPolicy;
+  wrapper.set_custom_sizes_strides(uses_own_fields ? Policy::Default : Policy::CustomSizes);
+}
+
+Tensor replayed(Tensor value, c10::ArrayRef<Link> chain) {
+  for (const Link& link : chain) value = link->forward(value);
+  return value;
+}
+
+// Applies the pending writes, and returns the value that all views are taken of.
+const Tensor& root_value(Wrapper& wrapper) {
+  SharedStorage& storage = storage_of(wrapper);
+  if (!pending_updates(storage).empty()) storage.apply_updates();
+  return storage.base();
+}
+
+void mark_up_to_date(Wrapper& wrapper) {
+  generation_of(wrapper) = storage_of(wrapper).generation();
+}
+
+// The value of the tensor as a view of the latest root.
+const Tensor& synced(const Tensor& tensor) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (generation_of(wrapper) != storage_of(wrapper).generation()) {
+    const BelowThePass guard;
+    const Geometry geometry = geometry_of(tensor);
+    value_of(wrapper) = replayed(root_value(wrapper), chain_of(wrapper));
+    mark_up_to_date(wrapper);
+    if (!is_strided(wrapper.value()) || !known_equal(geometry.sizes, wrapper.value().sym_sizes())) {
+      present(wrapper, Geometry(wrapper.value()));
+    } else if (typeid(wrapper) != typeid(ViewWrapper) && !geometry.describes(wrapper.value())) {
+      present(wrapper, geometry);
+    }
+  }
+  return wrapper.value();
+}
+
+// Gives the tensor a storage of its own. Its views stay on the old one.
+void start_afresh(Wrapper& wrapper, const Tensor& value) {
+  value_of(wrapper) = value;
+  wrapper._unsafe_reset_storage();
+  present(wrapper, Geometry(value));
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

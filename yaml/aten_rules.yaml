@@ -83,7 +83,7 @@ rules:
     builtin: set_storage
   - ops: [lift, lift_fresh]
     builtin: lift
-  - op: as_strided_copy
+  - ops: [as_strided_copy, _reshape_alias_copy]
     builtin: storage_copy
   - op: as_strided_scatter
     builtin: storage_scatter

@@ -91,6 +91,16 @@ class Catalog:
         raise AssertionError("the candidates never end")
 
 
+def why_composite(declaration: Declaration) -> str | None:
+    if declaration.dispatch is not None:
+        listed = "CompositeImplicitAutograd" in declaration.dispatch
+        return "it lists a CompositeImplicitAutograd kernel" if listed else None
+    is_aten = declaration.schema.name.namespace == ATEN
+    if is_aten and not declaration.has_structured_delegate:
+        return "it is an aten entry with neither dispatch nor structured_delegate"
+    return None
+
+
 def _numbered(base: str) -> Iterator[str]:
     yield base
     yield from (f"{base}_{number}" for number in count(2))
@@ -101,6 +111,9 @@ def _expand(
 ) -> dict[Name, Entry]:
     entries = {d.schema.name: Entry(d.schema, d) for d in declarations}
     for declaration in declarations:
+        # PyTorch builds no variants of a composite outside its core operator set.
+        if why_composite(declaration) and "core" not in declaration.tags:
+            continue
         for name in declaration.autogen:
             if name in entries:
                 continue

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..reader.declarations import Rule
-from ..schema.model import ATEN
-from .catalog import Entry
+from .catalog import Entry, why_composite
 from .plan import Kind
 from .signatures import written
 
@@ -23,7 +22,7 @@ class Facts(NamedTuple):
 def classify(entry: Entry, rule: Rule) -> Facts:
     mutated = tuple([a.name for a in written(entry.schema)])
     mutates_metadata = bool(mutated) and _is_inplace_view(entry, rule)
-    composite = _why_composite(entry)
+    composite = None if entry.is_autogen else why_composite(entry.declaration)
     view = (
         "it changes the metadata of a tensor" if mutates_metadata else _why_view(entry)
     )
@@ -46,18 +45,6 @@ def _is_inplace_view(entry: Entry, rule: Rule) -> bool:
     if rule.inplace_view is not None:
         return rule.inplace_view
     return not entry.is_autogen and "inplace_view" in entry.declaration.tags
-
-
-def _why_composite(entry: Entry) -> str | None:
-    declaration = entry.declaration
-    if entry.is_autogen:
-        return None
-    if declaration.dispatch is not None:
-        listed = "CompositeImplicitAutograd" in declaration.dispatch
-        return "it lists a CompositeImplicitAutograd kernel" if listed else None
-    if entry.schema.name.namespace == ATEN and not declaration.has_structured_delegate:
-        return "it is an aten entry with neither dispatch nor structured_delegate"
-    return None
 
 
 def _why_view(entry: Entry) -> str | None:

@@ -162,7 +162,11 @@ def _pair(
     _check_results(schema, functional)
     is_custom = schema.name.namespace != ATEN
     in_place = is_in_place(schema)
-    over_lists = in_place and schema.arguments[0].type.is_list and not is_custom
+    over_lists = (
+        in_place
+        and schema.arguments[0].type.is_list
+        and not (is_custom or schema.returns)
+    )
     is_elementwise = over_lists or (
         "pointwise" in entry.declaration.tags and not entry.is_autogen
     )
@@ -242,6 +246,11 @@ def _sources(
 
 def _itemwise(schema: Schema, rule: Rule, over_lists: bool) -> tuple[str, ...]:
     extra = rule.itemwise or ()
+    if extra and schema.returns:
+        raise RuleError(
+            f"`itemwise` does not fit {schema.name}",
+            "only an operator that returns nothing can be run one item at a time",
+        )
     for name in extra:
         if schema.argument(name) is None:
             raise RuleError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-DEFAULT_NAME = "RegisterFunctionalizationEverything"
+from ..config import DEFAULT_NAME
 
 Language = Literal["python", "cpp"]
 

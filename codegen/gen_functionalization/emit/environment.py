@@ -1,0 +1,70 @@
+"""The Jinja environment, and what a user is told when their template fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jinja2
+
+from ..diagnostics import Position
+from ..resources import resource_dir
+from .options import EmitOptions
+
+BUILT_IN_PREFIX = "built-in"
+
+
+class TemplateFailure(Exception):
+    """A template under --templates is faulty, or writes code that is."""
+
+    def __init__(self, message: str, position: Position | None = None) -> None:
+        super().__init__(message, position)
+        self.message = message
+        self.position = position
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def make_environment(options: EmitOptions) -> jinja2.Environment:
+    """A user's template hides the built-in one, which stays reachable under `built-in/`."""
+    built_in = jinja2.FileSystemLoader(resource_dir("templates"))
+    loaders = [built_in, jinja2.PrefixLoader({BUILT_IN_PREFIX: built_in})]
+    if options.templates is not None:
+        loaders.insert(0, jinja2.FileSystemLoader(options.templates, "utf-8-sig"))
+    return jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+
+
+@contextmanager
+def template_failures(options: EmitOptions) -> Iterator[None]:
+    """With no user templates, any error is a bug of ours and keeps its traceback."""
+    try:
+        yield
+    except TemplateFailure:
+        raise
+    except Exception as error:
+        if options.templates is None:
+            raise
+        message = getattr(error, "message", None) or str(error)
+        position = _last_frame_in(options.templates, error)
+        raise TemplateFailure(f"{type(error).__name__}: {message}", position) from error
+
+
+def _last_frame_in(folder: Path, error: Exception) -> Position | None:
+    # Jinja rewrites tracebacks so that they show template files and lines.
+    position = None
+    frame = error.__traceback__
+    while frame is not None:
+        path = frame.tb_frame.f_code.co_filename
+        if Path(path).resolve().is_relative_to(folder.resolve()):
+            position = Position(path, frame.tb_lineno)
+        frame = frame.tb_next
+    return position

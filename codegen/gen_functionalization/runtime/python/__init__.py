@@ -1,0 +1,83 @@
+"""What a generated module calls. It needs torch, and never the generator.
+
+The pass and the registration are imported on first use, which keeps importing cheap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .kernel_helpers import by_item, copy_of_reshape, copy_of_view, dtype_or, writes_any
+from .library import Library
+from .torch_private import find
+
+__all__ = [
+    "Library",
+    "add_back_views",
+    "by_item",
+    "copy_of_reshape",
+    "copy_of_view",
+    "dtype_or",
+    "find",
+    "functionalize",
+    "refunctionalize",
+    "register",
+    "writes_any",
+]
+
+Function = Callable[..., Any]
+
+
+def register(library: Library) -> Any:
+    from .registration import register
+
+    return register(library)
+
+
+def functionalize(
+    fn: Function,
+    library: Library,
+    remove: str,
+    modules: Iterable[Any],
+    decompositions: Mapping[Any, Function] | None,
+) -> Function:
+    from .python_pass.functionalize import functionalize
+
+    return functionalize(fn, [library, *_libraries(modules)], remove, decompositions)
+
+
+def add_back_views(fn: Function, library: Library, modules: Iterable[Any]) -> Function:
+    from .python_pass.add_back_views import add_back_views
+
+    return add_back_views(fn, [library, *_libraries(modules)])
+
+
+def refunctionalize(
+    dispatch_key: Any,
+    ops: Iterable[Any] | None,
+    leaks: Sequence[str],
+    replaced: Mapping[str, Sequence[str]],
+    functionalize: Function,
+) -> Any:
+    from .backends import refunctionalize
+
+    return refunctionalize(
+        dispatch_key,
+        ops,
+        leaks=tuple(leaks),
+        replaced={key: tuple(names) for key, names in replaced.items()},
+        functionalize=functionalize,
+    )
+
+
+def _libraries(modules: Iterable[Any]) -> list[Library]:
+    listed = [modules] if hasattr(modules, "library") else list(modules)
+    for module in listed:
+        # Each output has its own copy of the Library class.
+        if not hasattr(getattr(module, "library", None), "kernels"):
+            raise TypeError(
+                f"libraries= takes imported modules that gen-functionalization wrote,"
+                f" not {module!r}"
+            )
+    return [module.library for module in listed]

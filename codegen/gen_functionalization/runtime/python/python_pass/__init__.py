@@ -1,0 +1,1 @@
+"""The Python pass. docs/architecture.md says how its parts fit together."""

@@ -1,0 +1,144 @@
+"""Run the `*_copy` operators of a functionalized program as views again."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..library import Library, Signature, View
+from .context import tensors_in
+from .escaped import value_keys
+from .kernel_table import has_aliases
+
+aten = torch.ops.aten
+
+_ADDRESS_STORAGE = ("aten::as_strided", "aten::_reshape_alias", "aten::slice_inverse")
+
+
+def add_back_views(
+    fn: Callable[..., Any], libraries: list[Library]
+) -> Callable[..., Any]:
+    views = {
+        view.copy.name: view
+        for library in libraries
+        for name, view in library.views.items()
+        if name in library.kernels
+        and library.kernels[name].kind != "storage"
+        and not view.in_place
+        and view.inverse != "none"
+    }
+
+    @functools.wraps(fn, updated=())
+    def with_views(*args: Any, **kwargs: Any) -> Any:
+        mode = _Borrowing(views)
+        with mode:
+            result = fn(*args, **kwargs)
+        return private.tree_map(mode.as_output, result)
+
+    return with_views
+
+
+class _Borrowing(private.DispatchMode):
+    """A view borrows its base's memory. It gets its own before anyone could tell."""
+
+    def __init__(self, views: dict[str, View]) -> None:
+        super().__init__()
+        self._views = views
+        self._borrowers: dict[int, list[weakref.ref[Tensor]]] = {}
+        self._borrowed = private.WeakTensorDict()
+        # A tracer knows the tensor as a view, so later calls name the clone instead.
+        self._clones = private.WeakTensorDict()
+
+    def __torch_dispatch__(
+        self, func: private.Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = private.name_of(func)
+        with value_keys():
+            signature = Signature(func)
+            values = list(signature.flatten(args, kwargs))
+            view = self._views.get(name)
+            self._protect(func, name, view, values)
+            args, kwargs = private.tree_map(self._current, (args, kwargs or {}))
+            if view is not None and _is_dense(values[view.base]):
+                result = self._as_view(view, private.tree_map(self._current, values))
+                if result is not None:
+                    return result
+            return func(*args, **kwargs)
+
+    def _protect(
+        self, op: Any, name: str, view: View | None, values: list[Any]
+    ) -> None:
+        for argument, value in zip(op._schema.arguments, values, strict=False):
+            for tensor in tensors_in([value]) if argument.is_write else ():
+                if tensor in self._borrowed:
+                    self._separate(tensor)
+                for borrower in self._borrowers.pop(_memory(self._current(tensor)), ()):
+                    self._separate(borrower())
+        addresses_storage = name.startswith(_ADDRESS_STORAGE)
+        is_custom = op.namespace not in ("aten", "prim")
+        needs_layout = addresses_storage or is_custom or (view and view.layout != "any")
+        for tensor in tensors_in(values):
+            if tensor not in self._borrowed:
+                continue
+            # A real view of a copy has to see later writes to that copy.
+            is_viewed = has_aliases(op) and not op._schema.is_mutable
+            is_packed = tensor.is_contiguous() and not (
+                tensor.is_conj() or tensor.is_neg()
+            )
+            is_whole = is_packed and not (addresses_storage and tensor.storage_offset())
+            if is_viewed or (needs_layout and not is_whole) or _has_bits(tensor, view):
+                self._separate(tensor)
+
+    def _as_view(self, view: View, values: list[Any]) -> Any:
+        try:
+            result = view.op(*values)
+        except (RuntimeError, ValueError):
+            # The strides rule the view out. If more is wrong, the copying form says so.
+            return None
+        for tensor in tensors_in([result]):
+            self._borrowed[tensor] = True
+            self._borrowers.setdefault(_memory(tensor), []).append(weakref.ref(tensor))
+        return result
+
+    def _separate(self, tensor: Tensor | None) -> None:
+        if tensor is None or not self._borrowed.pop(tensor, False):
+            return
+        clone = aten.clone.default(tensor, memory_format=torch.contiguous_format)
+        self._clones[tensor] = clone
+        private.set_data(tensor, clone)
+
+    def _current(self, argument: Any) -> Any:
+        if isinstance(argument, Tensor):
+            return self._clones.get(argument, argument)
+        return argument
+
+    def as_output(self, item: Any) -> Any:
+        """Only the program's own tensor has its autograd history."""
+        keeps_history = isinstance(item, Tensor) and item.requires_grad
+        if keeps_history and item in self._clones and private.mode_count():
+            with value_keys():
+                aten.set_.source_Tensor(item, self._clones[item])
+        return item if keeps_history else self._current(item)
+
+
+def _has_bits(tensor: Tensor, view: View | None) -> bool:
+    """A copy has no conj or neg bit, and views that change the dtype refuse one."""
+    return view is not None and (tensor.is_conj() or tensor.is_neg())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _memory(tensor: Tensor) -> int:
+    return (
+        private.storage_key(tensor.untyped_storage())
+        if _is_dense(tensor)
+        else id(tensor)
+    )

@@ -1,0 +1,148 @@
+"""Handles that outlive their pass. Each then stands for a plain tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from . import values
+from .aliases import Node, Place, Storage
+from .handle import Handle, make_handle
+from .layout import layout_of
+
+aten = torch.ops.aten
+
+
+def value_keys(tracks_views: bool = False) -> Any:
+    """The current keys, fit to compute on values without autograd."""
+    excluded = private.excluded_keys() - private.VALUE_KEYS - private.VIEW_TRACKING_KEYS
+    excluded = excluded | private.AUTOGRAD_KEYS
+    if not tracks_views:
+        excluded = excluded | private.VIEW_TRACKING_KEYS
+    return private.ForceKeys(private.included_keys(), excluded)
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """Another object on the same memory and version counter, with no autograd history."""
+    with value_keys(tracks_views=True):
+        result: Tensor = aten.detach.default(tensor)
+    return result
+
+
+def real_at(place: Place, keeps_aliases: bool) -> Tensor:
+    """With `keeps_aliases`, the tensors of one storage are real views of one another."""
+    storage, node = place
+    if storage.reals is None:
+        storage.reals = {}
+    reals = storage.reals
+    if node in reals:
+        return reals[node]
+    if not keeps_aliases and node.parent is not None:
+        reals[node] = storage.read(node)
+        return reals[node]
+    parent, *views = node.path()
+    if parent not in reals:
+        value = storage.read(parent)
+        if storage.external is None:
+            value = values.restrided(value, parent.layout)
+        bind_root(storage, parent, value)
+    with value_keys(tracks_views=keeps_aliases and not storage.owner.is_observed):
+        for child in views:
+            if child not in reals:
+                reals[child] = _view_of(reals[parent], parent, child, storage)
+            parent = child
+    return reals[node]
+
+
+def bind_root(storage: Storage, root: Node, real: Tensor) -> None:
+    if storage.reals is None:
+        storage.reals = {}
+    storage.reals[root] = real
+    if len(storage.roots) == 1 and not real.is_inference():
+        storage.version = real._version
+
+
+def _view_of(base: Tensor, parent: Node, child: Node, storage: Storage) -> Tensor:
+    # Taking a view again would leave its twin in a traced graph.
+    is_current = base is parent.value and child.source == parent.stamp
+    if is_current and storage.owner.is_observed and type(child.value) is not Handle:
+        is_view = private.is_alias_of(child.value, base)
+        if is_view and values.has_strides(child.value, child.layout):
+            return child.value
+    view: Tensor = child.step.forward(base, False)
+    return view
+
+
+def settled(argument: Any) -> Any:
+    """The plain tensor behind an escaped handle. Anything else is itself."""
+    while type(argument) is Handle and not argument.place[0].owner.is_active:
+        storage = argument.place[0]
+        argument = storage.owner.real_of(argument)
+        _check_version(storage)
+    return argument
+
+
+def _check_version(storage: Storage) -> None:
+    """Autograd watches the handle that it saved, and would miss a write to the real tensor."""
+    root = storage.reals.get(storage.roots[0]) if storage.reals else None
+    if root is None or storage.version is None or root._version == storage.version:
+        return
+    if private.in_backward():
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an"
+            " inplace operation: an input or output of a functionalized call, after it returned"
+        )
+    storage.version = root._version
+
+
+def dispatch(op: private.Overload, args: Any, kwargs: Any) -> Any:
+    pairs = [
+        (leaf, settled(leaf))
+        for leaf in private.tree_leaves((args, kwargs))
+        if type(leaf) is Handle
+    ]
+    real_args, real_kwargs = private.tree_map(settled, (args, kwargs))
+    with value_keys():
+        result = op(*real_args, **real_kwargs)
+    if not op._schema.is_mutable:
+        return result
+    for handle, real in pairs:
+        if not layout_of(real).same_as(layout_of(handle)):
+            _take_layout(handle, real)
+    handles = {id(real): handle for handle, real in pairs}
+    return private.tree_map(lambda item: handles.get(id(item), item), result)
+
+
+def _take_layout(handle: Tensor, real: Tensor) -> None:
+    assert isinstance(handle, Handle)
+    shaped = make_handle(handle.place[0], Node(layout_of(real), None))
+    private.set_data(handle, shaped)
+
+
+def assign_data(handle: Tensor, source: Tensor) -> None:
+    assert isinstance(handle, Handle)
+    real = twin(settled(source))
+    root = Node(layout_of(real), real)
+    handle.place = (Storage(handle.place[0].owner, real.device, [root]), root)
+    _take_layout(handle, real)
+
+
+def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
+    real = settled(handle)
+    if handle.requires_grad:
+        real = twin(real).requires_grad_()
+    return method(real, *args, **kwargs)
+
+
+def make_plain(handle: Handle) -> None:
+    """Turn a handle that only Python holds into its plain tensor, in place."""
+    if handle.requires_grad or private.has_tangent(handle):
+        return
+    if private.is_only_held_by_python(handle):
+        real = settled(handle)
+        if type(real) is Tensor and not private.is_functional_wrapper(real):
+            private.swap_contents(handle, twin(real))
+            del handle.place

@@ -1,0 +1,178 @@
+"""Tensors that exist outside the pass: inputs, parameters, buffers and other captures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import torch_private as private
+from ..checks import Unsupported
+from ..torch_private import surely
+from . import geometry, steps, values
+from .aliases import Node, Place, Storage
+from .handle import Handle
+from .layout import Layout, layout_of
+
+if TYPE_CHECKING:
+    from .context import Context
+
+aten = torch.ops.aten
+
+
+class External:
+    """`real` keeps its data and, as far as anything below sees, its metadata until the end.
+
+    The program holds `handle` instead, if there is one. `place` is where the tensor stands
+    now, and `origin` where it stood at first.
+    """
+
+    origin: Place
+    place: Place
+
+    def __init__(self, tensor: torch.Tensor, real: torch.Tensor) -> None:
+        self.tensor, self.real = tensor, real
+        self.layout = layout_of(real)
+        self.is_addressable = not is_wrapped_below(real)
+        self.nbytes = self.layout.span[1]
+        if self.is_addressable:
+            self.nbytes = real.untyped_storage().nbytes()
+        self.handle: Handle | None = None
+        # In-place views so far, for a tensor that cannot be given strides directly.
+        self.replay: list[steps.Step] | None = []
+        self._undisguised: torch.Tensor | None = None
+
+    def disguise(self, layout: Layout) -> None:
+        """Show the program other metadata on the real tensor, unseen by any tracer."""
+        if layout.same_as(layout_of(self.tensor)):
+            return
+        storage, root = self.origin
+        if self._undisguised is None and root.value is self.real:
+            root.value = values.restrided(values.repacked(self.real), root.layout)
+        with private.without_modes():
+            if self._undisguised is None:
+                self._undisguised = self.tensor.data
+            size = layout.offset + layout.extent
+            flat = self.tensor.new_empty(size, dtype=layout.dtype)
+            shaped = flat.as_strided(layout.size, layout.stride, layout.offset)
+            private.set_data(self.tensor, layout.with_bits(shaped))
+
+    def undisguise(self) -> None:
+        if self._undisguised is not None:
+            private.set_data(self.tensor, self._undisguised)
+            self._undisguised = None
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        if self._undisguised is None:
+            yield
+            return
+        with private.without_modes():
+            disguise = self.tensor.data
+        private.set_data(self.tensor, self._undisguised)
+        try:
+            yield
+        finally:
+            private.set_data(self.tensor, disguise)
+
+    def whole_storage(self) -> Any:
+        count = self.nbytes // self.layout.dtype.itemsize
+        with self._as_it_was():
+            return steps.WINDOW.copy(self.real, [count], [1], 0)
+
+
+class Externals:
+    """Finds the storage and the node of each outside tensor that the program touches."""
+
+    def __init__(self, owner: Context) -> None:
+        self._owner = owner
+        self.by_id: dict[int, External] = {}
+        self.storages: dict[Any, Storage] = {}
+        # Storages that are one memory, though the pass cannot relate their elements.
+        self._entangled: dict[Any, list[Storage]] = {}
+
+    def add(self, tensor: torch.Tensor) -> External:
+        check_supported(tensor)
+        real = private.unwrap_if_dead(tensor)
+        while type(real) is Handle and not real.place[0].owner.is_active:
+            real = real.place[0].owner.real_of(real)
+        external = External(tensor, real)
+        key = _memory_key(private.layers_of(real)[-1])
+        storage = self.storages.get(key) if external.is_addressable else None
+        if storage is None:
+            root = Node(external.layout, self._owner.initial_value(real))
+            storage = Storage(self._owner, real.device, [root])
+            storage.external, storage.nbytes = external, external.nbytes
+            storage.sinks = {root: external}
+            self.storages[key if external.is_addressable else id(tensor)] = storage
+            self._entangled.setdefault(key, []).append(storage)
+        else:
+            root = self._root_in(storage, external)
+        external.origin = external.place = (storage, root)
+        self.by_id[id(tensor)] = external
+        return external
+
+    def _root_in(self, storage: Storage, external: External) -> Node:
+        for root in storage.roots:
+            if root.layout.same_as(external.layout):
+                return root
+        root = Node(external.layout, self._owner.initial_value(external.real))
+        storage.sinks[root] = external
+        geometry.add_root(storage, root)
+        return root
+
+    def check_independent(self) -> None:
+        """Refuse writes to inputs that alias each other behind a wrapper."""
+        for group in self._entangled.values():
+            for written in (s for s in group if s.written and len(group) > 1):
+                if any(s is not written and _share_memory(written, s) for s in group):
+                    raise NotImplementedError(
+                        "functionalize: the program writes to an input that shares memory with"
+                        " another one. Under a functorch transform or on a lazy device that is"
+                        " not supported: clone one of them, or pass their base."
+                    )
+
+    def clear(self) -> None:
+        self.by_id.clear()
+        self.storages.clear()
+        self._entangled.clear()
+
+
+def is_wrapped_below(tensor: torch.Tensor) -> bool:
+    """Whether functorch or PyTorch's own pass hides its storage, and needs its own keys."""
+    return private.is_transformed(tensor) or private.is_functional_wrapper(tensor)
+
+
+def is_opaque(tensor: torch.Tensor) -> bool:
+    """Passed along untouched: it can be read, but has no strides to track."""
+    return tensor.is_quantized or tensor.is_mkldnn
+
+
+def check_supported(tensor: torch.Tensor) -> None:
+    if is_opaque(tensor):
+        raise Unsupported(
+            "views and mutations of quantized and mkldnn tensors are not supported. Use an"
+            " out-of-place operator"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise Unsupported(
+            "sparse and nested tensors are not supported. Use dense tensors inside"
+            " functionalize"
+        )
+
+
+def _memory_key(tensor: torch.Tensor) -> Any:
+    # The views of an enclosing pass, of this module or another, share only its state.
+    if type(tensor).__name__ == Handle.__name__ and hasattr(tensor, "place"):
+        return tensor.place[0]
+    return private.storage_key(tensor.untyped_storage())
+
+
+def _share_memory(a: Storage, b: Storage) -> bool:
+    assert a.external is not None and b.external is not None
+    first, second = (private.layers_of(s.real)[-1] for s in (a.external, b.external))
+    if private.is_functional_wrapper(first):
+        return not surely(first.numel() == 0)
+    return layout_of(first).shares_elements(layout_of(second))

@@ -1,0 +1,72 @@
+"""`functionalize`: run a function under the pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .. import torch_private as private
+from ..library import Library
+from . import transforms
+from .containers import Containers
+from .decompositions import ahead_of_autograd, as_table, composites_in
+from .kernel_table import KernelTable, table_for
+from .leaving import leave
+from .session import Session
+
+Function = Callable[..., Any]
+Settings = tuple[KernelTable, bool, Mapping[Any, Function]]
+
+_COPIES = {"mutations": False, "mutations_and_views": True}
+
+
+def functionalize(
+    fn: Function,
+    libraries: list[Library],
+    remove: str,
+    decompositions: Mapping[Any, Function] | None,
+) -> Function:
+    if remove not in _COPIES:
+        raise ValueError(
+            f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
+        )
+    table = as_table(decompositions)
+    composites = composites_in(table)
+    settings = table_for(tuple(libraries)), _COPIES[remove], table
+
+    # A module's attributes are not the wrapper's, so only the name and signature carry over.
+    @functools.wraps(fn, updated=())
+    def functionalized(*args: Any, **kwargs: Any) -> Any:
+        if not composites:
+            return run(settings, fn, args, kwargs)
+        with ahead_of_autograd(composites):
+            return run(settings, fn, args, kwargs)
+
+    return functionalized
+
+
+def run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+    inputs, spec = private.tree_flatten((args, kwargs))
+    is_transformed = transforms.is_needed(inputs)
+    session = (transforms.TransformedSession if is_transformed else Session)(*settings)
+    with session.below("functionalize"):
+        held = [session.stand_in(x) if isinstance(x, Tensor) else x for x in inputs]
+    containers = Containers((args, kwargs), private.tree_unflatten(held, spec))
+    try:
+        with session.running():
+            result = containers.call(fn)
+    except BaseException:
+        # Eager's writes up to the error have happened, so these do too.
+        containers.restore(leave(session, containers.leaves()))
+        raise
+    outputs, output_spec = private.tree_flatten(result)
+    del result
+    plain = leave(session, [*outputs, *containers.leaves()])
+    containers.restore(plain[len(outputs) :])
+    return private.tree_unflatten(plain[: len(outputs)], output_spec)
+
+
+private.never_compile(run)

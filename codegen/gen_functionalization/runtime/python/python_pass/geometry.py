@@ -1,0 +1,227 @@
+"""Reach elements by their position in the storage, where a chain of views cannot."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..checks import Unsupported
+from ..library import View
+from ..torch_private import surely
+from . import steps
+from .aliases import Node, Storage
+from .layout import Layout, make_layout
+
+aten = torch.ops.aten
+
+
+def write(storage: Storage, node: Node, value: torch.Tensor) -> None:
+    """Write through the chain of views if each has an inverse, and by position if not."""
+    if len(storage.roots) > 1:
+        _join_overlapping_roots(storage, node.path()[0])
+    path = [node] if node.parent is None else node.path()
+    for link in path:
+        if link.layout.overlaps_itself or not (
+            link.parent is None or link.step.invertible
+        ):
+            break
+    else:
+        if not surely(node.layout.numel == 0):
+            storage.write(path, value)
+        return
+    if surely(node.layout.numel == 0):
+        return
+    twin = node_at(storage, node.layout)
+    if node.layout.overlaps_itself:
+        _write_overlapping(storage, twin, value)
+    else:
+        _become(storage, node, twin)
+        storage.write(node.path(), value)
+
+
+def node_at(storage: Storage, layout: Layout) -> Node:
+    """A view of the storage with any layout. Its value is taken when it is first read."""
+    if surely(layout.numel == 0):
+        empty = aten.zeros.default(
+            layout.size, dtype=layout.dtype, device=storage.device
+        )
+        return Node(layout, empty)
+    if surely(layout.span[1] > storage.nbytes):
+        raise RuntimeError(
+            f"setStorage: sizes {list(layout.size)}, strides {list(layout.stride)}, storage"
+            f" offset {layout.offset}, and itemsize {layout.dtype.itemsize} requiring a storage"
+            f" size of {layout.span[1]} are out of bounds for storage of size {storage.nbytes}"
+        )
+    if len(storage.roots) > 1:
+        for root in [r for r in storage.roots if r.layout.shares_elements(layout)][:1]:
+            _join_overlapping_roots(storage, root)
+    host = _host_of(storage, [layout])
+    if host is None:
+        _check_reachable(storage, layout)
+        host = flatten(storage, storage.nbytes)
+    return _window(storage, host, layout)
+
+
+def add_root(storage: Storage, root: Node) -> None:
+    """Another tensor from outside on this storage. It joins the others once that matters."""
+    storage.roots.append(root)
+    if any(other.layout.shares_elements(root.layout) for other in storage.written):
+        _join_overlapping_roots(storage, root)
+
+
+def flatten(storage: Storage, nbytes: int) -> Node:
+    """Put one flat root of `nbytes` over the whole storage."""
+    external = storage.external
+    reads_memory = external is not None and external.is_addressable
+    like = external.layout if external else storage.roots[0].layout
+    key = like.key[3:] if reads_memory else (like.dtype, False, False)
+    width = key[0].itemsize
+    count = (nbytes + width - 1) // width
+    layout = make_layout((torch.Size([count]), (1,), 0, *key))
+    if external is not None and reads_memory:
+        value = external.whole_storage()
+        if surely(value.shape[0] < count):
+            rest = [count - value.shape[0]]
+            padding = aten.zeros.default(rest, dtype=key[0], device=storage.device)
+            value = aten.cat.default([value, padding])
+        layout = layout.reshaped(value.shape, (1,), 0)
+    else:
+        value = aten.zeros.default([count], dtype=key[0], device=storage.device)
+    flat, others = Node(layout, value), storage.roots
+    storage.nbytes = nbytes
+    storage.roots = [flat, *others]
+    if external is not None and reads_memory:
+        storage.sinks[flat] = external
+    for root in others:
+        _adopt(
+            storage, flat, root, is_current=reads_memory and root not in storage.written
+        )
+    return flat
+
+
+def _check_reachable(storage: Storage, layout: Layout) -> None:
+    external = storage.external
+    if external is None or external.is_addressable:
+        return
+    if not storage.roots[0].layout.covers(layout):
+        raise Unsupported(
+            "it reaches outside an input whose storage the pass cannot see. Pass the base"
+            " tensor as the input instead"
+        )
+
+
+def _host_of(storage: Storage, layouts: list[Layout]) -> Node | None:
+    """A root without gaps that holds all of `layouts`, at whole elements."""
+    for root in storage.roots:
+        if root.layout.dense and all(root.layout.covers(each) for each in layouts):
+            start = root.layout.span[0]
+            if all(_fits(root.layout, each, start) for each in layouts):
+                return root
+    return None
+
+
+def _fits(host: Layout, layout: Layout, start: int) -> bool:
+    wider = max(host.dtype.itemsize, layout.dtype.itemsize)
+    return host.dtype is layout.dtype or surely(start % wider == 0)
+
+
+def _join_overlapping_roots(storage: Storage, root: Node) -> None:
+    group = [root]
+    for member in group:
+        group += [
+            other
+            for other in storage.roots
+            if other not in group and other.layout.shares_elements(member.layout)
+        ]
+    if len(group) == 1:
+        return
+    host = _host_of(storage, [member.layout for member in group])
+    if host is None:
+        flatten(storage, storage.nbytes)
+        return
+    for member in group:
+        if member is not host:
+            _adopt(storage, host, member, is_current=member not in storage.written)
+
+
+def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
+    """Make `root` a view of `host`. Unless `is_current`, the host lacks its values."""
+    storage.roots.remove(root)
+    if surely(root.layout.numel == 0):
+        return
+    value = None if is_current else storage.read(root)
+    was_written = root in storage.written
+    storage.written = tuple(node for node in storage.written if node is not root)
+    if storage.external is not None and storage.external.is_addressable:
+        storage.sinks.pop(root, None)
+    _become(storage, root, _window(storage, host, root.layout))
+    if value is not None:
+        written = storage.written
+        storage.write(root.path(), value)
+        if root.layout.overlaps_itself:
+            storage.read(host)
+        if not was_written:
+            storage.written = written
+
+
+def _become(storage: Storage, node: Node, twin: Node) -> None:
+    """Hang `node` where `twin` hangs, with the views that were taken from it."""
+    node.parent, node.step = twin.parent, twin.step
+    node.source = node.seen = -1
+    storage.generation += 1
+
+
+def _window(storage: Storage, host: Node, layout: Layout) -> Node:
+    def view(node: Node, record: View, *others: Any) -> Node:
+        planned = steps.plan_steps(record, others, node.layout, storage.device)
+        assert planned is not None
+        return Node(planned[0].layout, None, node, planned[0])
+
+    def sliced(node: Node, start: int, end: int) -> Node:
+        width, (first, last) = node.layout.dtype.itemsize, node.layout.span
+        if surely(start == first) and surely(end == last):
+            return node
+        bounds = (start - first) // width, (end - first) // width
+        return view(node, steps.SLICE, 0, *bounds, 1)
+
+    def with_bits(node: Node, conj: bool, neg: bool) -> Node:
+        node = view(node, steps.CONJ) if node.layout.conj != conj else node
+        return view(node, steps.NEG) if node.layout.neg != neg else node
+
+    node = host
+    if not node.layout.contiguous:
+        node = view(node, steps.PERMUTE, node.layout.order)
+    if node.layout.stride != (1,):
+        flat = node.layout.reshaped([node.layout.numel], (1,), node.layout.offset)
+        node = Node(
+            flat, None, node, steps.Step(steps.VIEW, ([-1],), node.layout, flat)
+        )
+    start, end = layout.span
+    if node.layout.dtype is not layout.dtype:
+        if storage.owner.is_differentiated_below(host.value):
+            raise Unsupported(
+                "under a gradient transform, storage cannot be addressed as another dtype."
+                " Work on a clone()"
+            )
+        wider = max(node.layout.dtype.itemsize, layout.dtype.itemsize)
+        node = sliced(
+            with_bits(node, False, False), start - start % wider, end + -end % wider
+        )
+        node = view(node, steps.RETYPE, layout.dtype)
+    node = with_bits(sliced(node, start, end), layout.conj, layout.neg)
+    if layout.contiguous:
+        step = steps.Step(steps.VIEW, (list(layout.size),), node.layout, layout)
+    else:
+        step = steps.Step(
+            steps.WINDOW, (layout.size, layout.stride, None), node.layout, layout
+        )
+    return Node(layout, None, node, step)
+
+
+def _write_overlapping(storage: Storage, window: Node, value: torch.Tensor) -> None:
+    flat = window.parent
+    assert flat is not None
+    old = storage.read(window)
+    merged = steps.merge_overlapping(storage.read(flat), old, value, window.layout)
+    storage.write(flat.path(), merged)

@@ -1,0 +1,121 @@
+"""The tensor that the program holds: eager's metadata, and no data of its own."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import torch_private as private
+from .aliases import Node, Place, Storage
+
+if TYPE_CHECKING:
+    from .externals import External
+
+_MIRROR_LIMIT = 1 << 16
+
+
+class Handle(torch.Tensor):
+    """Autograd records on handles, above the pass, exactly as it does in eager."""
+
+    place: Place
+    # The outside tensor that this one stands in for.
+    external: External | None = None
+    # Under a transform: how far it is cut off from its base's gradient.
+    cut = 0
+
+    __torch_function__ = private.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached from another thread, or once the pass has ended."""
+        handles = [x for x in private.tree_leaves((args, kwargs)) if type(x) is Handle]
+        owners = [handle.place[0].owner for handle in handles]
+        owner = max(owners, key=lambda o: (o.is_active, o.serial))
+        return owner.dispatch_outside(op, args, kwargs or {})
+
+    def _on_host(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.place[0].owner.on_host(self, method, *args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self._on_host(torch.Tensor.tolist)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._on_host(torch.Tensor.numpy, force=force)
+
+    def data_ptr(self) -> Any:
+        return self._on_host(torch.Tensor.data_ptr)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_host(torch.Tensor.__dlpack__, *args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return self._on_host(repr)
+
+    def __format__(self, spec: str) -> Any:
+        return self._on_host(format, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._on_host(torch.Tensor.__reduce_ex__, protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only leaves of the autograd graph support deepcopy")
+        clone = self.detach().clone().requires_grad_(self.requires_grad)
+        clone.grad = copy.deepcopy(self.grad, memo)
+        return clone
+
+    @property
+    def data(self) -> Any:
+        return super().data
+
+    @data.setter
+    def data(self, source: torch.Tensor) -> None:
+        self.place[0].owner.assign_data(self, source)
+
+
+private.never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
+
+
+def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Handle:
+    layout = node.layout
+    handle: Handle
+    if nbytes is None:
+        handle = private.make_wrapper(
+            Handle, *layout.key[:3], None, layout.dtype, torch.strided, storage.device
+        )
+    else:
+        handle = private.make_wrapper(
+            Handle,
+            *layout.key[:3],
+            dtype=layout.dtype,
+            device=storage.device,
+            storage_size=nbytes,
+        )
+    if layout.conj or layout.neg:
+        layout.with_bits(handle)
+    handle.place = (storage, node)
+    return handle
+
+
+def make_index_handle(storage: Storage, node: Node) -> Handle | None:
+    """A handle with a real copy of its data, if it looks like a list of lengths or indices.
+
+    Composite kernels read those straight from memory: tensor_split, packed sequences.
+    """
+    value, layout = node.value, node.layout
+    is_plain = type(value) is torch.Tensor and value.is_cpu and layout.is_concrete
+    if not is_plain or layout.stride not in ((), (1,)) or layout.offset:
+        return None
+    if layout.numel > _MIRROR_LIMIT or private.is_transformed(value):
+        return None
+    with private.silently():
+        handle: Handle = private.make_subclass(Handle, value.clone())
+    # Without memory, a kernel that reads it after a write raises and sees no old values.
+    storage.watchers += (partial(handle.untyped_storage().resize_, 0),)
+    handle.place = (storage, node)
+    return handle

@@ -1,0 +1,236 @@
+"""One run of the pass: the dispatch state on either side of it, and the way into kernels."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..checks import Unsupported
+from ..torch_private import ForceKeys, NoTorchFunction, Overload, mode_count
+from . import escaped, host
+from .aliases import Place, Storage
+from .context import Context, tensors_in
+from .externals import External, is_opaque
+from .handle import Handle
+from .kernel_table import KernelTable, has_aliases
+
+_serials = itertools.count()
+
+
+class Mode(private.DispatchMode):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+
+    def __torch_dispatch__(
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        session = self.session
+        with session.lock, session.kernel_keys(), NoTorchFunction():
+            try:
+                if session.decompositions and func in session.decompositions:
+                    result = session.decomposed(func, args, kwargs or {})
+                    if result is not NotImplemented:
+                        return result
+                return session.kernels[func](session, args, kwargs)
+            except Unsupported as why:
+                raise why.naming(private.name_of(func)) from None
+
+
+private.never_compile(Mode.__torch_dispatch__)
+
+
+class Session(Context):
+    """Autograd runs above the pass, on the program's tensors, and is off below it."""
+
+    _off_below = private.AUTOGRAD_KEYS | private.VIEW_TRACKING_KEYS
+
+    def __init__(
+        self,
+        kernels: KernelTable,
+        copies: bool,
+        decompositions: Mapping[Overload, Callable[..., Any]],
+    ) -> None:
+        super().__init__(copies, decompositions)
+        self.kernels = kernels
+        self.is_active, self.serial = True, next(_serials)
+        self.is_observed = mode_count() > 0
+        self.lock = threading.RLock()
+        self.mode = Mode(self)
+        self._decomposing: set[Overload] = set()
+        self._included = private.included_keys() - private.PYTHON_KEYS
+        self._included_with_modes = self._included | private.PYTHON_KEYS
+        self._excluded = private.excluded_keys() | private.AUTOCAST_KEYS
+        self._excluded_below = self._excluded | self._off_below
+
+    # Dispatch states.
+
+    def kernel_keys(self) -> Any:
+        """The caller's keys, which PyTorch switches off inside a mode."""
+        included = self._included_with_modes if mode_count() else self._included
+        return ForceKeys(included, self._excluded_below)
+
+    @contextmanager
+    def below(self, what: str) -> Iterator[None]:
+        """A kernel's state, for code that the dispatcher did not call."""
+        with (
+            self.lock,
+            private.below_mode(self.mode),
+            self.kernel_keys(),
+            NoTorchFunction(),
+        ):
+            try:
+                yield
+            except Unsupported as why:
+                raise why.naming(what) from None
+
+    @contextmanager
+    def above(self, tracks_views: bool = False) -> Iterator[None]:
+        """The program's state from within a kernel. Autograd has seen the call already."""
+        included = self._included_with_modes - private.TRANSFORM_KEYS
+        excluded = self._excluded | private.AUTOGRAD_KEYS
+        if not tracks_views:
+            excluded = excluded | private.VIEW_TRACKING_KEYS
+        with private.mode_pushed(self.mode), ForceKeys(included, excluded):
+            yield
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with host.HostMode(self), self.mode:
+            yield
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """What the program gets for an input.
+
+        A tensor that autograd follows, or that is more than its data, stays itself and is
+        treated like a captured one. A handle also holds in other threads.
+        """
+        is_bare = type(tensor) is Tensor and not vars(tensor)
+        if not (is_bare or private.has_python_key(tensor)) or is_opaque(tensor):
+            return tensor
+        if tensor.requires_grad or private.has_tangent(tensor):
+            return tensor
+        return self.handle_of(tensor)
+
+    def handle_of(self, tensor: Tensor) -> Handle:
+        external: External = self.externals.by_id.get(id(tensor)) or self.externals.add(
+            tensor
+        )
+        if external.handle is None:
+            external.handle = self.alias_for(tensor, *external.place)
+            external.handle.external = external
+        return external.handle
+
+    # Programs inside kernels.
+
+    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.above():
+            return function(*args, **kwargs)
+
+    def decomposed(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        """NotImplemented if the decomposition declines, or is the one calling."""
+        if op in self._decomposing:
+            return NotImplemented
+        self._decomposing.add(op)
+        try:
+            result = self.inline(self.decompositions[op], *args, **kwargs)
+        finally:
+            self._decomposing.remove(op)
+        if result is NotImplemented or has_aliases(op) or private.composite_kernel(op):
+            return result
+        taken = {self.locate(t)[0] for t in tensors_in([*args, *kwargs.values()])}
+
+        def unaliased(item: Any) -> Any:
+            # The operator promises fresh results, whatever its decomposition returns.
+            if not isinstance(item, Tensor):
+                return item
+            storage = self.locate(item)[0]
+            if storage in taken or storage.external is not None:
+                return self.run(torch.ops.aten.clone.default, (item,), None)
+            taken.add(storage)
+            return item
+
+        return private.tree_map(unaliased, result)
+
+    def run_unknown(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        """Decompose a composite. Anything else must be functional to do without a kernel."""
+        composite, aliases = private.composite_kernel(op), has_aliases(op)
+        if composite is not None:
+            devices = [tensor.device for tensor in tensors_in(args)[:1]]
+            if aliases or not any(private.has_backend_kernel(op, d) for d in devices):
+                with self.above(tracks_views=not self._decomposing):
+                    return composite(*args, **kwargs)
+        if not aliases:
+            return self.run(op, args, kwargs)
+        # The decompositions of torch._decomp call prims, which are written in aten.
+        if op.namespace == "prims" and (default := private.default_kernel(op)):
+            return self.inline(default, *args, **kwargs)
+        raise Unsupported(
+            "it mutates or aliases its arguments, and no generated module has a kernel for it."
+            " Generate one from its schema with gen-functionalization, and pass it in"
+            " `libraries=`"
+        )
+
+    # Calls that do not come through the mode.
+
+    def dispatch_outside(self, op: Overload, args: Any, kwargs: Any) -> Any:
+        if not self.is_active:
+            return escaped.dispatch(op, args, kwargs)
+        with private.below_mode(self.mode):
+            return self.mode.__torch_dispatch__(op, (), args, kwargs)
+
+    def on_host(self, tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_active:
+            return escaped.on_host(tensor, method, args, kwargs)
+        with self.below(method.__name__):
+            return host.read(self, tensor, method, args, kwargs)
+
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None:
+        if not self.is_active:
+            escaped.assign_data(tensor, source)
+            return
+        with self.below("Tensor.data"):
+            self.locate(tensor)
+            if source.device != tensor.device:
+                raise Unsupported(
+                    "it moves a tensor to another device. Move the module before the call"
+                )
+            self.move(tensor, self.locate(source))
+
+    # The end of the call.
+
+    def real_of(self, handle: Handle) -> Tensor:
+        with escaped.value_keys(), NoTorchFunction():
+            return escaped.real_at(handle.place, self.is_private(handle.place[0]))
+
+    def is_private(self, storage: Storage) -> bool:
+        """Whether real views can stand for the program's, with no tracer or backend to see."""
+        has_views = not self.copies or storage.device.type in _DEVICES_WITH_VIEWS
+        return has_views and not self.is_observed
+
+    def outputs_alias(self, storage: Storage) -> bool:
+        return not self.copies or self.is_private(storage)
+
+    def output_at(self, place: Place) -> Tensor:
+        return escaped.real_at(place, self.outputs_alias(place[0]))
+
+    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
+        return value
+
+    def writing_back(self, storage: Storage) -> Any:
+        return nullcontext()
+
+    def close(self) -> None:
+        self.is_active = False
+        self.externals.clear()
+        self.handles = []
+
+
+_DEVICES_WITH_VIEWS = ("cpu", "cuda", "meta", "mps", "xpu")

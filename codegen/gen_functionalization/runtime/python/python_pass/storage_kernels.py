@@ -1,0 +1,168 @@
+"""Kernels for the operators that act on storage itself. Rules name them as `builtin`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..checks import Unsupported
+from ..library import Signature
+from ..torch_private import Overload, surely
+from . import geometry
+from .aliases import Node, Storage
+from .layout import Layout, contiguous_strides, layout_of, same_sizes
+
+if TYPE_CHECKING:
+    from .context import Context
+
+aten = torch.ops.aten
+
+
+def resize_for(ctx: Context, out: Tensor, result: Layout) -> None:
+    """Give `out` the shape of a result. Like eager's, it takes the result's strides too."""
+    old = ctx.locate(out)[1].layout
+    stride = result.stride if result.dense else contiguous_strides(result.size)
+    _place(ctx, out, ctx.locate(out)[0], old.reshaped(result.size, stride, old.offset))
+
+
+def _place(ctx: Context, tensor: Tensor, storage: Storage, layout: Layout) -> None:
+    """Put `tensor` on `storage`, which grows if it must."""
+    needed = layout.span[1]
+    if surely(layout.numel == 0) or surely(needed <= storage.nbytes):
+        ctx.move(tensor, (storage, geometry.node_at(storage, layout)))
+        return
+    external = storage.external
+    if surely(storage.nbytes == 0) and layout.dense and surely(layout.offset == 0):
+        # There is nothing to keep, which is the usual case of out=torch.empty(0).
+        blank = aten.empty_strided.default(
+            layout.size, layout.stride, dtype=layout.dtype, device=storage.device
+        )
+        root = Node(layout, blank)
+        storage.roots, storage.nbytes, storage.written = [root], needed, (root,)
+        if external is not None:
+            storage.sinks = {root: external}
+        ctx.move(tensor, (storage, root))
+        return
+    if external is not None and not external.is_addressable:
+        raise Unsupported(
+            "it grows an input whose storage the pass cannot see. Resize a clone() instead"
+        )
+    flat = geometry.flatten(storage, needed)
+    storage.write([flat], storage.read(flat))
+    ctx.move(tensor, (storage, geometry.node_at(storage, layout)))
+
+
+def _resize(
+    ctx: Context, op: Overload, tensor: Tensor, size: Sequence[int], memory_format: Any
+) -> Tensor:
+    storage, node = ctx.locate(tensor)
+    if memory_format is None and same_sizes(size, node.layout.size):
+        return tensor
+    with private.silently():
+        stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    _place(ctx, tensor, storage, node.layout.reshaped(size, stride, node.layout.offset))
+    return tensor
+
+
+def _resize_as(
+    ctx: Context, op: Overload, tensor: Tensor, template: Tensor, memory_format: Any
+) -> Tensor:
+    if memory_format == torch.preserve_format:
+        layout = ctx.locate(template)[1].layout
+        formats = (torch.channels_last, torch.channels_last_3d)
+        fitting = [f for f in formats if template.is_contiguous(memory_format=f)]
+        memory_format = torch.contiguous_format
+        if fitting and not layout.contiguous:
+            memory_format = fitting[0]
+    return _resize(ctx, op, tensor, template.shape, memory_format)
+
+
+def _set_empty(ctx: Context, op: Overload, tensor: Tensor) -> Tensor:
+    ctx.locate(tensor)
+    empty = aten.zeros.default([0], dtype=tensor.dtype, device=tensor.device)
+    ctx.move(tensor, ctx.locate(ctx.fresh(empty)))
+    return tensor
+
+
+def _set_tensor(ctx: Context, op: Overload, tensor: Tensor, source: Tensor) -> Tensor:
+    if (tensor.dtype, tensor.device) != (source.dtype, source.device):
+        raise RuntimeError(
+            f"Could not set a tensor of {tensor.dtype} on {tensor.device} to a tensor of"
+            f" {source.dtype} on {source.device}"
+        )
+    own, (storage, node) = ctx.locate(tensor)[1].layout, ctx.locate(source)
+    # The conj and neg bits stay with the tensor.
+    layout = own.reshaped(*node.layout.key[:3])
+    same = layout.same_as(node.layout)
+    ctx.move(tensor, (storage, node if same else geometry.node_at(storage, layout)))
+    return tensor
+
+
+def _set_storage(
+    ctx: Context,
+    op: Overload,
+    tensor: Tensor,
+    source: Any,
+    offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] = (),
+) -> Tensor:
+    own, storage = ctx.locate(tensor)[1].layout, _storage_behind(ctx, source, tensor)
+    if size is None:
+        size = [storage.nbytes // own.dtype.itemsize]
+    layout = own.reshaped(size, stride or contiguous_strides(size), offset)
+    _place(ctx, tensor, storage, layout)
+    return tensor
+
+
+def _storage_behind(ctx: Context, source: Any, like: Tensor) -> Storage:
+    key = private.storage_key(source)
+    holders: list[Any] = [ref() for ref in ctx.handles]
+    holders += [external.tensor for external in ctx.externals.by_id.values()]
+    for holder in holders:
+        if holder is not None and not private.is_transformed(holder):
+            if private.storage_key(holder.untyped_storage()) == key:
+                return ctx.locate(holder)[0]
+    with private.silently():
+        whole = torch.empty(0, dtype=like.dtype, device=source.device).set_(source)
+        if whole.numel() and not whole.data_ptr():
+            raise Unsupported(
+                "the storage outlived its tensor, which the pass cannot follow. Pass the"
+                " tensor to set_ instead"
+            )
+    return ctx.locate(whole)[0]
+
+
+def _lift(ctx: Context, op: Overload, tensor: Tensor) -> Tensor:
+    # A tensor over foreign memory, as from_numpy gives, must go on sharing it.
+    if hasattr(tensor, "place") or not tensor.untyped_storage().resizable():
+        return tensor
+    return ctx.fresh(aten.lift_fresh_copy.default(tensor), layout_of(tensor))
+
+
+def _through_default_kernel(ctx: Context, op: Overload, *args: Any) -> Any:
+    """Above the pass, the default kernel sees eager's strides and storage."""
+    positional, keywords = Signature(op).split(args)
+    kernel = private.default_kernel(op)
+    if kernel is not None:
+        return ctx.inline(kernel, *positional, **keywords)
+    # is_set_to alone has none.
+    (storage, node), (other_storage, other) = map(ctx.locate, args)
+    return storage is other_storage and node.layout.key[:3] == other.layout.key[:3]
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "resize": _resize,
+    "resize_as": _resize_as,
+    "set_empty": _set_empty,
+    "set_tensor": _set_tensor,
+    "set_storage": _set_storage,
+    "lift": _lift,
+    "storage_copy": _through_default_kernel,
+    "storage_scatter": _through_default_kernel,
+    "layout_query": _through_default_kernel,
+}

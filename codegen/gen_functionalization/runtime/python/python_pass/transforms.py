@@ -1,0 +1,273 @@
+"""The pass under a functorch transform, or over tensors of PyTorch's own pass.
+
+Gradients are then taken below, on the values. What the program keeps from autograd
+(no_grad, detach, a custom Function) has to be said again down there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private as private
+from ..checks import Unsupported
+from ..library import View
+from . import custom_functions
+from .aliases import Node, Place, Storage
+from .context import tensors_in
+from .externals import is_opaque, is_wrapped_below
+from .handle import Handle
+from .host import HostMode
+from .session import Mode, Session
+from .steps import Step
+
+aten = torch.ops.aten
+
+_NO_GRAD, _DETACHED = 1, 2
+
+
+def is_needed(inputs: list[Any]) -> bool:
+    enclosing = [mode for mode in private.mode_stack() if isinstance(mode, Mode)]
+    return (
+        private.transforms_depth() > 0
+        or any(isinstance(x, Tensor) and is_wrapped_below(x) for x in inputs)
+        or any(isinstance(mode.session, TransformedSession) for mode in enclosing)
+    )
+
+
+class _KeepHistory(torch.autograd.Function):
+    """The values of `new`, with the gradient of `old`: a write that autograd did not see."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
+        return new.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.keeps_tangent = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0], None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0 if ctx.keeps_tangent else 1].clone()
+
+
+class TransformedSession(Session):
+    _off_below = private.key_set([])
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._stack: list[Any] = []
+        self._differentiated: set[Storage] = set()
+
+    @contextmanager
+    def kernel_keys(self) -> Iterator[None]:
+        with super().kernel_keys(), private.transforms_restored(self._stack):
+            yield
+
+    @contextmanager
+    def below(self, what: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._stack:
+                stack.enter_context(private.transforms_cleared())
+            stack.enter_context(super().below(what))
+            yield
+
+    @contextmanager
+    def above(self, tracks_views: bool = False) -> Iterator[None]:
+        with private.transforms_cleared(), super().above(tracks_views):
+            yield
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with private.transforms_cleared() as self._stack:
+            try:
+                with (
+                    custom_functions.intercepted(),
+                    HostMode(self),
+                    _StandIns(self),
+                    self.mode,
+                ):
+                    yield
+            finally:
+                self._stack = []
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        return tensor if is_opaque(tensor) else self.handle_of(tensor)
+
+    def is_private(self, storage: Storage) -> bool:
+        return False
+
+    def outputs_alias(self, storage: Storage) -> bool:
+        return False
+
+    def output_at(self, place: Place) -> Tensor:
+        return place[0].read(place[1])
+
+    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
+        return self._cut_off(value, handle.cut)
+
+    def writing_back(self, storage: Storage) -> Any:
+        return torch.set_grad_enabled(storage in self._differentiated)
+
+    def lower_function(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        return custom_functions.lower(self, function, args, kwargs)
+
+    # Views are differentiable throughout. What is cut off is so only when it is read.
+
+    def view(self, record: View, *args: Any) -> Any:
+        result = super().view(record, *args)
+        for handle in tensors_in([result]):
+            handle.cut = _cut(record, args[record.base])  # type: ignore[attr-defined]
+        return result
+
+    def view_in_place(self, record: View, *args: Any) -> Any:
+        if record.inverse == "detach":
+            args[record.base].cut = _DETACHED
+        return super().view_in_place(record, *args)
+
+    def read(self, argument: Any) -> Any:
+        value = super().read(argument)
+        if type(argument) is Handle and argument.place[0].owner is self:
+            return self._cut_off(value, argument.cut)
+        return value
+
+    def _cut_off(self, value: Tensor, cut: int) -> Any:
+        if not cut or not self.is_differentiated_below(value):
+            return value
+        if cut == _DETACHED:
+            return aten.detach.default(value)
+        with torch.no_grad():
+            return aten.clone.default(value)
+
+    def take(self, step: Step, base: Tensor) -> Tensor:
+        if step.view.inverse == "detach":
+            return base
+        with torch.enable_grad():
+            return super().take(step, base)
+
+    def take_all(self, whole: Step, steps: list[Step], base: Tensor) -> list[Tensor]:
+        # vmap has no rule for the copying forms that return lists.
+        return [self.take(step, base) for step in steps]
+
+    def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
+        with torch.enable_grad():
+            return super().put_back(step, base, view)
+
+    # Mutations.
+
+    def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
+        super().check_overlap(policy, targets, inputs)
+        for target in tensors_in(targets):
+            self._shield(self.locate(target)[0])
+
+    def _shield(self, storage: Storage) -> None:
+        """Autograd may save an operand, and the write-back would then spoil it."""
+        if storage.external is None or storage.written or not torch.is_grad_enabled():
+            return
+        for root in storage.roots:
+            root.value = aten.clone.default(root.value)
+            root.stamp += 1
+        storage.generation += 1
+
+    def store(
+        self, target: Tensor, storage: Storage, node: Node, value: Tensor
+    ) -> None:
+        cut = getattr(target, "cut", 0)
+        is_recorded = torch.is_grad_enabled()
+        if (
+            cut
+            and is_recorded
+            and any(t.requires_grad for t in private.layers_of(value))
+        ):
+            raise Unsupported(
+                "under a transform, a detached alias cannot take values that require grad."
+                " Write to a clone()"
+            )
+        with torch.enable_grad():
+            if is_recorded and not cut:
+                self._differentiated.add(storage)
+            elif self.is_differentiated_below(old := storage.read(node)):
+                value = _KeepHistory.apply(old, value, cut == _DETACHED)
+            super().store(target, storage, node, value)
+
+    def may_differentiate(self, *tensors: Tensor) -> bool:
+        values = [self.read(tensor) for tensor in tensors]
+        is_batched = any(
+            private.is_batched(t) for v in values for t in private.layers_of(v)
+        )
+        return is_batched or any(map(self.is_differentiated_below, values))
+
+    def is_differentiated_below(self, value: Tensor) -> bool:
+        layers = private.layers_of(value)
+        return (
+            any(t.requires_grad or private.tracks_gradient(t) for t in layers)
+            or type(layers[-1]) is Handle
+            or (len(layers) == 1 and private.has_tangent(value))
+        )
+
+
+def _cut(record: View, base: Tensor) -> int:
+    own = (
+        _DETACHED
+        if record.inverse == "detach"
+        else 0 if torch.is_grad_enabled() else _NO_GRAD
+    )
+    return max(own, getattr(base, "cut", 0))
+
+
+_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__  # type: ignore[arg-type]
+_OF_THE_REAL_TENSOR = {
+    vars(Tensor.__base__)[name].__get__  # type: ignore[arg-type]
+    for name in ("grad", "grad_fn", "is_leaf")
+}
+
+
+class _StandIns(TorchFunctionMode):
+    """Swaps captured tensors for handles: functorch's wrappers cannot reach the dispatcher."""
+
+    def __init__(self, session: TransformedSession) -> None:
+        self._session = session
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _OF_THE_REAL_TENSOR:
+            return func(*args)
+        args, kwargs = private.tree_map(self._stand_in, (args, kwargs or {}))
+        if func == _REQUIRES_GRAD and type(args[0]) is Handle and not func(*args):
+            with self._session.below("requires_grad"):
+                return self._session.read(args[0]).requires_grad
+        return func(*args, **kwargs)
+
+    def _stand_in(self, argument: Any) -> Any:
+        session = self._session
+        if isinstance(argument, slice):
+            return slice(
+                *map(self._stand_in, (argument.start, argument.stop, argument.step))
+            )
+        if not isinstance(argument, Tensor):
+            return argument
+        innermost = private.layers_of(argument)[-1]
+        if type(innermost) is Handle and innermost.place[0].owner is session:
+            return argument
+        known = session.externals.by_id.get(id(argument))
+        if known is not None and known.handle is not None:
+            return known.handle
+        if private.could_be_active_wrapper(argument):
+            raise NotImplementedError(
+                "functionalize: between two functorch transforms, a captured tensor cannot be"
+                " told from one of the inner transform. Pass it as an argument."
+            )
+        with session.below("functionalize"):
+            return session.stand_in(argument)

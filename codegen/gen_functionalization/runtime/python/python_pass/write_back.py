@@ -1,0 +1,83 @@
+"""The only mutations that the pass makes: outside tensors get their final state."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from ..checks import Unsupported
+from ..torch_private import surely
+from .aliases import Node, Storage
+from .externals import External
+from .layout import Layout, layout_of, same_sizes
+
+aten = torch.ops.aten
+
+
+class Update(NamedTuple):
+    storage: Storage
+    node: Node
+    external: External
+    value: Tensor
+
+
+def pending_updates(storage: Storage) -> list[Update]:
+    return [
+        Update(storage, node, external, storage.read(node))
+        for node, external in storage.sinks.items()
+        if node.path()[0] in storage.written
+    ]
+
+
+def write_data(update: Update) -> None:
+    real, layout = update.external.real, update.node.layout
+    if update.external.is_addressable:
+        give_layout(real, layout)
+    elif not same_sizes(real.shape, layout.size):
+        aten.resize_.default(real, layout.size)
+    aten.copy_.default(real, update.value)
+
+
+def give_layout(real: Tensor, layout: Layout) -> None:
+    """On the storage that it has, which grows if it must."""
+    if layout.same_as(layout_of(real)):
+        return
+    has_room = surely(layout.span[1] <= real.untyped_storage().nbytes())
+    if not (has_room or surely(layout.numel == 0)):
+        if not surely(real.storage_offset() == layout.offset):
+            aten.as_strided_.default(real, [0], [1], layout.offset)
+        aten.resize_.default(real, layout.size if layout.dense else [layout.extent])
+        if layout.same_as(layout_of(real)):
+            return
+    # Leaving the offset out keeps a traced graph right for inputs that start elsewhere.
+    offset = None if surely(real.storage_offset() == layout.offset) else layout.offset
+    aten.as_strided_.default(real, layout.size, layout.stride, offset)
+
+
+def moves_storage(external: External) -> bool:
+    storage, node = external.place
+    is_retyped = node.layout.key[3:] != external.layout.key[3:]
+    return storage is not external.origin[0] or is_retyped
+
+
+def write_metadata(external: External, source: Tensor | None) -> None:
+    """`source` is the tensor to become, for one that `moves_storage`."""
+    real, (storage, node) = external.real, external.place
+    if source is not None and layout_of(source).key[3:] != external.layout.key[3:]:
+        private.set_data(real, source)
+    elif source is not None:
+        aten.set_.source_Tensor(real, source)
+    elif external.is_addressable:
+        give_layout(real, node.layout)
+    elif node not in storage.sinks and not node.layout.same_as(external.layout):
+        if external.replay is None:
+            raise Unsupported(
+                "it resizes an input whose storage the pass cannot see. Resize a clone()"
+            )
+        for step in external.replay:
+            base, dot, overload = step.view.name.partition(".")
+            name = step.view.name if step.view.in_place else f"{base}_{dot}{overload}"
+            private.find(name)(real, *step.others)

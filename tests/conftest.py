@@ -1,0 +1,54 @@
+"""Output for the installed aten, generated and compiled once for all tests."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A cached graph would hide what the kernels under test do.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+NAME = "RegisterFunctionalizationEverything"
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def aten_dir(tmp_path_factory):
+    from gen_functionalization import Config, generate
+
+    directory = tmp_path_factory.mktemp("aten")
+    generate(Config(aten=True, output=directory))
+    return directory
+
+
+@pytest.fixture(scope="session")
+def aten_module(aten_dir):
+    """Imported inside a package of its own, so that it hides no other output."""
+    package = importlib.util.module_from_spec(
+        importlib.machinery.ModuleSpec("aten_output", None, is_package=True)
+    )
+    package.__path__.append(str(aten_dir))
+    sys.modules["aten_output"] = package
+    return importlib.import_module(f"aten_output.{NAME}")
+
+
+@pytest.fixture(scope="session")
+def aten_library():
+    """Kept under build/, so that test processes share it and a second run compiles nothing."""
+    import filelock
+    import torch
+
+    from gen_functionalization import Config, build
+
+    directory = ROOT / "build" / f"test-aten-{torch.__version__}"
+    directory.parent.mkdir(exist_ok=True)
+    with filelock.FileLock(f"{directory}.lock"):
+        return build(Config(aten=True, output=directory)).library
+
+
+@pytest.fixture(params=["mutations", "mutations_and_views"])
+def remove(request):
+    return request.param

@@ -126,7 +126,10 @@ def _check_side_files(
     for option, path in (("--depfile", config.depfile), ("--stamp", config.stamp)):
         if path is None:
             continue
-        taken = {os.path.realpath(each) for each in (*diagnostics.sources, *outputs)}
+        taken = {
+            os.path.realpath(each)
+            for each in (*diagnostics.sources, *map(str, outputs))
+        }
         if os.path.realpath(path) in taken or os.path.isdir(path or "."):
             message = f"{option} names an input, an output or a folder: {path}"
             diagnostics.error("bad-option", message, "give it a file of its own")

@@ -41,7 +41,9 @@ RUN_ERRORS = frozenset(
     }
 )
 
-WARNINGS = frozenset({"empty-file", "not-in-aten", "returns-nothing", "unsupported"})
+WARNINGS = frozenset(
+    {"empty-file", "not-in-aten", "returns-nothing", "unsupported", "unused-template"}
+)
 
 
 def stops_the_run(code: str) -> bool:

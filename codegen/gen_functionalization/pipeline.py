@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from .codes import stops_the_run
 from .config import Config
-from .diagnostics import Diagnostics, GenerationError
-from .output.manifest import Manifest, manifest_name
+from .diagnostics import Diagnostics, GenerationError, Position, suggest
+from .output.manifest import Manifest, manifest_name, marked
 from .resources import resource_dir
 
 if TYPE_CHECKING:
@@ -53,13 +53,15 @@ def render_files(
     """The whole output by relative path: the main files first, the manifest last."""
     from .emit import render
 
+    if config.templates is not None:
+        _warn_of_unused_templates(Path(config.templates), diagnostics)
     with _collector_paused(), template_faults_reported(diagnostics):
         files = render(plan, config.emit_options())
     mains = [f"{config.name}.py", f"{config.name}.cpp"]
     order = [path for path in mains if path in files] + sorted(files.keys() - {*mains})
     manifest = Manifest.of(files, _torch_release_read(diagnostics))
     return {
-        **{path: files[path] for path in order},
+        **{path: marked(path, files[path]) for path in order},
         manifest_name(config.name): manifest.text(),
     }
 
@@ -89,6 +91,24 @@ def dependencies(config: Config, diagnostics: Diagnostics) -> list[Path]:
             if "__pycache__" not in path.parts and path.is_file()
         )
     return list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+
+
+def _warn_of_unused_templates(folder: Path, diagnostics: Diagnostics) -> None:
+    """A misplaced override would otherwise be passed over in silence."""
+    from .reader.source import read_text
+
+    def files_in(root: Path) -> dict[str, Path]:
+        paths = (path for path in sorted(root.rglob("*")) if path.is_file())
+        return {path.relative_to(root).as_posix(): path for path in paths}
+
+    built_in, given = files_in(resource_dir("templates")), files_in(folder)
+    texts = [read_text(str(path), Diagnostics()) or "" for path in given.values()]
+    for name, path in given.items():
+        is_used = name in built_in or any(name in text for text in texts)
+        if not is_used and not path.name.startswith((".", "README")):
+            remedy = suggest(name, built_in, f"ours are {', '.join(built_in)}")
+            message = f"{name} replaces no built-in template, and none includes it"
+            diagnostics.warning("unused-template", message, remedy, Position(str(path)))
 
 
 def _torch_release_read(diagnostics: Diagnostics) -> str | None:

@@ -123,7 +123,7 @@ def test_version_and_help():
 
 def test_every_code_is_documented():
     page = (ROOT / "docs/diagnostics.md").read_text()
-    documented = set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE))
+    documented = set(re.findall(r"^\| `([a-z][a-z-]+)` \|", page, re.MULTILINE))
     assert documented == ENTRY_ERRORS | RUN_ERRORS | WARNINGS
     reported = (
         r'(?:\.error|\.warning|\.of|Error|_BadEntry|_Unreadable)\(\s*"([a-z-]+)",'

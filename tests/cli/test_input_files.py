@@ -82,6 +82,7 @@ WRONG = [
     (GOOD + b"# caf\xe9\n", "2:6: error[encoding]"),
     (GOOD + b"# \x1b[31m\n", "2:3: error[yaml-syntax]"),
     (GOOD + b"- func: 'f(\n\n", "2:9: error[yaml-syntax]"),
+    (GOOD + b"  tags:\xc2\xa0core\n", "2:8: error[yaml-syntax]: YAML does not take"),
     (b"- &a [*a]", "1:7: error[yaml-syntax]"),
 ]
 

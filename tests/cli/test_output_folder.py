@@ -84,10 +84,20 @@ def test_a_file_of_someone_elses_is_not_overwritten():
     assert contents(OUT) == {f"{NAME}.cpp": b"// mine"}
 
 
-@pytest.mark.parametrize("damaged", [MANIFEST.name, f"{NAME}.py"])
-def test_damage_is_mended(ops, damaged):
+def test_a_file_that_was_taken_over_is_not_overwritten():
     gen(*YAML)
-    (OUT / damaged).write_text("<<<<<<< HEAD\n")
+    (OUT / f"{NAME}.py").write_text("mine = True\n")
+    assert "error[foreign-file]" in gen(*YAML, status=2).stderr
+    assert (OUT / f"{NAME}.py").read_text() == "mine = True\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "damage"),
+    [(MANIFEST.name, "<<<<<<< HEAD"), (f"{NAME}.py", "{}edit"), (f"{NAME}.cpp", "")],
+)
+def test_damage_is_mended(ops, path, damage):
+    gen(*YAML)
+    (OUT / path).write_text(damage.format((OUT / path).read_text()))
     ops.write_text(LIBRARY + ADDED)
     gen(*YAML)
     gen(*YAML, "--check")

@@ -47,7 +47,7 @@ def test_cmake_regenerates_for_rules_and_templates(generator):
     Path("ops.yaml").write_text(LIBRARY)
     Path("my rules.yaml").write_text("rules:\n")
     Path("templates/python").mkdir(parents=True)
-    wrong = configure("-G", generator, "-DGenFunctionalization_PYTHON=false", status=1)
+    wrong = configure("-G", generator, "-DGenFunctionalization_PYTHON=absent", status=1)
     assert "No Python with gen-functionalization" in wrong.stderr
     printed = configure(f"-DGenFunctionalization_PYTHON={sys.executable}").stdout
     assert f"sources: {Path.cwd()}/build/generated/kernels.cpp\n" in printed

@@ -36,7 +36,8 @@ def test_a_backends_sections():
           - func: relu_(Tensor(a!) self) -> Tensor(a!)
         supported: [add.out, relu.out]
         symint: [add.out, lib::f]
-        our_own_heading: [mul.Tensor]
+        our_own:
+          heading: [mul.Tensor]
         custom:
           - func: lib::f(Tensor x) -> Tensor
         unsupported: [sub.out]

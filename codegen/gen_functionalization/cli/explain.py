@@ -7,6 +7,7 @@ default overload, or for all of them if there is none.
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from textwrap import indent
 
 from ..analysis.plan import Operator, Plan
@@ -98,7 +99,7 @@ def _describe(op: Operator, kernels: dict[Language, str], sources: Diagnostics) 
     path, line, _ = op.position
     source_lines = split_lines(sources.sources.get(path, ""))[line - 1 : line]
     variants = [variant["schema"] for variant in facts["variants"]]
-    rows = {
+    rows: dict[str, Sequence[str | None]] = {
         "source": [f"{path}:{line}", *map(str.strip, source_lines)],
         "autogen of": [facts["autogen_of"]],
         "kind": [op.kind],

@@ -16,6 +16,7 @@ from setuptools.errors import SetupError
 from .. import api
 from ..config import Config
 from ..diagnostics import Diagnostics, GenerationError, suggest
+from ..emit.cpp import source_files
 from ..report import format_diagnostics
 from .pyproject import Job, bad_setting, job_from, read_tables
 from .setuptools_plugin import PYPROJECT
@@ -97,15 +98,12 @@ class BuildFunctionalization(Command):
             raise bad_setting(f"the project has no extension `{job.extension}`", remedy)
         # Not in build_temp, which is a new folder for each editable install.
         build: Any = self.get_finalized_command("build")
-        name = job.config.name
-        folder = Path(build.build_base, "gen-functionalization", name)
+        folder = Path(build.build_base, "gen-functionalization", job.config.name)
         config = replace(job.config, output=folder, lang=["cpp"])
         outputs = api.generate(config, diagnostics).outputs
-        sources = [path for path in outputs if path.suffix == ".cpp"]
-        if config.shards:
-            sources.remove(folder / f"{name}.cpp")
+        sources = [folder / path for path in source_files(config.emit_options())]
         extension = extensions[job.extension]
-        extension.sources += map(str, sources)
+        extension.sources = [*extension.sources, *map(str, sources)]
         extension.depends += [str(path) for path in outputs if path.suffix == ".h"]
 
 

@@ -25,7 +25,6 @@ class Comparison(NamedTuple):
 
 def compare(directory: Path, name: str, files: Mapping[str, str]) -> Comparison:
     manifest = Manifest.read(directory / manifest_name(name))
-    ours = {*manifest.files, manifest_name(name)}
     outdated: dict[str, bytes | None] = {}
     foreign = []
     for path, text in files.items():
@@ -36,7 +35,9 @@ def compare(directory: Path, name: str, files: Mapping[str, str]) -> Comparison:
                 foreign.append(path)
         elif (present := target.read_bytes()) != text.encode():
             outdated[path] = present
-            if path not in ours and not has_mark(present):
+            # A file that a crash of the machine cut short may have lost its header.
+            is_cut = path in manifest.files and text.encode().startswith(present)
+            if not (is_cut or has_mark(present) or path == manifest_name(name)):
                 foreign.append(path)
     return Comparison(manifest, outdated, foreign, manifest.leftovers(directory, files))
 

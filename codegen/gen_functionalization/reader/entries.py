@@ -98,8 +98,14 @@ class EntryReader:
                 remedy = f"put rules under an entry's `{RULES_KEY}:`, or pass --rules"
                 key = sections.key_nodes[heading]
                 self._file.error("bad-layout", message, remedy, key)
-            elif isinstance(section, Sequence) and heading not in _IGNORED_SECTIONS:
+            elif heading in _IGNORED_SECTIONS:
+                continue
+            elif isinstance(section, Sequence):
                 self._read_section(heading, section)
+            elif heading in _NAME_SECTIONS and _is_entry(section):
+                self._read_entry(section)
+            elif isinstance(section, Mapping) and not _is_entry(section):
+                self._read_sections(section)
         added = self._entries.declarations[first:]
         self._entries.in_sections.update(each.position for each in added)
 

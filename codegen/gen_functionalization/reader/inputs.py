@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
+from ..config import StrPath
 from ..diagnostics import Diagnostics, Position, suggest
 from ..resources import resource_dir
 from ..schema.meaning import same_meaning
@@ -18,8 +19,6 @@ from .rules import Row, RuleBook, qualified, read_rules_file, read_values, words
 from .source import read_text
 from .tree import YamlFile
 
-StrPath = str | os.PathLike[str]
-
 
 def read_inputs(
     paths: Iterable[StrPath],
@@ -31,11 +30,11 @@ def read_inputs(
 ) -> Inputs:
     """Read schema files and rules files. Faulty entries are reported and left out."""
     reading = _Reading(diagnostics, namespace or ATEN)
-    for path in dict.fromkeys(map(os.fspath, paths)):
+    for path in dict.fromkeys(os.fspath(each) for each in paths):
         reading.add_schema_file(path)
     if aten:
         reading.add_installed_aten()
-    for path in dict.fromkeys(map(os.fspath, rules)):
+    for path in dict.fromkeys(os.fspath(each) for each in rules):
         reading.add_rules_file(path)
     return reading.finish()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def aten_yaml_path() -> Path | None:
-    torch = _torch_dir()
+    torch = torch_dir()
     if torch is None:
         return None
     # Beside torch, since a package of someone else's on PyPI is also named torchgen.
@@ -18,7 +18,7 @@ def aten_yaml_path() -> Path | None:
 
 def torch_release() -> str | None:
     """`2.13.0`, without the build's suffix: all builds of a release have one aten."""
-    torch = _torch_dir()
+    torch = torch_dir()
     if torch is None or not (torch / "version.py").is_file():
         return None
     text = (torch / "version.py").read_text(encoding="utf-8")
@@ -26,6 +26,6 @@ def torch_release() -> str | None:
     return match[1] if match else None
 
 
-def _torch_dir() -> Path | None:
+def torch_dir() -> Path | None:
     spec = find_spec("torch")
     return Path(spec.origin).parent if spec and spec.origin else None

@@ -7,7 +7,6 @@ whole file at once, so nodes are built here from its event stream. Scalars stay 
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,8 @@ import yaml
 from yaml import ScalarEvent as Scalar
 
 from ..diagnostics import Diagnostics, Position
-from .source import position_after, split_lines
+from .source import split_lines
+from .yaml_errors import explain
 
 __all__ = ["Mapping", "Node", "Scalar", "Sequence", "YamlFile"]
 
@@ -25,8 +25,8 @@ MAX_ERRORS = 1_000
 # A long text counts as one node for so many characters.
 _CHARACTERS_PER_NODE = 32
 
+_TOO_DEEP = f"the file is nested more than {MAX_DEPTH} deep", "flatten it"
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
 
 class Sequence(list["Node"]):
@@ -80,8 +80,10 @@ class YamlFile:
 
     def position_in(self, node: Scalar, offset: int) -> Position:
         """Where a character of a scalar stands, through quotes and folded lines."""
-        wanted = "".join(node.value[: offset + 1].split())
         found = self.position(node)
+        if self._line(found.line).startswith(node.value, found.column - 1):
+            return found._replace(column=found.column + offset)
+        wanted = "".join(node.value[: offset + 1].split())
         first = found.line + (node.style in ("|", ">"))
         start = found.column - 1 if first == found.line else 0
         matched = 0
@@ -116,7 +118,12 @@ class YamlFile:
         except _Unreadable as fault:
             self.diagnostics.error(*fault.args)
         except yaml.YAMLError as error:
-            self.diagnostics.error("yaml-syntax", *self._explain(error))
+            message, remedy, position = explain(error, self.path, self.text)
+            # libyaml looks far ahead in brackets, so its own bound may come first.
+            if "nesting depth" in message:
+                self.diagnostics.error("file-limit", *_TOO_DEEP, position)
+            else:
+                self.diagnostics.error("yaml-syntax", message, remedy, position)
 
     def _compose(self) -> Iterator[tuple[Node, bool]]:
         next_event = _Parser(self.text).get_event
@@ -194,8 +201,7 @@ class YamlFile:
 
     def _check_limits(self, event: yaml.Event, depth: int, count: int) -> None:
         if depth >= MAX_DEPTH:
-            message = f"the file is nested more than {MAX_DEPTH} deep"
-            raise _Unreadable("file-limit", message, "flatten it", self.position(event))
+            raise _Unreadable("file-limit", *_TOO_DEEP, self.position(event))
         if count > MAX_NODES:
             message = f"with aliases expanded, the file has over {MAX_NODES:,} nodes"
             remedy = "split it, or use fewer aliases"
@@ -231,27 +237,3 @@ class YamlFile:
     def _line(self, number: int) -> str:
         self._lines = self._lines or split_lines(self.text)
         return self._lines[number - 1] if number <= len(self._lines) else ""
-
-    def _explain(self, error: yaml.YAMLError) -> tuple[str, str, Position]:
-        """A message, a remedy and a place for a fault that the YAML parser found."""
-        if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-            control = _CONTROL.search(self.text)
-            what = (
-                f"the character U+{ord(control[0]):04X}" if control else "a character"
-            )
-            before = self.text[: control.start()] if control else ""
-            remedy = "remove it, and check that this is a text file"
-            return f"YAML forbids {what}", remedy, position_after(self.path, before)
-        mark = error.problem_mark
-        if error.context_mark and "scanning a quoted" in (error.context or ""):
-            mark = error.context_mark
-        position = Position(self.path, mark.line + 1, mark.column + 1)
-        line = self._line(position.line)
-        if "\t" in line[: position.column]:
-            column = line.index("\t") + 1
-            message = "YAML allows no tab here"
-            return message, "indent with spaces", position._replace(column=column)
-        remedy = "check the indentation, and quote text that holds `: ` or ` #`"
-        if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
-            remedy = "resolve the merge conflict"
-        return " ".join(filter(None, (error.problem, error.context))), remedy, position

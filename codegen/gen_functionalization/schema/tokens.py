@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from functools import lru_cache
 
 
@@ -38,6 +39,11 @@ class SchemaError(ValueError):
         self.message = message
         self.remedy = remedy
         self.offset = offset
+
+
+def describe_character(char: str) -> str:
+    name = unicodedata.name(char, "").lower()
+    return f"the character U+{ord(char):04X}" + f" ({name})" * bool(name)
 
 
 def is_word(token: str) -> bool:
@@ -92,7 +98,7 @@ class Tokens:
             found = "a string with no closing quote"
             remedy = "close it; if it holds ` #`, quote the whole schema for YAML"
         elif len(self.current) == 1 and not " " < self.current <= "~":
-            found = f"the character U+{ord(self.current):04X}"
+            found = describe_character(self.current)
             remedy = "outside strings, a schema takes only ASCII"
         return self.error("schema-syntax", f"expected {wanted}, found {found}", remedy)
 

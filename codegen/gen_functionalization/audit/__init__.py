@@ -1,0 +1,1 @@
+"""What a backend without views and mutations still has to do, from its operator list."""

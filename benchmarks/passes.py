@@ -1,0 +1,25 @@
+"""Run a measurement under each pass, each in a process of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from support.implementations import Functionalize, load
+from support.isolation import isolated
+
+from .processes import Settings, aten_library, aten_output
+
+Figure = TypeVar("Figure")
+
+LANGUAGES = {"cpp": "C++", "python": "Python"}
+
+
+def implementation(language: str, settings: Settings) -> str:
+    """The name that `support.implementations.load` takes."""
+    path = aten_library(settings) if language == "cpp" else aten_output()
+    return f"{language}:{path}"
+
+
+def under(name: str, measure: Callable[[Functionalize], Figure]) -> Figure:
+    return isolated(lambda: measure(load(name)))

@@ -1,0 +1,46 @@
+"""The time of make_fx over the tests' models, and the size of its graph."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from support.faults import calls
+from support.implementations import Functionalize
+from support.models import MODELS
+
+from .passes import LANGUAGES, implementation, under
+from .processes import Settings
+from .rows import Row
+
+
+def _trace(repeats: int, functionalize: Functionalize) -> list[tuple[float, int]]:
+    def once(name: str) -> tuple[float, int]:
+        fn, inputs = MODELS[name]()
+        start = time.process_time()
+        graph = make_fx(functionalize(fn, remove="mutations_and_views"))(*inputs)
+        return (time.process_time() - start) * 1e3, len(calls(graph))
+
+    return [min(once(name) for _ in range(repeats + 1)) for name in MODELS]
+
+
+def _rows(language: str, settings: Settings) -> Iterator[Row]:
+    make_fx(torch.neg)(torch.ones(1))  # its imports, only once
+    trace = partial(_trace, settings.repeats)
+    figures = under(implementation(language, settings), trace), under("stock", trace)
+    for name, ours, stock in zip(MODELS, *figures, strict=True):
+        what = f"{LANGUAGES[language]} `make_fx` of {name}"
+        yield Row(f"{what}: time; stock", "ms", ours[0], stock[0])
+        yield Row(f"{what}: size; stock", "nodes", ours[1], stock[1])
+
+
+def cpp(settings: Settings) -> Iterator[Row]:
+    return _rows("cpp", settings)
+
+
+def python(settings: Settings) -> Iterator[Row]:
+    return _rows("python", settings)

@@ -1,4 +1,4 @@
-"""Ships templates/ and the built-in rules, which a checkout keeps at its top."""
+"""Ships templates/ and yaml/, which a checkout keeps at its top."""
 
 import shutil
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-RESOURCES = {"templates": "**/*", "yaml": "aten_*.yaml"}
+RESOURCES = {"templates": "**/*", "yaml": "*.yaml"}
 
 
 class BuildWithResources(build_py):

@@ -42,7 +42,14 @@ RUN_ERRORS = frozenset(
 )
 
 WARNINGS = frozenset(
-    {"empty-file", "not-in-aten", "returns-nothing", "unsupported", "unused-template"}
+    {
+        "empty-file",
+        "not-in-aten",
+        "returns-nothing",
+        "unsupported",
+        "unused-accept",
+        "unused-template",
+    }
 )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.command import NAME, gen, python
+from support.command import NAME, gen, python, times, touched
 
 TEXT = '*/ {{ x }} {% y %} """ \'\'\' \\ ??/ )" \u00e9\n#'
 LITERAL = (
@@ -46,7 +46,7 @@ if sys.argv[1] == "python":
     from generated import {NAME}
     {NAME}.register()
 else:
-    torch.ops.load_library("generated/lib{NAME}.so")
+    torch.ops.load_library(sys.argv[1])
 
 def program(x):
     x, odd = x.clone(), torch.ops.odd
@@ -62,13 +62,29 @@ print(torch.func.functionalize(program)(torch.zeros(7, dtype=torch.long)).tolist
 """
 
 
-@pytest.mark.parametrize(
-    "language", ["python", pytest.param("cpp", marks=pytest.mark.slow)]
-)
-def test_awkward_names_and_strings(ops, language):
+WORDS = ("--yaml", "ops.yaml", "--namespace", "odd")
+PRINTED = f"{[2321, 657, sum(TEXT.encode()), 1, 2, 3, 3]}\n"
+
+
+@pytest.fixture(autouse=True)
+def awkward_library(ops):
     ops.write_text(yaml.safe_dump([{"func": schema} for schema in SCHEMAS]))
-    gen("build" if language == "cpp" else "generate", "--yaml", ops, "--namespace=odd")
     Path("program.py").write_text(PROGRAM, encoding="utf-8")
-    expected = [2321, 657, sum(TEXT.encode()), 1, 2, 3, 3]
-    assert python("program.py", language).stdout == f"{expected}\n"
+
+
+def test_in_python():
+    gen(*WORDS)
+    assert python("program.py", "python").stdout == PRINTED
     python("-m", "black", "--check", f"generated/{NAME}.py")
+
+
+@pytest.mark.slow
+def test_in_cpp_which_build_compiles_once():
+    words, env = (*WORDS, "-o", "my $out"), {"CXXFLAGS": "-O0 -Werror"}
+    library = gen("build", *words, env=env).stdout.splitlines()[-1]
+    assert library == f"my $out/lib{NAME}.so"
+    assert python("program.py", library).stdout == PRINTED
+    before = times("my $out", "*o")
+    gen("build", *words, env=env)
+    assert (len(before), touched("my $out", before, "*o")) == (2, [])
+    gen(*words, "--check")

@@ -43,12 +43,11 @@ def source_copy(tmp_path):
 
 @pytest.fixture
 def bare_python(tmp_path):
-    """A new environment that borrows this one's libraries, torch among them.
-
-    A path file is not followed further, so an editable generator is not among them.
-    """
+    """A new environment with all of this one's libraries but the generator."""
     folder = tmp_path / "environment"
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/python*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "gen_functionalization" not in entry.name and entry.name != "__pycache__":
+            (site / entry.name).symlink_to(entry)
     return Path(folder, "bin", "python")

@@ -1,10 +1,9 @@
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from support.command import LIBRARY, NAME, gen, python, run, times, touched
+from support.command import LIBRARY, gen, python, run, times, touched
 
 
 def configure(*options, **expected):
@@ -110,18 +109,3 @@ def test_without_a_stamp_the_outputs_are_the_depfiles_targets():
     names = {Path(word).name for word in needed.split()}
     assert {"ops.yaml", "native_functions.yaml", "aten_rules.yaml", "api.py"} <= names
     assert "module.py.jinja" in names
-
-
-@pytest.mark.slow
-def test_the_build_command_compiles_once(enter_example):
-    enter_example("make")
-    words = ("build", "--yaml", "ops.yaml", "--namespace", "counting", "-o", "my out")
-    library = Path(gen(*words).stdout.splitlines()[-1])
-    assert library.samefile(f"my out/lib{NAME}.so")
-    before = times("my out")
-    gen(*words)
-    assert not {library.name, f"{NAME}.o"} & {*touched("my out", before)}
-    gen(*words[1:], "--check")
-    Path("build").mkdir()
-    shutil.copy(library, "build/libcounting.so")
-    assert python("demo.py").stdout == "[6, 2]\n"

@@ -51,7 +51,7 @@ def test_sdist_wheel_and_rebuild(enter_example, tmp_path, monkeypatch):
     # `build_ext --inplace` runs without `build`. It finds everything compiled.
     before = times("build")
     python("setup.py", "build_ext", "--inplace", env=QUICK)
-    assert touched("build", before) == []
+    assert {*touched("build", before)} <= {"_C.so"}  # torch always links again.
     assert Path("src/scaling/kernels.py").is_file()
 
 

@@ -65,7 +65,7 @@ def touched(folder, before, pattern="*"):
 
 def pip_install(interpreter, *words):
     """Install with no network and no dependencies."""
-    offline = ("--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed")
+    offline = ("--no-index", "--no-deps", "--no-build-isolation")
     return run(interpreter, "-m", "pip", "install", "-q", *offline, *words)
 
 

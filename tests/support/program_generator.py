@@ -95,8 +95,12 @@ class Run:
     def take(self, step: Step) -> None:
         defined = all(self._is_defined(step, *write) for write in step.writes)
         known = len(self.variables)
+        shapes = [self.variables[name].shape for name, _ in step.writes]
         exec(_compiled(step.source, "exec"), {"torch": torch}, self.variables)
         self.variables.pop("_", None)
+        for write, shape in zip(step.writes, shapes, strict=True):
+            if self.variables[write[0]].shape != shape:
+                defined &= self._is_defined(step._replace(how="resizing"), *write)
         touched = [self.variables[name] for name, _ in step.writes]
         touched += list(self.variables.values())[known:]
         in_bounds = all(map(_is_in_bounds, self.variables.values()))

@@ -34,7 +34,7 @@ class Refunctionalization:
     def undo(self) -> None:
         if self._library in _installed:
             _installed.remove(self._library)
-            private.destroy_library(self._library)
+            private.destroy(self._library)
 
     def __enter__(self) -> Refunctionalization:
         return self

@@ -5,10 +5,11 @@ The exceptions are `op._schema` and `tensor._version`.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -320,9 +321,17 @@ def could_be_active_wrapper(tensor: torch.Tensor) -> bool:
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     forward_ad = torch.autograd.forward_ad
-    if forward_ad._current_level < 0:
+    if forward_ad._current_level < 0 or is_transformed(tensor):
         return False
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    # Unpacking takes a view, which needs autograd and which nothing else should see.
+    with ForceKeys(VIEW_TRACKING_KEYS, PYTHON_KEYS), NoTorchFunction():
+        return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def lazy_size_tracing() -> Any:
+    """Under this guard a tracer records only the size arithmetic that an operator uses."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracing.maybe_enable_thunkify() if tracing and mode_count() else nullcontext()
 
 
 # Tensors.
@@ -331,6 +340,8 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
 set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+ZERO_KEYS = key_set(["ZeroTensor"])
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(_C.TensorBase)[
     "data"
@@ -368,10 +379,6 @@ BACKEND_KEYS = tuple(
     for name in DispatchKey.__members__
     if f"Sparse{name}" in DispatchKey.__members__
 )
-
-
-def destroy_library(library: torch.library.Library) -> None:
-    library._destroy()
 
 
 def to_functional_wrapper(tensor: torch.Tensor) -> torch.Tensor:
@@ -414,6 +421,9 @@ def functionalization_on() -> Iterator[None]:
 
 
 def _set_reapply_views(reapply: bool) -> None:
-    # The only setter also turns the key on, and refuses if it is on already.
+    # The only setters also switch the key, and enabling refuses if it is on already.
     with ForceKeys(included_keys() - FUNCTIONALIZE_KEYS, excluded_keys()):
-        torch._enable_functionalization(reapply_views=reapply)
+        if reapply:
+            torch._enable_functionalization(reapply_views=True)
+        else:
+            torch._disable_functionalization()

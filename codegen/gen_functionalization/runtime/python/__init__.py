@@ -58,7 +58,6 @@ def refunctionalize(
     ops: Iterable[Any] | None,
     leaks: Sequence[str],
     replaced: Mapping[str, Sequence[str]],
-    functionalize: Function,
 ) -> Any:
     from .backends import refunctionalize
 
@@ -67,7 +66,6 @@ def refunctionalize(
         ops,
         leaks=tuple(leaks),
         replaced={key: tuple(names) for key, names in replaced.items()},
-        functionalize=functionalize,
     )
 
 

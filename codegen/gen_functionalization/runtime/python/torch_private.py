@@ -331,7 +331,9 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 def lazy_size_tracing() -> Any:
     """Under this guard a tracer records only the size arithmetic that an operator uses."""
     tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return tracing.maybe_enable_thunkify() if tracing and mode_count() else nullcontext()
+    return (
+        tracing.maybe_enable_thunkify() if tracing and mode_count() else nullcontext()
+    )
 
 
 # Tensors.

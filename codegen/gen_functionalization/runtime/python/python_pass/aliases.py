@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import torch_private as private
 from .layout import Layout
 from .steps import Step
 
@@ -56,6 +57,8 @@ class Storage:
     # For memory that exists outside the pass: one tensor on it, and which nodes to write back.
     external: External | None = None
     sinks: dict[Node, External]
+    # Real memory behind an unwritten index tensor, which kernels read and fill on the host.
+    mirror: torch.Tensor | None = None
     # Called after each write, by those who hold a copy in real memory.
     watchers: tuple[Callable[[], object], ...] = ()
     # Once the pass has ended: the plain tensors that stand for nodes, and their version.
@@ -83,7 +86,11 @@ class Storage:
                 self._refresh(node.path())
             if node in self.pending:
                 self._fold(node)
-            node.seen = self.generation
+            if self.mirror is None:
+                node.seen = self.generation
+            elif self.external is None and self.owner.is_active:
+                with private.silently():
+                    self.roots[0].value.copy_(self.mirror)
         return node.value
 
     def child(self, parent: Node, step: Step, value: torch.Tensor) -> Node:
@@ -109,8 +116,16 @@ class Storage:
         node.stamp += 1
         if path[0] not in self.written:
             self.written += (path[0],)
+        if self.mirror is not None:
+            self.drop_mirror()
         for watcher in self.watchers:
             watcher()
+
+    def drop_mirror(self) -> None:
+        """Without memory, a kernel that reads it raises instead of seeing old values."""
+        if self.mirror is not None:
+            self.mirror.untyped_storage().resize_(0)
+            self.mirror = None
 
     def _refresh(self, path: list[Node]) -> None:
         """Make the last node current, but for what is pending below it."""

@@ -16,7 +16,13 @@ from ..library import Signature, View
 from . import geometry, overlap, storage_kernels, strides, values
 from .aliases import Node, Place, Storage
 from .externals import Externals, check_supported, is_opaque
-from .handle import Handle, make_handle, make_index_handle
+from .handle import (
+    Handle,
+    make_alias_handle,
+    make_handle,
+    make_own_handle,
+    make_zero_handle,
+)
 from .layout import Layout, layout_of, same_sizes
 from .steps import Step, plan_steps
 
@@ -71,10 +77,14 @@ class Context(ABC):
             node = Node(layout, values.conformed(value, layout))
         node.seen = 0
         storage = Storage(self, value.device, [node])
-        handle = (
-            make_index_handle(storage, node) if value.dtype is torch.int64 else None
-        )
-        return self._tracked(make_handle(storage, node) if handle is None else handle)
+        if private.is_zero_tensor(value):
+            node.value = aten.zeros.default(
+                value.shape, dtype=value.dtype, device=value.device
+            )
+            return self._tracked(make_zero_handle(storage, node))
+        if value.dtype is torch.int64:
+            return self._tracked(make_own_handle(storage, node))
+        return self._tracked(make_handle(storage, node))
 
     def _tracked(self, handle: Handle) -> Handle:
         self.handles.append(weakref.ref(handle))
@@ -83,19 +93,22 @@ class Context(ABC):
             self._prune_at = 1024 + 2 * len(self.handles)
         return handle
 
-    def alias_for(self, base: Tensor, storage: Storage, node: Node) -> Handle:
-        """Like eager's views, it is an inference tensor exactly if its base is."""
-        if base.is_inference() == torch.is_inference_mode_enabled():
-            return self._tracked(make_handle(storage, node, storage.nbytes))
-        with private.InferenceMode(base.is_inference()):
-            return self._tracked(make_handle(storage, node, storage.nbytes))
+    def handle_like(self, base: Tensor, place: Place, shares: bool = True) -> Handle:
+        """An inference tensor exactly if `base` is, and on its storage if it `shares`."""
+        if base.is_inference() != torch.is_inference_mode_enabled():
+            with private.InferenceMode(base.is_inference()):
+                return self.handle_like(base, place, shares)
+        if shares and type(base) in _ON_PLAIN_STORAGE:
+            return self._tracked(make_alias_handle(base, *place))
+        return self._tracked(make_own_handle(*place))
 
     def move(self, tensor: Tensor, place: Place, step: Step | None = None) -> None:
         """Point an existing tensor at other elements; `step` is the view that led there."""
         storage, node = place
         if type(tensor) is Handle and tensor.place[0].owner is self:
             external = tensor.external
-            private.set_data(tensor, self.alias_for(tensor, storage, node))
+            shares = storage is tensor.place[0]
+            private.set_data(tensor, self.handle_like(tensor, place, shares))
             tensor.place = place
         else:
             external = self.externals.by_id[id(tensor)]
@@ -287,8 +300,8 @@ class Context(ABC):
         base = args[record.base]
         places = self._take_view(record, args)[0]
         if record.outputs == "one":
-            return self.alias_for(base, *places[0])
-        handles = [self.alias_for(base, *place) for place in places]
+            return self.handle_like(base, places[0])
+        handles = [self.handle_like(base, place) for place in places]
         return handles if record.outputs == "list" else tuple(handles)
 
     def view_in_place(self, record: View, *args: Any) -> Any:
@@ -303,7 +316,7 @@ class Context(ABC):
     ) -> tuple[list[Place], list[Step] | None]:
         storage, parent = self.locate(args[record.base])
         others = args[: record.base] + args[record.base + 1 :]
-        if record.layout == "strides" or record.inverse in ("storage", "identity"):
+        if record.layout == "strides" or record.inverse == "storage":
             # A view's other tensors count as they are now, whatever is written later.
             others = self._read_restrided(others)
         steps = plan_steps(record, others, parent.layout, storage.device)
@@ -395,6 +408,7 @@ class Context(ABC):
         return False
 
 
+_ON_PLAIN_STORAGE = (Handle, Tensor, torch.nn.Parameter)
 _MAY_HOLD_TENSORS = (Tensor, list)
 
 

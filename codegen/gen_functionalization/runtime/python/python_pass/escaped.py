@@ -110,6 +110,7 @@ def dispatch(op: private.Overload, args: Any, kwargs: Any) -> Any:
     if not op._schema.is_mutable:
         return result
     for handle, real in pairs:
+        handle.place[0].drop_mirror()
         if not layout_of(real).same_as(layout_of(handle)):
             _take_layout(handle, real)
     handles = {id(real): handle for handle, real in pairs}

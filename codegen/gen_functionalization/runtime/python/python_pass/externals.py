@@ -37,7 +37,10 @@ class External:
         self.layout = layout_of(real)
         self.is_addressable = not is_wrapped_below(real)
         self.nbytes = self.layout.span[1]
-        if self.is_addressable:
+        # Where they are equal, the span is the one that a tracer can work out from sizes.
+        if self.is_addressable and not surely(
+            real.untyped_storage().nbytes() == self.nbytes
+        ):
             self.nbytes = real.untyped_storage().nbytes()
         self.handle: Handle | None = None
         # In-place views so far, for a tensor that cannot be given strides directly.
@@ -48,7 +51,7 @@ class External:
         """Show the program other metadata on the real tensor, unseen by any tracer."""
         if layout.same_as(layout_of(self.tensor)):
             return
-        storage, root = self.origin
+        root = self.origin[1]
         if self._undisguised is None and root.value is self.real:
             root.value = values.restrided(values.repacked(self.real), root.layout)
         with private.without_modes():

@@ -49,6 +49,11 @@ def functionalize(
 
 
 def run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+    with private.lazy_size_tracing():
+        return _run(settings, fn, args, kwargs)
+
+
+def _run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
     inputs, spec = private.tree_flatten((args, kwargs))
     is_transformed = transforms.is_needed(inputs)
     session = (transforms.TransformedSession if is_transformed else Session)(*settings)

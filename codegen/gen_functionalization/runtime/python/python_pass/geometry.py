@@ -72,6 +72,7 @@ def add_root(storage: Storage, root: Node) -> None:
 
 def flatten(storage: Storage, nbytes: int) -> Node:
     """Put one flat root of `nbytes` over the whole storage."""
+    storage.drop_mirror()
     external = storage.external
     reads_memory = external is not None and external.is_addressable
     like = external.layout if external else storage.roots[0].layout

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -102,20 +101,64 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
     return handle
 
 
-def make_index_handle(storage: Storage, node: Node) -> Handle | None:
+def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handle:
+    """On the storage object of `base` where that can be had, as `is_alias_of` expects."""
+    layout = node.layout
+    if not (base.is_cpu or base.is_cuda) or base.dtype is not layout.dtype:
+        return make_handle(storage, node, storage.nbytes)
+    nbytes = base.untyped_storage().nbytes()
+    if type(nbytes) is not int or not layout.is_concrete or layout.span[1] > nbytes:
+        return make_handle(storage, node, storage.nbytes)
+    with private.silently():
+        view = base.as_strided(layout.size, layout.stride, layout.offset)
+        handle: Handle = private.make_subclass(Handle, view)
+    if layout.conj or layout.neg or base.is_conj() or base.is_neg():
+        private.set_conj(handle, layout.conj)
+        private.set_neg(handle, layout.neg)
+    handle.place = (storage, node)
+    return handle
+
+
+def make_zero_handle(storage: Storage, node: Node) -> Handle:
+    """One of forward AD's constant zeros. Their shortcuts take views, so they run above."""
+    handle: Handle = private.make_wrapper(
+        Handle,
+        *node.layout.key[:3],
+        dtype=node.layout.dtype,
+        device=storage.device,
+        _extra_dispatch_keys=private.ZERO_KEYS,
+    )
+    handle.place = (storage, node)
+    return handle
+
+
+def make_own_handle(storage: Storage, node: Node) -> Handle:
+    handle = _make_index_handle(storage, node)
+    return make_handle(storage, node, storage.nbytes) if handle is None else handle
+
+
+def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
     """A handle with a real copy of its data, if it looks like a list of lengths or indices.
 
     Composite kernels read those straight from memory: tensor_split, packed sequences.
     """
     value, layout = node.value, node.layout
+    if layout.dtype is not torch.int64 or storage.generation or node.parent is not None:
+        return None
     is_plain = type(value) is torch.Tensor and value.is_cpu and layout.is_concrete
     if not is_plain or layout.stride not in ((), (1,)) or layout.offset:
+        return None
+    if (
+        layout.span[1] != storage.nbytes
+        or len(storage.roots) > 1
+        or storage.mirror is not None
+    ):
         return None
     if layout.numel > _MIRROR_LIMIT or private.is_transformed(value):
         return None
     with private.silently():
-        handle: Handle = private.make_subclass(Handle, value.clone())
-    # Without memory, a kernel that reads it after a write raises and sees no old values.
-    storage.watchers += (partial(handle.untyped_storage().resize_, 0),)
+        storage.mirror = value.clone()
+        handle: Handle = private.make_subclass(Handle, storage.mirror)
+    node.seen = -1
     handle.place = (storage, node)
     return handle

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,7 +44,12 @@ class HostMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func not in _WATCHED:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            if not kwargs:
+                return func(*args)
+            result = func(*args, **kwargs)
+            # Only in PyTorch's own bindings does `out=` have a known meaning.
+            is_binding = "out" in kwargs and isinstance(func, BuiltinFunctionType)
+            return _filled(kwargs["out"], result) if is_binding else result
         session, tensor, kwargs = self.session, args[0], kwargs or {}
         if func in _RAW_WRITES:
             raise Unsupported("it writes to memory directly. Use operators").naming(
@@ -62,6 +68,13 @@ class HostMode(TorchFunctionMode):
         if is_stale or func in (Tensor.numpy, Tensor.__array__):
             return session.on_host(tensor, func, *args[1:], **kwargs)
         return func(*args, **kwargs)
+
+
+def _filled(out: Any, result: Any) -> Any:
+    """Under a mode, some composites (matrix_rank) return their result and forget `out`."""
+    if not (isinstance(out, Tensor) and isinstance(result, Tensor)) or result is out:
+        return result
+    return out.resize_(result.shape).copy_(result)
 
 
 def _is_tracked(tensor: Tensor) -> bool:

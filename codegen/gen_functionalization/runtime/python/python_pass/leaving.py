@@ -13,6 +13,7 @@ from . import escaped, values, write_back
 from .aliases import Place
 from .externals import External
 from .handle import Handle
+from .layout import Layout, layout_of
 
 if TYPE_CHECKING:
     from .session import Session
@@ -87,9 +88,10 @@ class _Departure:
                 external.tensor.grad = exported[id(gradient)]
         for reference in reversed(session.handles):
             handle = reference()
-            if handle is not None and id(handle) not in exported:
-                if session.is_private(handle.place[0]) and handle.external is None:
-                    escaped.make_plain(handle)
+            if handle is None or id(handle) in exported or handle.external is not None:
+                continue
+            if session.is_private(handle.place[0]):
+                escaped.make_plain(handle)
         return [exported[id(item)] if self._is_ours(item) else item for item in outputs]
 
     def _settle(self, wanted: list[Handle]) -> None:
@@ -109,6 +111,9 @@ class _Departure:
         for update in updates:
             with session.writing_back(update.storage):
                 write_back.write_data(update)
+        for external in externals:
+            if _missed_a_write(external):
+                torch.autograd.graph.increment_version(external.real)
         needed = {storage for storage, _ in late}
         for storage in storages:
             for root, external in storage.sinks.items():
@@ -130,17 +135,12 @@ class _Departure:
         session, (storage, root), real = self._session, place, external.real
         changes = external.place != place
         if session.is_private(storage):
-            if external.handle is not None and not real.is_inference():
-                if external.handle._version:
-                    torch.autograd.graph.increment_version(real)
             # Holding the tensor itself could close a cycle through its grad_fn.
-            root.value = escaped.twin(real)
+            root.value = _laid_out(escaped.twin(real), root.layout)
             escaped.bind_root(storage, root, root.value)
         elif is_needed:
-            is_plain = not (changes or real.requires_grad)
-            escaped.bind_root(
-                storage, root, real if is_plain else aten.alias.default(real)
-            )
+            own = aten.alias.default(real) if changes or real.requires_grad else real
+            escaped.bind_root(storage, root, _laid_out(own, root.layout))
         elif changes and root.value is real and external.is_addressable:
             with private.without_modes():
                 root.value = real.data
@@ -173,6 +173,22 @@ class _Departure:
         with torch.enable_grad():
             result: Tensor = _Export.apply(handle, [plain])
         return result
+
+
+def _laid_out(real: Tensor, layout: Layout) -> Tensor:
+    """A flat root is wider than the outside tensor that gave it."""
+    if layout.same_as(layout_of(real)):
+        return real
+    with escaped.value_keys(tracks_views=True):
+        view: Tensor = aten.as_strided.default(real, *layout.key[:3])
+    return view
+
+
+def _missed_a_write(external: External) -> bool:
+    """The program's writes were counted on the handle, and the write-back is not counted."""
+    if external.handle is None or not external.is_addressable:
+        return False
+    return not external.real.is_inference() and external.handle._version > 0
 
 
 def _has_history(handle: Handle) -> bool:

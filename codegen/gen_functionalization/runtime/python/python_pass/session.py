@@ -124,7 +124,7 @@ class Session(Context):
             tensor
         )
         if external.handle is None:
-            external.handle = self.alias_for(tensor, *external.place)
+            external.handle = self.handle_like(tensor, external.place, shares=False)
             external.handle.external = external
         return external.handle
 
@@ -165,7 +165,10 @@ class Session(Context):
         if composite is not None:
             devices = [tensor.device for tensor in tensors_in(args)[:1]]
             if aliases or not any(private.has_backend_kernel(op, d) for d in devices):
-                with self.above(tracks_views=not self._decomposing):
+                is_tracked = self._decomposing or private.has_kernel(
+                    op, "ADInplaceOrView"
+                )
+                with self.above(tracks_views=not is_tracked):
                     return composite(*args, **kwargs)
         if not aliases:
             return self.run(op, args, kwargs)

@@ -32,6 +32,7 @@ def _record(name: str, inverse: str, other: str = "", **fields: Any) -> View:
 
 
 # The views that the pass itself is made of, which a module chosen with --ops may lack.
+ALIAS = _record("alias", "identity")
 SELECT = _record("select.int", "scatter", "select_scatter")
 SLICE = _record("slice.Tensor", "scatter", "slice_scatter")
 VIEW = _record("view", "reshape", layout="contiguous")
@@ -193,6 +194,9 @@ def _plan_steps(
 ) -> list[Step] | None:
     if view.inverse == "none":
         raise Unsupported("views of sparse and nested tensors are not supported")
+    if view.inverse == "identity":
+        # Forward AD's views only work with autograd around them, and that has run.
+        return [Step(ALIAS, (), base, base)]
     with private.silently():
         try:
             metas = private.tree_map(_on_meta, others)

@@ -124,9 +124,10 @@ def _storage_behind(ctx: Context, source: Any, like: Tensor) -> Storage:
     holders: list[Any] = [ref() for ref in ctx.handles]
     holders += [external.tensor for external in ctx.externals.by_id.values()]
     for holder in holders:
-        if holder is not None and not private.is_transformed(holder):
-            if private.storage_key(holder.untyped_storage()) == key:
-                return ctx.locate(holder)[0]
+        if holder is None or private.is_transformed(holder):
+            continue
+        if private.storage_key(holder.untyped_storage()) == key:
+            return ctx.locate(holder)[0]
     with private.silently():
         whole = torch.empty(0, dtype=like.dtype, device=source.device).set_(source)
         if whole.numel() and not whole.data_ptr():

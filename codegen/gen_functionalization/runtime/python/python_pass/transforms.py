@@ -24,7 +24,7 @@ from .externals import is_opaque, is_wrapped_below
 from .handle import Handle
 from .host import HostMode
 from .session import Mode, Session
-from .steps import Step
+from .steps import SLICE, Step
 
 aten = torch.ops.aten
 
@@ -162,7 +162,7 @@ class TransformedSession(Session):
 
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
         with torch.enable_grad():
-            return super().put_back(step, base, view)
+            return super().put_back(_with_plain_bounds(step), base, view)
 
     # Mutations.
 
@@ -215,6 +215,15 @@ class TransformedSession(Session):
             or type(layers[-1]) is Handle
             or (len(layers) == 1 and private.has_tangent(value))
         )
+
+
+def _with_plain_bounds(step: Step) -> Step:
+    """vmap's slice_scatter neither wraps nor clamps its bounds."""
+    if step.view.name != SLICE.name or not step.base.is_concrete:
+        return step
+    dim, *bounds = step.others
+    start, end, stride = slice(*bounds).indices(step.base.size[dim])
+    return Step(SLICE, (dim, start, max(start, end), stride), step.base, step.layout)
 
 
 def _cut(record: View, base: Tensor) -> int:

@@ -1,0 +1,273 @@
+"""Gradients inside and outside the pass, plain and under functorch."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+
+
+class Reversed(torch.autograd.Function):
+    """Its derivatives are not those of its forward, so ignoring them shows."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.clone().mul_(2)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent * 7
+
+
+class Increment(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.add_(1)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(inputs[0])
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3
+
+
+def assign_slice(x):
+    y = x.clone()
+    y[1:] = x[:-1] ** 2
+    return y
+
+
+def assign_into_constant(x):
+    y = torch.zeros(4)
+    y[1:] = x[1:].sin()
+    return y
+
+
+def write_pieces(x):
+    y = x * 2
+    y.view(2, 2)[0].mul_(x[:2])
+    y.view(2, 2).t().diagonal().sin_()
+    first, second = y.split(2)
+    return torch.cat([second, first])
+
+
+def rewrite_expanded_with_itself(x):
+    y = x.clone()
+    y.expand(3, 4)[1].mul_(x / x.detach())
+    return y
+
+
+def write_window(x):
+    y = x.clone()
+    y.unfold(0, 1, 2).mul_(x[:2, None])
+    y.as_strided((2,), (2,), 1).exp_()
+    return y
+
+
+def write_without_grad(x):
+    y = x * 3
+    with torch.no_grad():
+        y[1:].mul_(5)
+    return y * x
+
+
+def write_detached(x):
+    y = x * 3
+    y.detach()[:2].mul_(5)
+    return y * y.detach() * x
+
+
+def view_without_grad(x):
+    with torch.no_grad():
+        head = x[:2]
+    return head * x[2:]
+
+
+def custom_function(x):
+    return Reversed.apply(x * x)[1:].mul(3)
+
+
+PROGRAMS = [
+    assign_slice,
+    write_pieces,
+    rewrite_expanded_with_itself,
+    write_window,
+    write_without_grad,
+    write_detached,
+    view_without_grad,
+    custom_function,
+]
+
+
+def vector():
+    return (torch.tensor([0.5, -1.0, 2.0, 1.5]),)
+
+
+def total(fn):
+    return lambda x: (fn(x) ** 2).sum()
+
+
+def backward(fn):
+    def run(x):
+        total(fn)(x.requires_grad_()).backward()
+        return x.grad
+
+    return run
+
+
+def double_backward(fn):
+    def run(x):
+        (first,) = torch.autograd.grad(
+            total(fn)(x.requires_grad_()), x, create_graph=True
+        )
+        return torch.autograd.grad(first.sum(), x)
+
+    return run
+
+
+def dual(fn):
+    def run(x):
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x + 1))))
+
+    return run
+
+
+TRANSFORMS = {
+    "backward": backward,
+    "double_backward": double_backward,
+    "forward_ad": dual,
+    "grad": lambda fn: grad(total(fn)),
+    "jvp": lambda fn: lambda x: jvp(fn, (x,), (x + 1,)),
+    "vmap": lambda fn: lambda x: vmap(fn)(torch.stack([x, x * 2])),
+    "vmap_last": lambda fn: lambda x: vmap(fn, 1)(torch.stack([x, x * 2], 1)),
+    "vmap_grad": lambda fn: lambda x: vmap(grad(total(fn)))(torch.stack([x, x * 2])),
+    "jacrev": jacrev,
+    "jacfwd": jacfwd,
+    "hessian": lambda fn: hessian(total(fn)),
+}
+CASES = [
+    pytest.param(program, transform, id=f"{program.__name__}-{name}")
+    for program in PROGRAMS
+    for name, transform in TRANSFORMS.items()
+    # Eager's own as_strided refuses a batch dimension that is not the outermost.
+    if (program, name) != (write_window, "vmap_last")
+]
+
+
+@pytest.mark.parametrize(("program", "transform"), CASES)
+def test_transform_outside(agrees, program, transform):
+    agrees(program, vector, around=transform)
+
+
+@pytest.mark.parametrize(("program", "transform"), CASES)
+def test_transform_inside(agrees, program, transform):
+    agrees(transform(program), vector)
+
+
+@pytest.mark.parametrize("name", ["grad", "jvp", "vmap", "jacrev"])
+@pytest.mark.parametrize("program", [assign_slice, write_pieces, custom_function])
+def test_transform_inside_traces_to_a_pure_graph(traces, program, name):
+    traces(TRANSFORMS[name](program), vector)
+
+
+@pytest.mark.parametrize("program", [assign_slice, write_pieces, custom_function])
+def test_transforms_on_both_sides(agrees, program):
+    agrees(grad(total(program)), vector, around=TRANSFORMS["vmap"])
+    agrees(grad(total(program)), vector, around=TRANSFORMS["grad"])
+
+
+def test_vmap_may_write_a_batch_into_a_constant(functionalize):
+    batch = torch.randn(3, 4)
+    want = torch.stack([assign_into_constant(row) for row in batch])
+    torch.testing.assert_close(vmap(functionalize(assign_into_constant))(batch), want)
+
+
+@pytest.mark.parametrize("name", ["backward", "grad"])
+def test_function_that_marks_its_input_dirty(agrees, name):
+    def program(x):
+        y = x * x
+        Increment.apply(y)
+        return y
+
+    agrees(program, vector, around=TRANSFORMS[name])
+
+
+@pytest.mark.parametrize("name", ["backward", "grad", "jvp", "vmap"])
+def test_written_input_under_a_transform(agrees, name):
+    def around(fn):
+        def outer(x):
+            y = x * 2
+            return fn(y) + y
+
+        return TRANSFORMS[name](outer)
+
+    agrees(lambda y: y[1:].sin_().sum(), vector, around=around)
+
+
+@pytest.mark.parametrize("name", ["backward", "grad", "vmap"])
+def test_captured_tensor_of_the_outer_transform(functionalize, name):
+    def outer(wrap):
+        return lambda w: wrap(lambda x: (x * w)[1:].mul_(w[:3]))(torch.ones(4))
+
+    got = TRANSFORMS[name](outer(functionalize))(*vector())
+    torch.testing.assert_close(got, TRANSFORMS[name](outer(lambda fn: fn))(*vector()))
+
+
+def test_hooks_fire_in_a_backward_outside(agrees):
+    def program(x):
+        y = x * 2
+        y.register_hook(lambda gradient: gradient * 10)
+        return y.sin()
+
+    agrees(program, vector, around=backward)
+
+
+def test_plain_input_joins_the_graph(functionalize):
+    weight, buffer = torch.ones(3, requires_grad=True), torch.zeros(3)
+    functionalize(lambda b: b.add_(weight * 2))(buffer)
+    buffer.sum().backward()
+    assert weight.grad.tolist() == [2, 2, 2]
+
+
+def test_leaf_cannot_be_written_in_grad_mode(functionalize):
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        functionalize(torch.Tensor.neg_)(torch.ones(2, requires_grad=True))
+
+
+def test_output_can_be_written_before_backward(agrees):
+    def around(fn):
+        return backward(lambda x: fn(x).mul_(x))
+
+    agrees(lambda x: (x * 2).view(2, 2).t().reshape(4), vector, around=around)
+
+
+@pytest.mark.parametrize("spoiled", ["output", "input"])
+def test_spoiling_a_saved_tensor_afterwards_is_an_error(functionalize, spoiled):
+    weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
+    output = functionalize(lambda x: (x * weight).exp())(x)
+    (output if spoiled == "output" else x).add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_traced_graph_can_be_differentiated(traces):
+    def trainable():
+        return (vector()[0].requires_grad_(),)
+
+    for program in (assign_slice, write_pieces, write_window):
+        graph = traces(program, trainable)
+        torch.testing.assert_close(
+            backward(graph)(*vector()), backward(program)(*vector())
+        )

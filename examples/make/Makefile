@@ -5,6 +5,7 @@ TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('to
 GENERATE := $(PYTHON) -m gen_functionalization --yaml ops.yaml --namespace counting \
 	--name counting -o build/generated
 OUTPUTS := $(shell $(GENERATE) --list-outputs)
+$(if $(OUTPUTS),,$(error gen-functionalization failed))
 
 build/libcounting.so: build/generated/counting.o
 	$(CXX) -shared $^ -L$(TORCH)/lib -lc10 -ltorch_cpu -o $@

@@ -82,6 +82,8 @@ def test_make_example(enter_example):
     Path("build/generated/counting.py").unlink()
     run(*make)
     assert Path("build/generated/counting.py").exists()
+    append("ops.yaml", "- func: broken(")
+    assert "ops.yaml:3:16: error" in run(*make, status=2).stderr
 
 
 @pytest.mark.parametrize("tool", ["make", "ninja"])

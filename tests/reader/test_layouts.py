@@ -1,5 +1,8 @@
 """The layouts of schema files, and how entries stand to the installed aten."""
 
+import yaml
+
+from gen_functionalization.reader import tree
 from gen_functionalization.reader.installed import aten_yaml_path
 from gen_functionalization.schema.model import Name
 from support.reading import Reading
@@ -148,3 +151,15 @@ def test_returning_nothing_warns_unless_a_rule_or_aten_answers():
         - op: _assert_async
         """)
     assert reading.problems == [f"ops.yaml:{n}:9 returns-nothing" for n in (1, 2)]
+
+
+def test_pyyaml_without_libyaml_reads_the_same(monkeypatch):
+    text = "- &a {func: 'n::f(Tensr x) -> ()'}\n- <<: *a\n  func: n::g() -> int\n\t- x"
+    with_libyaml = Reading(text)
+    monkeypatch.setattr(tree, "_Parser", yaml.BaseLoader)
+    without = Reading(text)
+    assert without.problems == with_libyaml.problems
+    assert without.problems == [
+        "ops.yaml:1:19 unknown-type",
+        "ops.yaml:4:1 yaml-syntax",
+    ]

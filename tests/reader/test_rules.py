@@ -78,6 +78,7 @@ def test_a_faulty_rule_takes_its_operator_out(row, problem, remedy):
         ("- {op: step, skip: x}", "1:8 unknown-operator", "`lib::step`"),
         ("- {skip: x}", "1:3 bad-layout", "`op:`"),
         ("version: 2\nrules: []", "1:10 bad-layout", "upgrade"),
+        (" ", "1:1 empty-file", "`rules: []`"),
         ("rule: []", "1:1 bad-layout", "`rules`"),
     ],
 )

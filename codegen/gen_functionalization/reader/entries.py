@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -216,14 +217,9 @@ class EntryReader:
                 )
 
     def _dangling_alias(self, node: Scalar, schema: Schema, result: str) -> _BadEntry:
-        offset = len(node.value.rstrip()) - 1
-        # Count back from the end, because spaces and arrows may stand anywhere.
-        printed = "".join(schema.signature.split())
-        left = len(printed) - printed.rindex("".join(result.split()))
-        if len(schema.returns) == 1 and node.value[offset] == ")":
-            left += node.value.rpartition("->")[2].lstrip().startswith("(")
-        while offset > 0 and (left := left - (not node.value[offset].isspace())):
-            offset -= 1
+        freely_spaced = r"\s*".join(map(re.escape, "".join(result.split())))
+        starts = (match.start() for match in re.finditer(freely_spaced, node.value))
+        offset = max(starts, default=0)
         return _BadEntry(
             "dangling-alias",
             f"the return `{result}` of {schema.name} aliases no argument",

@@ -69,8 +69,14 @@ class _Reading:
         self._takes_installed = True
 
     def add_rules_file(self, path: str) -> None:
-        if file := self._open(path):
-            self._rows += read_rules_file(file, self._namespace)
+        file = self._open(path)
+        if file is None:
+            return
+        self._rows += read_rules_file(file, self._namespace)
+        if not file.text.strip():
+            remedy = "write `rules: []` if that is meant"
+            message = "the rules file is empty"
+            self._diagnostics.warning("empty-file", message, remedy, Position(path))
 
     def finish(self) -> Inputs:
         entries, installed = self._entries, self._installed

@@ -184,6 +184,9 @@ class Operator(NamedTuple):
     decomposition: str | None = None
     leaks: tuple[Name, ...] = ()
     refunctionalize: tuple[str, ...] = ()
+    # Arguments that only a rule says it writes to, and the bool argument that decides.
+    hidden_writes: tuple[str, ...] = ()
+    hidden_flag: str | None = None
 
     @property
     def name(self) -> Name:

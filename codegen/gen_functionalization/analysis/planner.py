@@ -116,6 +116,8 @@ def _plan(entry: Entry, rule: Rule, catalog: Catalog, views: Views) -> Operator:
         decomposition=decomposition,
         leaks=rule.leaks or (),
         refunctionalize=rule.refunctionalize or (),
+        hidden_writes=tuple(n for n in rule.mutates or () if n not in facts.mutated),
+        hidden_flag=rule.mutates_when,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import jinja2
@@ -15,9 +16,10 @@ from .python_names import Names
 from .python_records import copy_function, variant_record, view_record
 from .python_syntax import (
     Group,
+    assignment,
     call,
+    formatted,
     listing,
-    needs_black,
     prefixed,
     run_black,
     statement,
@@ -53,8 +55,6 @@ def render_python(
     )
     if options.templates is not None:
         source = _format_user_output(source)
-    elif names.decompositions or needs_black(source):
-        source = run_black(source)
     return {f"{options.name}.py": source} | _support_files(plan, package)
 
 
@@ -67,11 +67,14 @@ def python_kernel_text(
     text = _kernel_texts(plan, names, [operator], environment)[0]
     if operator.view is not None:
         record = view_record(plan, names, operator.view)
-        text = f"{statement(record.value, f'{record.name} = ', depth=0)}\n\n\n{text}"
+        text = f"{assignment(record.name, record.value)}\n\n\n{text}"
     return text
 
 
-_HELPERS: dict[str, Any] = {"statement": statement, "call": call, "string": string}
+_HELPERS: dict[str, Any] = {
+    function.__name__: function
+    for function in (assignment, call, formatted, statement, string)
+}
 
 
 def _kernel_texts(
@@ -80,7 +83,15 @@ def _kernel_texts(
     # A macro call is several times cheaper than rendering a template.
     template = environment.get_template("python/kernel.py.jinja", globals=_HELPERS)
     macro = template.module.kernel  # type: ignore[attr-defined]
-    return [str(macro(KernelBuilder(plan, names, op).build())) for op in operators]
+    texts = []
+    for operator in operators:
+        text = str(macro(KernelBuilder(plan, names, operator).build()))
+        with suppress(
+            ValueError
+        ):  # A user's template: the whole module is checked later.
+            text = run_black(text) if operator.decomposition else formatted(text)
+        texts.append(text)
+    return texts
 
 
 def _replaced(plan: Plan) -> Group:

@@ -84,6 +84,10 @@ class KernelBuilder:
     def _kernel(
         self, kind: str, returned: Expression | None = None, *options: Expression
     ) -> PythonKernel:
+        if hidden := self._operator.hidden_writes:
+            options += (named("hidden", listing(map(string, hidden))),)
+            if flag := self._operator.hidden_flag:
+                options += (named("when", string(flag)),)
         decorator = call(f"library.{kind}", string(str(self._schema)), *options)
         signature = call(self._function, "ctx", *self._local.values())
         return PythonKernel(self._operator, decorator, signature, returned=returned)

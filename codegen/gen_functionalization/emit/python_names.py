@@ -6,10 +6,13 @@ import builtins
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
+from zlib import crc32
 
 from ..analysis.plan import Plan
 from ..schema.model import ATEN, Name, Schema
 from .python_syntax import is_identifier, string
+
+_LONGEST_CONSTANT = 60
 
 # What a kernel's body refers to, besides its own records.
 _IN_KERNELS = frozenset(
@@ -43,10 +46,8 @@ class Names:
             for op in plan.operators
             if op.kernel or op.decomposition
         }
-        self.views = {name: self._claim(_spelled(name).upper()) for name in plan.views}
-        self.variants = {
-            name: self._claim(_spelled(name).upper()) for name in plan.variants
-        }
+        self.views = {name: self._claim(_constant(name)) for name in plan.views}
+        self.variants = {name: self._claim(_constant(name)) for name in plan.variants}
         self.decompositions = {
             op.name: self._claim(f"{_spelled(op.name)}_decomposition")
             for op in plan.operators
@@ -99,6 +100,14 @@ def parameters(
 def _spelled(name: Name) -> str:
     local = name.local.replace(".", "_")
     return local if name.namespace == ATEN else f"{name.namespace}_{local}"
+
+
+def _constant(name: Name) -> str:
+    """Short enough to leave room on its line."""
+    text = _spelled(name).upper()
+    if len(text) <= _LONGEST_CONSTANT:
+        return text
+    return f"{text[: _LONGEST_CONSTANT - 9]}_{crc32(str(name).encode()):08X}"
 
 
 @cache

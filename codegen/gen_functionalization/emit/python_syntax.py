@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import keyword
 import math
+import re
 from collections.abc import Iterable, Sequence
 
 from ..schema.defaults import Constant
 
 WIDTH = 88
 INDENT = "    "
+
+_LONE_ATOM = re.compile(r""" *(\w+=)?([\w.]+|".*"|'.*'),""")
 
 
 class Group:
@@ -68,12 +71,21 @@ def statement(
     return f"{indent}{prefix}{value.head}\n{items}\n{indent}{value.tail}{suffix}"
 
 
-def needs_black(source: str) -> bool:
-    """Whether a line is too long, other than by a string that stands alone on it."""
-    return any(
-        len(line) > WIDTH and line.lstrip()[0] not in "\"'#"
-        for line in source.split("\n")
-    )
+def formatted(source: str) -> str:
+    """A top-level statement, through black if a long line holds something it could split."""
+    if len(source) > WIDTH and any(map(_is_awkward, source.split("\n"))):
+        return run_black(source).rstrip("\n") + source[len(source.rstrip("\n")) :]
+    return source
+
+
+def _is_awkward(line: str) -> bool:
+    if len(line) <= WIDTH or _LONE_ATOM.fullmatch(line):
+        return False
+    return not (line.startswith("def ") and line.endswith("("))
+
+
+def assignment(name: str, value: Expression) -> str:
+    return formatted(statement(value, f"{name} = ", depth=0))
 
 
 def run_black(source: str) -> str:

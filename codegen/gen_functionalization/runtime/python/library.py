@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partialmethod
 from typing import Any, NamedTuple
 
@@ -23,10 +24,8 @@ class Signature:
     def __init__(self, op: Overload) -> None:
         arguments = op._schema.arguments
         self._defaults = tuple(argument.default_value for argument in arguments)
-        self._keywords = [
-            argument.name for argument in arguments if argument.kwarg_only
-        ]
-        self._positional = len(arguments) - len(self._keywords)
+        self.keywords = [argument.name for argument in arguments if argument.kwarg_only]
+        self._positional = len(arguments) - len(self.keywords)
         self._positions = {argument.name: i for i, argument in enumerate(arguments)}
 
     def flatten(self, args: tuple[Any, ...], kwargs: Any) -> Sequence[Any]:
@@ -39,9 +38,9 @@ class Signature:
         return filled
 
     def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        if not self._keywords:
+        if not self.keywords:
             return values, {}
-        keywords = zip(self._keywords, values[self._positional :], strict=True)
+        keywords = zip(self.keywords, values[self._positional :], strict=True)
         return values[: self._positional], dict(keywords)
 
 
@@ -60,7 +59,10 @@ class Op:
         return Signature(self.overload)
 
     def __call__(self, *values: Any) -> Any:
-        args, kwargs = self.signature.split(values)
+        signature = self.signature
+        if not signature.keywords:
+            return self.overload(*values)
+        args, kwargs = signature.split(values)
         return self.overload(*args, **kwargs)
 
 
@@ -124,13 +126,16 @@ class View:
 class Kernel(NamedTuple):
     """`function(ctx, ...)` takes one value for each argument of `schema`, in order.
 
-    `kind` is the name of the Library method that declared it.
+    `kind` is the name of the Library method that declared it. `hidden` are arguments that a
+    rule says it writes to, in calls where the bool argument `when`, if any, is true.
     """
 
     kind: str
     schema: str
     function: Function
     decomposition: Function | None
+    hidden: Sequence[str]
+    when: str
 
 
 class Library:
@@ -140,12 +145,16 @@ class Library:
         self.variants: dict[str, Variant] = {}
 
     def _declare(
-        self, kind: str, schema: str, decomposition: Function | None = None
+        self,
+        kind: str,
+        schema: str,
+        decomposition: Function | None = None,
+        hidden: Sequence[str] = (),
+        when: str = "",
     ) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
-            self.kernels[name_in(schema)] = Kernel(
-                kind, schema, function, decomposition
-            )
+            kernel = Kernel(kind, schema, function, decomposition, hidden, when)
+            self.kernels[name_in(schema)] = kernel
             return function
 
         return add
@@ -173,6 +182,16 @@ class Library:
     def view_record(self, name: str, **fields: Any) -> View:
         view = self.views[name] = View(name, **fields)
         return view
+
+    def tracked(self) -> AbstractContextManager[Any]:
+        """While it is entered, autograd knows that the custom operators write and alias."""
+        from .tracking import tracked
+
+        return tracked(self)
+
+    @cached_property
+    def has_custom_operators(self) -> bool:
+        return any(not name.startswith("aten::") for name in self.kernels)
 
     @cached_property
     def foreign(self) -> frozenset[str]:

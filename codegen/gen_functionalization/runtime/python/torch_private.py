@@ -328,6 +328,10 @@ def has_tangent(tensor: torch.Tensor) -> bool:
         return forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_tracing() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
 def lazy_size_tracing() -> Any:
     """Under this guard a tracer records only the size arithmetic that an operator uses."""
     tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")

@@ -104,7 +104,9 @@ class Storage:
         node, pending = path[-1], self.pending
         if node.parent is not None:
             if node.seen != self.generation:
-                self._refresh(path)
+                self._refresh(path[:-1])
+                if pending.get(node.parent, node) is not node:
+                    self._fold(node.parent)
             for child in path[1:]:
                 pending[child.parent] = child  # type: ignore[index]
         below = pending.pop(node, None)

@@ -353,7 +353,10 @@ class Context(ABC):
     # What the session around the kernels provides, or changes under a transform.
 
     is_active: bool
+    # Whether a dispatch mode lies below the pass.
     is_observed: bool
+    # Whether operators are simply run: not recorded in a graph, nor transformed.
+    runs_on_memory: bool
     serial: int
 
     @abstractmethod
@@ -402,7 +405,7 @@ class Context(ABC):
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
         """A graph traced from tensors that require grad is likely to be trained."""
-        return private.mode_count() > 0 and any(t.requires_grad for t in tensors)
+        return not self.runs_on_memory and any(t.requires_grad for t in tensors)
 
     def is_differentiated_below(self, value: Tensor) -> bool:
         return False

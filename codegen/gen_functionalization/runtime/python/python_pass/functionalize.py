@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -35,14 +36,18 @@ def functionalize(
         )
     table = as_table(decompositions)
     composites = composites_in(table)
+    custom = [library for library in libraries if library.has_custom_operators]
     settings = table_for(tuple(libraries)), _COPIES[remove], table
 
     # A module's attributes are not the wrapper's, so only the name and signature carry over.
     @functools.wraps(fn, updated=())
     def functionalized(*args: Any, **kwargs: Any) -> Any:
-        if not composites:
+        if not composites and not custom:
             return run(settings, fn, args, kwargs)
-        with ahead_of_autograd(composites):
+        with ExitStack() as stack:
+            for library in custom:
+                stack.enter_context(library.tracked())
+            stack.enter_context(ahead_of_autograd(composites))
             return run(settings, fn, args, kwargs)
 
     return functionalized

@@ -190,6 +190,9 @@ def _window(storage: Storage, host: Node, layout: Layout) -> Node:
         node = view(node, steps.CONJ) if node.layout.conj != conj else node
         return view(node, steps.NEG) if node.layout.neg != neg else node
 
+    is_direct = host.layout.contiguous and host.layout.key[3:] == layout.key[3:]
+    if is_direct and storage.owner.runs_on_memory and not layout.overlaps_itself:
+        return Node(layout, None, host, steps.StridedStep(host.layout, layout))
     node = host
     if not node.layout.contiguous:
         node = view(node, steps.PERMUTE, node.layout.order)
@@ -213,6 +216,15 @@ def _window(storage: Storage, host: Node, layout: Layout) -> Node:
     node = with_bits(sliced(node, start, end), layout.conj, layout.neg)
     if layout.contiguous:
         step = steps.Step(steps.VIEW, (list(layout.size),), node.layout, layout)
+    elif layout.dense:
+        order = layout.order
+        size, stride = ([each[dim] for dim in order] for each in layout.key[:2])
+        packed = layout.reshaped(size, stride, layout.offset)
+        node = Node(
+            packed, None, node, steps.Step(steps.VIEW, (size,), node.layout, packed)
+        )
+        back = [order.index(dim) for dim in range(len(order))]
+        step = steps.Step(steps.PERMUTE, (back,), packed, layout)
     else:
         step = steps.Step(
             steps.WINDOW, (layout.size, layout.stride, None), node.layout, layout

@@ -62,6 +62,7 @@ class Session(Context):
         self.kernels = kernels
         self.is_active, self.serial = True, next(_serials)
         self.is_observed = mode_count() > 0
+        self.runs_on_memory = not (self.is_observed and private.is_tracing())
         self.lock = threading.RLock()
         self.mode = Mode(self)
         self._decomposing: set[Overload] = set()

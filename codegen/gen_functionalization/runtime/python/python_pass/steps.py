@@ -134,6 +134,30 @@ class Step:
         return view
 
 
+class StridedStep(Step):
+    """Any layout within a contiguous base, in one operator each way.
+
+    Not for graphs: it depends on where the value lies in its storage, and PyTorch's
+    derivative of as_strided_scatter is wrong.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, base: Layout, layout: Layout) -> None:
+        super().__init__(WINDOW, (layout.size, layout.stride), base, layout)
+
+    def _offset(self, base: torch.Tensor) -> Any:
+        return base.storage_offset() + self.layout.offset - self.base.offset
+
+    def outputs(self, base: torch.Tensor, copies: bool) -> Any:
+        return _form(WINDOW, copies)(base, *self.others, self._offset(base))
+
+    def _inverse(self, base: torch.Tensor, view: torch.Tensor, copies: bool) -> Any:
+        return aten.as_strided_scatter.default(
+            base, view, *self.others, self._offset(base)
+        )
+
+
 def _form(view: View, copies: bool) -> Op:
     return view.copy if copies else view.op
 

@@ -67,6 +67,7 @@ class TransformedSession(Session):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.runs_on_memory = False
         self._stack: list[Any] = []
         self._differentiated: set[Storage] = set()
 

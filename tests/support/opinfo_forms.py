@@ -24,6 +24,8 @@ WIDER = {
     torch.complex64: torch.complex128,
 }
 SAMPLES_DRAWN = 200
+# In eager. The others call triu.
+CRASH_ON_STRIDED_OUT = ("triu", "tril", "lu_unpack", "linalg.lu")
 
 
 class Program(NamedTuple):
@@ -199,6 +201,11 @@ def _call_and_write(
     return result
 
 
+def out_strided(op: Any, samples: list[Sample]) -> Iterator[Program]:
+    form = _out_form(lambda results: [_scattered(_base_holding(r)) for r in results])
+    return form(op, [] if op.name in CRASH_ON_STRIDED_OUT else samples)
+
+
 def error_inputs(op: Any, samples: list[Sample]) -> Iterator[Program]:
     return function(op, error_samples_of(op))
 
@@ -216,7 +223,7 @@ FORMS: dict[str, Form] = {
 }
 EXTRA_FORMS: dict[str, Form] = {
     "function_on_view": function_on_view,
-    "out_strided": _out_form(lambda rs: [_scattered(_base_holding(r)) for r in rs]),
+    "out_strided": out_strided,
     "out_integer": _out_form(lambda rs: [_filled(r, torch.int64) for r in rs]),
     "error_inputs": error_inputs,
 }

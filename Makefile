@@ -1,0 +1,88 @@
+# `make` sets up, generates and shows a demo. `make test` runs every check.
+# `make test TORCH=2.14.1` runs them on another release, in an environment of its own.
+
+PINNED_TORCH := 2.13.0
+TORCH ?= $(PINNED_TORCH)
+PYTHON ?= python3
+JOBS ?= 2
+
+ifeq ($(TORCH),$(PINNED_TORCH))
+VENV := .venv
+else
+VENV := .venv-$(TORCH)
+endif
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+GENERATE := $(BIN)/gen-functionalization
+ATEN := --aten -o generated/aten
+EXAMPLE := --yaml yaml/native_functions.yaml --name example_functionalization -o generated/example
+LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
+HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
+
+.PHONY: demo setup generate test quick lint types drift format library sweep fuzz rules bench clean
+
+demo: generate
+	@$(BIN)/python examples/demo.py
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[dev]"
+	touch $@
+
+generate: $(READY)
+	$(GENERATE) $(ATEN)
+	$(GENERATE) $(EXAMPLE)
+
+test: lint types drift
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+
+quick: $(READY)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow" --exitfirst --quiet
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/black --check --quiet .
+
+types: $(READY)
+	$(BIN)/mypy
+
+drift: $(READY)
+ifeq ($(TORCH),$(PINNED_TORCH))
+	$(GENERATE) $(ATEN) --check
+	$(GENERATE) $(EXAMPLE) --check
+else
+	@echo "generated/ belongs to torch $(PINNED_TORCH), so it is not checked."
+endif
+
+format: $(READY)
+	$(BIN)/ruff check --fix --exclude generated .
+	$(BIN)/black --quiet --extend-exclude generated .
+
+library: $(READY)
+	$(GENERATE) build --aten -o $(dir $(LIBRARY))
+
+# Every OpInfo operator and the known faults, under each pass. Disagreement is the output.
+sweep: library
+	@for pass in stock python:$(dir $(LIBRARY)) cpp:$(LIBRARY); do \
+		echo "== $$pass"; \
+		$(HARNESS) support.opinfo_sweep $$pass; \
+		$(HARNESS) support.random_programs $$pass --show 0 | tail -n 1; \
+		$(HARNESS) support.faults $$pass | tail -n 1; \
+	done
+
+fuzz: $(READY)
+	$(GENERATE) --aten --lang python -o build/fuzz
+	$(HARNESS) support.random_programs python:build/fuzz --count 50000
+
+# Rewrites the rules that are derived by running eager.
+rules: $(READY)
+	$(HARNESS) tools.derive_rules
+
+bench: $(READY)
+	$(BIN)/python -m compileall -q codegen
+	$(HARNESS) benchmarks
+
+clean:
+	rm -rf build .hypothesis .mypy_cache .pytest_cache .ruff_cache

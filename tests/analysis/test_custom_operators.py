@@ -1,0 +1,148 @@
+"""Pairing, derived variants and rules, on small libraries."""
+
+import pytest
+
+from gen_functionalization.analysis.plan import PassThrough, Refuse
+
+
+@pytest.mark.parametrize(
+    ("schema", "variants"),
+    [
+        (
+            "put(Tensor! cache, Tensor key) -> ()",
+            ["lib::put_functional(Tensor cache, Tensor key) -> Tensor"],
+        ),
+        (
+            "scale_(Tensor(a!) self, float by=2.0) -> Tensor(a!)",
+            ["lib::scale_functional(Tensor self, float by=2.0) -> Tensor"],
+        ),
+        (
+            "both.x(int n, Tensor!? a, Tensor(b!)[] bs) -> int",
+            [
+                "lib::both_functional.x(int n, Tensor? a, Tensor[] bs) -> (int, Tensor?, Tensor[])"
+            ],
+        ),
+        (
+            "heads(int n, Tensor(a) src) -> Tensor(a)",
+            [
+                "lib::heads_copy(int n, Tensor src) -> Tensor",
+                "lib::heads_scatter(Tensor src, Tensor src_, int n) -> Tensor",
+            ],
+        ),
+        (
+            "halves(Tensor(a -> *) self) -> Tensor(a)[]",
+            [
+                "lib::halves_copy(Tensor self) -> Tensor[]",
+                "lib::halves_scatter(Tensor self, Tensor src, *, int output) -> Tensor",
+            ],
+        ),
+        ("pure(Tensor x) -> Tensor", []),
+    ],
+)
+def test_derived_variants(analysed, schema, variants):
+    assert analysed(f"- func: '{schema}'").variants == variants
+
+
+def test_authors_variant_is_used(analysed):
+    result = analysed("""
+        - func: f(Tensor x) -> Tensor
+        - func: f_(Tensor(a!) x) -> Tensor(a!)
+        - func: f.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)
+        """)
+    assert result.variants == []
+    for name in ("f_", "f.out"):
+        assert result.operators[name].kernel.functional.name.local == "f"
+
+
+def test_derived_names_never_collide(analysed):
+    result = analysed("""
+        - func: f(Tensor! x) -> ()
+        - func: f_(Tensor! x, int n) -> ()
+        - func: f_functional.other(int n) -> int
+        """)
+    names = [variant.partition("(")[0] for variant in result.variants]
+    assert names == ["lib::f_functional_2", "lib::f_functional_3"]
+
+
+def test_choosing_operators_changes_no_decision(analysed):
+    text = """
+        - func: f(Tensor x) -> Tensor
+        - func: f_(Tensor(a!) x) -> Tensor(a!)
+        """
+    chosen = analysed(text, ops=["f_"]).operators
+    assert chosen == {"f_": analysed(text).operators["f_"]}
+
+
+def test_annotation_without_effect(analysed):
+    operator = analysed("- func: f(Tensor(a) x, int! n) -> Tensor").operators["f"]
+    assert (operator.kind, operator.kernel) == ("functional", PassThrough())
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        "f(Tensor(a) x) -> (Tensor(a), Tensor)",
+        "f(Tensor(a) x, Tensor(b) y) -> (Tensor(a), Tensor(b))",
+        "f(Tensor(a) x, Tensor! y) -> Tensor(a)",
+    ],
+)
+def test_what_cannot_be_done_is_said_twice(analysed, schema):
+    result = analysed(f"- func: {schema}")
+    kernel = result.operators["f"].kernel
+    assert isinstance(kernel, Refuse)
+    assert "lib::f" in kernel.message and "decomposition" in kernel.message
+    assert [(p.severity, p.code) for p in result.problems] == [
+        ("warning", "unsupported")
+    ]
+
+
+MUTATION = "f(Tensor! x, Tensor y) -> ()"
+VIEW = "f(Tensor(a) x, int n) -> Tensor(a)"
+
+
+@pytest.mark.parametrize(
+    ("schema", "rule", "said"),
+    [
+        (MUTATION, "functional: missing", "is not declared"),
+        (MUTATION, "functional: two", "cannot be the functional form"),
+        (MUTATION, "functional: other", "needs `z`"),
+        (MUTATION, "mutates: [z]", "no tensor argument"),
+        (MUTATION, "mutates_when: y", "does not fit"),
+        (MUTATION, "inverse: reshape", "a rule for a view"),
+        (MUTATION, "itemwise: [z]", "no argument"),
+        (MUTATION, "builtin: resize", "does not apply"),
+        (VIEW, "inverse: lib::other", "cannot be the `inverse`"),
+        (VIEW, "inverse: slice_piece", "several outputs"),
+        (VIEW, "functional: other", "a rule for a mutation"),
+        (VIEW, "decomposition: 'x.view('", "no Python expression"),
+        (VIEW, "decomposition: 'self.view(n)'", "unknown name `self`"),
+    ],
+)
+def test_rule_that_does_not_fit(analysed, schema, rule, said):
+    result = analysed(f"""
+        - func: two(Tensor x, Tensor y) -> (Tensor, Tensor)
+        - func: other(Tensor x, Tensor z) -> Tensor
+        - func: {schema}
+          functionalize: {{{rule}}}
+        """)
+    (problem,) = result.problems
+    assert (problem.code, problem.position.line) == ("bad-rule", 4)
+    assert said in problem.message
+    assert "f" not in result.operators
+
+
+def test_skip_keeps_its_reason(analysed):
+    operator = analysed(f"""
+        - func: {MUTATION}
+          functionalize: {{skip: has its own kernel}}
+        """).operators["f"]
+    assert operator.kernel is None
+    assert "has its own kernel" in operator.kernel_reason
+
+
+def test_autogen_that_cannot_be_derived(analysed):
+    result = analysed("""
+        - func: f(Tensor x) -> int
+          autogen: f.out
+        """)
+    assert [problem.code for problem in result.problems] == ["bad-autogen"]

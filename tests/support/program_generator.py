@@ -94,10 +94,12 @@ class Run:
 
     def take(self, step: Step) -> None:
         defined = all(self._is_defined(step, *write) for write in step.writes)
+        stored = self._stored_bytes(step.unfilled)
         known = len(self.variables)
         shapes = [self.variables[name].shape for name, _ in step.writes]
         exec(_compiled(step.source, "exec"), {"torch": torch}, self.variables)
         self.variables.pop("_", None)
+        defined &= self._stored_bytes(step.unfilled) == stored
         for write, shape in zip(step.writes, shapes, strict=True):
             if self.variables[write[0]].shape != shape:
                 defined &= self._is_defined(step._replace(how="resizing"), *write)
@@ -106,6 +108,9 @@ class Run:
         in_bounds = all(map(_is_in_bounds, self.variables.values()))
         if not (defined and in_bounds and all(map(_is_small, touched))):
             raise Undefined
+
+    def _stored_bytes(self, name: str | None) -> int:
+        return self.variables[name].untyped_storage().nbytes() if name else 0
 
     def _is_defined(self, step: Step, name: str, reads: tuple[str, ...]) -> bool:
         target = self.variables[name]

@@ -20,12 +20,14 @@ class Step(NamedTuple):
 
     constant: stores one value, so the target may overlap itself. elementwise: may read
     the very elements that it writes. general: may read none of them. resizing: may
-    read nothing in the target's storage.
+    read nothing in the target's storage. `unfilled` is resized and not written, so its
+    storage must not grow.
     """
 
     source: str
     writes: tuple[tuple[str, tuple[str, ...]], ...] = ()
     how: Literal["constant", "elementwise", "general", "resizing"] = "elementwise"
+    unfilled: str | None = None
 
 
 class Draw:
@@ -229,7 +231,7 @@ def as_strided_(d: Draw) -> Step:
 def resize(d: Draw) -> Step:
     shape = d.small_shape()
     if math.prod(shape) <= d.tensor.numel() and d.chance(0.7):
-        return Step(f"{d.x}.resize_({shape})")
+        return Step(f"{d.x}.resize_({shape})", unfilled=d.x)
     return Step(f"{d.x}.resize_({shape}).fill_({d.number()})")
 
 

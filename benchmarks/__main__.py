@@ -29,6 +29,7 @@ BENCHMARKS = {
     "python-operators": ("operators", "python"),
     "cpp-large": ("large_tensors", "cpp"),
     "python-large": ("large_tensors", "python"),
+    "variant": ("variants", "cloned_bytes"),
     "cpp-models": ("tracing", "cpp"),
     "python-models": ("tracing", "python"),
 }

@@ -3,6 +3,9 @@
 Run as a script, with the folder that holds native_functions.yaml.
 """
 
+# mypy: ignore-errors
+# torchgen ships no types.
+
 import sys
 
 from torchgen import gen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from typing import Any
 
 from torch._C import DispatchKey
 
@@ -32,7 +33,9 @@ class _Tracer(purity.QuietMode):
         super().__init__()
         self.called: dict[str, bool] = {}
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if op not in purity.BOOKKEEPING and op.namespace == "aten":
             name = op.name().removeprefix("aten::")
             leaks = purity.is_view(op) or purity.mutates(op, args)

@@ -35,7 +35,7 @@ def derive(name: str) -> str | None:
 
 def _contiguous(call: Call) -> Call:
     """Eager does not look for overlap between tensors with gaps."""
-    return tree_map_only(torch.Tensor, torch.Tensor.contiguous, call)
+    return dict(tree_map_only(torch.Tensor, torch.Tensor.contiguous, call))
 
 
 def _refusals(name: str, sample: Call, shift: int) -> Iterator[bool]:
@@ -54,7 +54,8 @@ def _refusals(name: str, sample: Call, shift: int) -> Iterator[bool]:
         memory = target.new_zeros(max(target.numel(), other.numel()) + shift)
         for tensor, offset in ((target, 0), (other, shift)):
             values = tensor.clone()
-            tensor.set_(memory.untyped_storage(), offset, values.shape).copy_(values)
+            tensor.set_(memory.untyped_storage(), offset, values.shape, values.stride())
+            tensor.copy_(values)
         try:
             seeded(operator(name), call)
         except Exception as error:

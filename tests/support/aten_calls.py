@@ -28,8 +28,8 @@ INTEGERS = dict.fromkeys(("dim", "dim1", "low", "from"), 0)
 INTEGERS |= dict.fromkeys(("high", "to", "n", "window_length"), 5)
 
 
-def operator(name: object) -> OpOverload | None:
-    """`aten::add.Tensor`, if the installed PyTorch has it."""
+def operator(name: object) -> Any:
+    """`aten::add.Tensor`, or None if the installed PyTorch lacks it."""
     base, _, overload = str(name).removeprefix("aten::").partition(".")
     return getattr(getattr(torch.ops.aten, base, None), overload or "default", None)
 

@@ -55,7 +55,7 @@ def differs(got, want):
     return not torch.allclose(got, want, equal_nan=True, atol=1e-6)
 
 
-def calls(graph_module):
+def calls(graph_module: torch.fx.GraphModule) -> list[torch.fx.Node]:
     return [n for n in graph_module.graph.nodes if hasattr(n.target, "_schema")]
 
 

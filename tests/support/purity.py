@@ -33,6 +33,9 @@ def mutates(op: OpOverload, args: Sequence[Any]) -> bool:
 
 
 class QuietMode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the guard against Dynamo costs seconds to import

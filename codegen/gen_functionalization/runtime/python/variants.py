@@ -1,40 +1,274 @@
-"""Define the variants that a process lacks."""
+"""Define the variants that a process lacks, from the operators that they derive from."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from . import definitions, histories
 from . import torch_private as private
-from .library import Signature, Variant, name_in
+from . import torch_private_registration as internals
+from .arguments import (
+    as_list,
+    as_result,
+    clone_with_strides,
+    map_tensors,
+    repeats_elements,
+    tensors_in,
+)
+from .derivatives import Derivative
+from .library import Op, Variant, name_in
+from .torch_private import Overload, surely
 
-_libraries: list[Any] = []
+_COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
+
+# Calls the source on a list of its arguments.
+Call = Callable[[list[Any]], Any]
 
 
-def ensure_defined(variant: Variant) -> private.Overload:
-    op = private.find_or_none(variant.name)
-    if op is not None:
-        return op
-    source = private.find(name_in(variant.source))
-    signature = Signature(source)
-    names = [a.name for a in source._schema.arguments]
-
-    def functional(*args: Any, **kwargs: Any) -> Any:
-        values = list(signature.flatten(args, kwargs))
-        for name in variant.mutated:
-            i = names.index(name)
-            values[i] = None if values[i] is None else values[i].clone()
-        positional, keywords = signature.split(values)
-        result = source(*positional, **keywords)
-        results = list(result) if isinstance(result, tuple) else [result]
-        results = results[: len(source._schema.returns)]
-        clones = [values[names.index(name)] for name in variant.mutated]
-        results += [c for c in clones if c is None or not any(c is r for r in results)]
-        return results[0] if len(results) == 1 else tuple(results)
-
-    library = torch.library.Library(variant.name.partition("::")[0], "FRAGMENT")
-    library.define(variant.schema)
-    library.impl(variant.name, functional, "CompositeExplicitAutograd")
-    _libraries.append(library)
+def ensure_defined(variant: Variant) -> Overload:
+    define(variant)
     return private.find(variant.name)
+
+
+def define(variant: Variant) -> bool:
+    """Whether this call defined it. The source may be defined later."""
+    with definitions.lock:
+        if definitions.is_defined(variant.schema):
+            return False
+        implementation, op = implementation_of(variant), Op(variant.name)
+        tags = definitions.inherited_tags(name_in(variant.source))
+        definitions.add_kernels(
+            definitions.define(variant.schema, tags),
+            op,
+            compute=implementation.compute,
+            fake=implementation.fake,
+            autograd=lambda values: implementation.derivative.call(op, values),
+        )
+        return True
+
+
+@cache
+def implementation_of(variant: Variant) -> Implementation:
+    roles = {"functional": Functional, "copy": Copy, "scatter": Scatter}
+    return roles[variant.role](variant)
+
+
+class Implementation:
+    """Each method takes the list of the variant's arguments."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant = variant
+        self.derivative = Derivative(
+            variant.name, variant.schema, name_in(variant.source), self._under_autograd
+        )
+
+    @cached_property
+    def source(self) -> Op:
+        source = Op(name_in(self.variant.source))
+        require_schema(source.overload, self.variant.source)
+        return source
+
+    @cached_property
+    def schema(self) -> Any:
+        return internals.parse_schema(self.variant.source)
+
+    def compute(self, values: list[Any]) -> Any:
+        return self._results(values, lambda arguments: self.source(*arguments))
+
+    def fake(self, values: list[Any]) -> Any:
+        return self.compute(values)
+
+    def _under_autograd(self, values: list[Any]) -> Any:
+        return self._results(values, self._call_recorded)
+
+    def _results(self, values: list[Any], call: Call) -> Any:
+        raise NotImplementedError
+
+    def _call_recorded(self, arguments: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def _has_derivative(self, arguments: list[Any]) -> bool:
+        device = tensors_in(arguments)[0].device
+        return internals.has_derivative(self.source.overload, device)
+
+    def _call_with_autograd(self, arguments: list[Any]) -> Any:
+        """PyTorch's fallback would give opaque results a gradient of None."""
+        if self._has_derivative(arguments):
+            return self.source(*arguments)
+        keys = internals.backend_keys(tensors_in(arguments)[0].device)
+        args, kwargs = self.source.signature.split(arguments)
+        return self.source.overload.redispatch(keys, *args, **kwargs)
+
+
+class Functional(Implementation):
+    @cached_property
+    def mutated(self) -> list[int]:
+        names = [argument.name for argument in self.schema.arguments]
+        return [names.index(name) for name in self.variant.mutated]
+
+    @cached_property
+    def returned(self) -> list[int | None]:
+        return returned_arguments(self.schema, self.mutated)
+
+    @cached_property
+    def places(self) -> list[int | None]:
+        """For each result, the argument that it is the new value of, if any."""
+        return [*self.returned, *(at for at in self.mutated if at not in self.returned)]
+
+    def fake(self, values: list[Any]) -> Any:
+        targets = tensors_in([values[position] for position in self.mutated])
+        is_empty = any(surely(target.numel() == 0) for target in targets)
+        if needs_fake_call(self.source.overload, self.returned, is_empty):
+            return self.compute(values)
+        return self._results(values, lambda _: as_result([None] * len(self.returned)))
+
+    def _results(self, values: list[Any], call: Call) -> Any:
+        arguments = list(values)
+        for position in self.mutated:
+            arguments[position] = map_tensors(clone_with_strides, values[position])
+        return as_result(self.results_of(arguments, call(arguments)))
+
+    def results_of(self, arguments: list[Any], returns: Any) -> list[Any]:
+        """The variant's results, from the source's returns and its arguments afterwards."""
+        items = as_list(self.source.overload, returns)
+        return [
+            items[index] if at is None else arguments[at]
+            for index, at in enumerate(self.places)
+        ]
+
+    def _call_recorded(self, arguments: list[Any]) -> Any:
+        if self._has_derivative(arguments):
+            return self.source(*arguments)
+        return histories.call_mutation(
+            self.source.name,
+            lambda: self._call_with_autograd(arguments),
+            tensors_in(arguments),
+            tensors_in([arguments[position] for position in self.mutated]),
+        )
+
+
+class _OfView(Implementation):
+    @cached_property
+    def _changed(self) -> int | None:
+        """The argument that an in-place view changes."""
+        arguments = self.schema.arguments
+        return next((i for i, a in enumerate(arguments) if a.is_write), None)
+
+    def _views(self, arguments: list[Any], call: Call) -> Any:
+        if self._changed is None:
+            return call(arguments)
+        arguments = list(arguments)
+        alias = torch.ops.aten.alias.default(arguments[self._changed])
+        arguments[self._changed] = alias
+        call(arguments)
+        return alias
+
+    def _call_recorded(self, arguments: list[Any]) -> Any:
+        name, at = self.source.name, self._changed
+        if at is None:
+            return histories.call_view(
+                name, lambda: self._call_with_autograd(arguments), tensors_in(arguments)
+            )
+        return histories.call_view_in_place(
+            name,
+            lambda base: self.source(*arguments[:at], base, *arguments[at + 1 :]),
+            arguments[at],
+        )
+
+
+class Copy(_OfView):
+    def _results(self, values: list[Any], call: Call) -> Any:
+        if self.variant.reshapes:
+            return self._views([_contiguous_clone(values[0]), *values[1:]], call)
+        return map_tensors(_contiguous_clone, self._views(values, call))
+
+
+class Scatter(_OfView):
+    """Takes the base, the changed view, the view's others, and perhaps an output's number."""
+
+    def fake(self, values: list[Any]) -> Any:
+        return clone_with_strides(values[0])
+
+    @cached_property
+    def _base(self) -> int:
+        base = internals.parse_schema(self.variant.schema).arguments[0].name
+        return [argument.name for argument in self.schema.arguments].index(base)
+
+    def _results(self, values: list[Any], call: Call) -> Any:
+        name, count = self.source.name, len(self.schema.arguments)
+        result, changed = clone_with_strides(values[0]), values[1]
+        arguments, (number,) = values[2 : count + 1], values[count + 1 :] or [0]
+        arguments.insert(self._base, result)
+        views = tensors_in(self._views(arguments, call))
+        if not 0 <= number < len(views):
+            raise IndexError(f"{name} has no output number {number}")
+        view = views[number]
+        if view.shape != changed.shape:
+            raise RuntimeError(
+                f"expected src to have the size of the view {name}, {list(view.shape)},"
+                f" but got {list(changed.shape)}"
+            )
+        if view.numel() and not internals.share_memory(view, result):
+            raise RuntimeError(
+                f"cannot scatter into {name}, which returns a copy for these strides."
+            )
+        if repeats_elements(view):
+            raise RuntimeError(
+                f"cannot scatter into {name}, whose elements overlap here. Give it the"
+                " rule `inverse: elements`, or write to a clone."
+            )
+        if view.requires_grad and view.dtype == result.dtype:
+            # Autograd refuses a write to one of several outputs.
+            view = result.as_strided(view.shape, view.stride(), view.storage_offset())
+        view.copy_(changed)
+        return result
+
+
+def _contiguous_clone(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def require_schema(op: Overload, schema: str) -> None:
+    name = private.name_of(op)
+    if not private.is_defined_as(name, schema):
+        raise RuntimeError(
+            f"{name} was generated from `{schema}`, but is defined as `{op._schema}`."
+            " Correct the YAML and generate again."
+        )
+
+
+def returned_arguments(schema: Any, order: Sequence[int]) -> list[int | None]:
+    """For each return, the position of the mutated argument that it is, if any.
+
+    Python is not shown the sets of `Tensor(a!)[]`, so such lists are taken in `order`.
+    """
+    sets = {
+        position: schema.arguments[position].alias_info.before_set
+        for position in order
+        if schema.arguments[position].is_write
+    }
+    found: list[int | None] = []
+    for result in schema.returns:
+        wanted = result.alias_info.before_set if result.alias_info else None
+        fits = (at for at in sets if sets[at] == wanted and (wanted or at not in found))
+        found.append(next(fits, None))
+    return found
+
+
+def needs_fake_call(op: Overload, returned: list[int | None], is_empty: bool) -> bool:
+    """Without a Meta kernel, mutated tensors are taken to keep their shapes.
+
+    `is_empty` says that one of them has no elements.
+    """
+    returns = zip(op._schema.returns, returned, strict=True)
+    if any(at is None and str(item.type) != "NoneType" for item, at in returns):
+        return True
+    if private.has_kernel(op, "Meta"):
+        return True
+    # A kernel for all devices may read memory, so it runs only where it must resize.
+    return is_empty and any(private.has_kernel(op, key) for key in _COMPOSITE_KEYS)

@@ -1,0 +1,161 @@
+"""Keep custom mutations in place under torch.compile.
+
+Inductor undoes the copies of an operator that `auto_functionalized` wraps, but PyTorch
+wraps none that has a Functionalize kernel. So a twin without one stands in for it.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from . import checks, definitions
+from . import torch_private as private
+from . import torch_private_registration as internals
+from .arguments import as_list, as_result
+from .library import Op
+from .served import Served, is_from_our_cpp, is_from_our_python
+from .torch_private import Overload, surely
+from .variants import needs_fake_call, returned_arguments
+from .wrapper_context import InlineContext
+
+
+class Twin(Op):
+    """Declares every write, and returns only the fresh results."""
+
+    def __init__(self, served: Served) -> None:
+        super().__init__(definitions.derived_name(served.name, "twin"))
+        self._served = served
+
+    @cached_property
+    def returned(self) -> list[int | None]:
+        return returned_arguments(self._served.schema, self._served.writes)
+
+    @cached_property
+    def _fresh(self) -> list[int]:
+        returns = self._served.schema.returns
+        return [
+            index
+            for index, at in enumerate(self.returned)
+            if at is None and str(returns[index].type) != "NoneType"
+        ]
+
+    @cached_property
+    def is_possible(self) -> bool:
+        """`auto_functionalized` takes no other results than single tensors."""
+        returns = self._served.schema.returns
+        lists = sum(a.alias_info is not None and "List" in str(a.type) for a in returns)
+        return lists < 2 and all(str(returns[i].type) == "Tensor" for i in self._fresh)
+
+    @cached_property
+    def _schema(self) -> str:
+        served = self._served
+        arguments = internals.numbered_arguments(served.schema, served.writes)
+        returns = ", ".join("Tensor" for _ in self._fresh)
+        return f"{self.name}({', '.join(arguments)}) -> ({returns})"
+
+    def ensure_defined(self) -> bool:
+        """Whether this call defined it."""
+        served = self._served
+        with definitions.lock:
+            if not self.is_possible or definitions.is_defined(self._schema):
+                return False
+            tags = definitions.inherited_tags(served.name)
+            library = definitions.define(self._schema, tags)
+            compute = definitions.taking_values(self, self._compute)
+            if served.kernel.hidden or any(at is not None for at in self.returned):
+                library.impl(self.name, compute, "CompositeExplicitAutograd")
+                fake = definitions.taking_values(self, self._fake)
+                torch.library.register_fake(self.name, fake, lib=library)
+            else:
+                # Inductor's code then calls the operator itself, with no Python between.
+                library.impl(self.name, compute, "CompositeImplicitAutograd")
+            return True
+
+    def _compute(self, values: list[Any]) -> Any:
+        served = self._served
+        targets = served.targets(values)
+        shapes = [target.shape for target in targets]
+        returns = as_list(served.overload, served(*values))
+        if any(t.shape != shape for t, shape in zip(targets, shapes, strict=True)):
+            raise RuntimeError(
+                f"{served.name} resizes a tensor that has elements, which torch.compile"
+                " cannot follow. Pass one of the right shape, or an empty one."
+            )
+        return as_result([returns[index] for index in self._fresh])
+
+    def _fake(self, values: list[Any]) -> Any:
+        if needs_fake_call(self._served.overload, self.returned, is_empty=False):
+            return self._compute(values)
+        return None
+
+    def call(self, mode: Any, values: list[Any]) -> Any:
+        """The operator's own returns."""
+        self.ensure_defined()
+        results = internals.auto_functionalize(mode, self.overload, values)
+        fresh = dict(zip(self._fresh, as_list(self.overload, results), strict=True))
+        return as_result(
+            [
+                fresh.get(index) if at is None else values[at]
+                for index, at in enumerate(self.returned)
+            ]
+        )
+
+
+class Rule:
+    """What the compiler's FunctionalTensorMode does with one operator."""
+
+    def __init__(self, served: Served) -> None:
+        self.served, self.twin = served, Twin(served)
+
+    def __call__(
+        self, mode: Any, op: Overload, types: Any, args: Any, kwargs: Any
+    ) -> Any:
+        served, result = self.served, NotImplemented
+        if all(kind is internals.CompilerTensor for kind in types) and self._applies(
+            op
+        ):
+            values = list(served.signature.flatten(tuple(args), kwargs))
+            try:
+                result = self._call(mode, values)
+            except checks.Unsupported as why:
+                raise why.naming(served.name) from None
+        if result is NotImplemented:
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        return result
+
+    def _applies(self, op: Overload) -> bool:
+        """The author may have registered kernels since."""
+        origin = internals.kernel_origin(self.served.name, "Functionalize") or ""
+        is_ours = is_from_our_python(origin) or is_from_our_cpp(origin)
+        return is_ours and self.served.matches() and not private.composite_kernel(op)
+
+    def _call(self, mode: Any, values: list[Any]) -> Any:
+        """NotImplemented leaves the call to the mode, which runs the kernel."""
+        kernel = self.served.kernel
+        if kernel.decomposition is not None:
+            with mode:
+                return kernel.decomposition(*values)
+        if self._stays_in_place(self.served.targets(values)):
+            return self.twin.call(mode, values)
+        # The mode refuses an operator that returns both fresh and aliased tensors.
+        if len({at is None for at in self.twin.returned}) < 2:
+            return NotImplemented
+        with mode:
+            return kernel.function(InlineContext(), *values)
+
+    def _stays_in_place(self, targets: list[torch.Tensor]) -> bool:
+        """An exported graph holds the variant, and an empty target may be resized."""
+        if not targets or not self.twin.is_possible or torch.compiler.is_exporting():
+            return False
+        return all(
+            isinstance(target, internals.CompilerTensor)
+            and not (self._may_resize and surely(target.numel() == 0))
+            for target in targets
+        )
+
+    @property
+    def _may_resize(self) -> bool:
+        return needs_fake_call(self.served.overload, self.twin.returned, is_empty=True)

@@ -1,0 +1,161 @@
+"""Call a custom operator so that autograd learns what it did, or learns that it cannot tell.
+
+A kernel that is written with PyTorch's operators records its own history, which is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_private as private
+from . import torch_private_registration as internals
+from .arguments import is_differentiable, map_tensors, tensors_in
+from .derivatives import mark_underivable, needs_history
+
+aten = torch.ops.aten
+
+
+def counting_writes(run: Callable[[], Any], targets: Sequence[Tensor]) -> Any:
+    """Autograd notices by a tensor's version that a value it saved has changed."""
+    versions = [(t, t._version) for t in targets if not t.is_inference()]
+    results = run()
+    if uncounted := [t for t, version in versions if t._version == version]:
+        torch.autograd.graph.increment_version(uncounted)
+    return results
+
+
+def call_mutation(
+    name: str, run: Callable[[], Any], inputs: list[Tensor], targets: list[Tensor]
+) -> Any:
+    """What a kernel wrote or returned behind autograd's back gets a history that raises."""
+    owners = {id(o): o for o in map(internals.owner_of, targets) if can_record(o)}
+    before = [(owner, _history(owner), owner._version) for owner in owners.values()]
+    results = run()
+
+    fresh = [
+        tensor
+        for tensor in tensors_in(results)
+        if is_differentiable(tensor) and not any(tensor is t for t in inputs)
+    ]
+    unchanged = [(o, v) for o, history, v in before if _same(_history(o), history)]
+    has_recorded = len(unchanged) < len(before) or any(
+        needs_history([tensor]) for tensor in fresh
+    )
+    for owner, version in unchanged:
+        # A kernel that autograd can follow may keep a buffer out of it on purpose.
+        if not (has_recorded and owner._version != version):
+            mark_underivable(name, owner, inputs)
+    for tensor in fresh:
+        if not needs_history([tensor]) and not (has_recorded and len(fresh) > 1):
+            mark_underivable(name, tensor, inputs)
+    return results
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Its history cannot change: writing to it is an optimizer's step."""
+    owner = internals.owner_of(tensor)
+    return owner.is_leaf and owner.requires_grad
+
+
+def can_record(tensor: Tensor) -> bool:
+    return is_differentiable(tensor) and not (
+        tensor.is_inference() or is_parameter(tensor)
+    )
+
+
+def _history(tensor: Tensor) -> tuple[Any, int | None]:
+    if not private.has_tangent(tensor):
+        return tensor.grad_fn, None
+    tangent: Any = torch.autograd.forward_ad.unpack_dual(tensor).tangent
+    return tensor.grad_fn, tangent._version
+
+
+def _same(first: tuple[Any, int | None], second: tuple[Any, int | None]) -> bool:
+    return first[0] is second[0] and first[1] == second[1]
+
+
+def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
+    """Autograd takes a view that it has not seen for `as_strided`, which it knows."""
+
+    def tracked(output: Tensor) -> Tensor:
+        if any(output is tensor for tensor in inputs):
+            return output
+        base = next((t for t in inputs if _is_alias(t, output)), None)
+        if base is not None and _is_recorded(base, output):
+            return output
+        if base is not None and _reads_like(base, output):
+            return _as_view_of(base, output)
+        sources = inputs if base is None else [base]
+        is_known = not is_differentiable(output) or needs_history([output])
+        if not is_known and needs_history(sources):
+            mark_underivable(name, output, sources)
+        return output
+
+    return map_tensors(tracked, run())
+
+
+def call_view_in_place(name: str, run: Callable[[Tensor], Any], base: Tensor) -> None:
+    if not needs_history([base]):
+        run(base)
+        return
+    probe = base.detach()
+    run(probe)
+    if not (internals.share_memory(base, probe) and _reads_like(base, probe)):
+        raise NotImplementedError(
+            f"{name} changes more than the sizes and strides of a tensor that requires"
+            " grad. Register an Autograd kernel for it, or call it on a detached tensor."
+        )
+    base.as_strided_(*_geometry(probe))
+
+
+def _is_alias(base: Tensor, view: Tensor) -> bool:
+    return internals.share_memory(base, view)
+
+
+def _is_recorded(base: Tensor, view: Tensor) -> bool:
+    """Whether the kernel made the alias with PyTorch's views, or detached it on purpose."""
+    if view.is_inference():
+        return True
+    if not view._is_view():
+        return not base.is_inference() and internals.share_version(base, view)
+    is_cut_off = torch.is_grad_enabled() and view.requires_grad and not view.grad_fn
+    return not is_cut_off
+
+
+def _reads_like(base: Tensor, view: Tensor) -> bool:
+    def reading(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    return reading(base) == reading(view)
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, Any, Any]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
+    geometry = _geometry(view)
+    is_observed = private.mode_count() or private.has_python_key(base)
+    if private.is_transformed(base) or not is_observed:
+        return base.as_strided(*geometry)
+    with private.NoTorchFunction(), private.mode_pushed(_Answer(view)):
+        return base.as_strided(*geometry)
+
+
+class _Answer(private.DispatchMode):
+    """Answers `as_strided` with a view made earlier, so that only autograd sees the call."""
+
+    def __init__(self, view: Tensor) -> None:
+        super().__init__()
+        self._views = [view]
+
+    def __torch_dispatch__(
+        self, func: private.Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is aten.as_strided.default and self._views:
+            return self._views.pop()
+        return func(*args, **(kwargs or {}))

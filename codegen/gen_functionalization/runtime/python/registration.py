@@ -1,0 +1,222 @@
+"""`register()`: put a module's variants and kernels on the dispatcher."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks, definitions, tracking, variants
+from . import torch_private as private
+from . import torch_private_registration as internals
+from .arguments import tensors_in
+from .compile_rules import Rule
+from .library import Library, name_in
+from .served import (
+    Registrations,
+    Served,
+    custom_operators,
+    is_from_our_cpp,
+    is_from_our_python,
+    overriding,
+)
+from .wrapper_context import WrapperContext
+
+_PYTORCHS_KERNELS = re.compile(r"/RegisterFunctionalization_\d+\.cpp$")
+
+_context = WrapperContext()
+_active: dict[Library, Registration] = {}
+
+
+class Registration:
+    """What `register()` installed. Leaving it as a context manager undoes it."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self._undo = library, ExitStack()
+
+    def undo(self) -> None:
+        with definitions.lock:
+            if _active.get(self._library) is self:
+                del _active[self._library]
+            self._undo.close()
+
+    def __enter__(self) -> Registration:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+    def _install(self) -> None:
+        library, registrations = self._library, Registrations()
+        custom = list(custom_operators(library))
+        _warn_of_other_schemas(library, custom)
+        aten = list(_aten_mutations(library))
+        self._define_variants({served.name for served in (*custom, *aten)})
+        self._undo.callback(registrations.undo)
+        with overriding():
+            for served in (*custom, *aten):
+                origin = internals.kernel_origin(served.name, "Functionalize")
+                if origin is None or _PYTORCHS_KERNELS.search(origin):
+                    registrations.add(served.name, "Functionalize", _kernel(served))
+        for served in custom:
+            self._add_compile_rule(served, registrations)
+        for tracker in self._undo.enter_context(tracking.tracked(library)).trackers:
+            if isinstance(tracker, tracking.MutationTracker):
+                self._define_derivative(tracker)
+        self._tag_compile_caches()
+
+    # Cached code calls derived operators by name, so they are defined ahead of their use.
+
+    def _define_variants(self, sources: set[str]) -> None:
+        for variant in self._library.variants.values():
+            if name_in(variant.source) in sources and _is_known(variant.source):
+                self._own(variant.name, variants.define(variant))
+                derivative = variants.implementation_of(variant).derivative
+                self._own(derivative.op.name, derivative.ensure_defined())
+
+    def _define_derivative(self, tracker: tracking.MutationTracker) -> None:
+        if _is_known(tracker.served.kernel.schema):
+            derivative = tracker.functional.derivative
+            self._own(derivative.op.name, derivative.ensure_defined())
+
+    def _own(self, name: str, is_new: bool) -> None:
+        if is_new:
+            self._undo.callback(definitions.undefine, name)
+
+    def _add_compile_rule(self, served: Served, registrations: Registrations) -> None:
+        name, kind, mode = served.name, served.kernel.kind, internals.CompilerMode
+        origin = internals.kernel_origin(name, "Functionalize") or ""
+        is_ours = is_from_our_python(origin) or is_from_our_cpp(origin)
+        if kind not in ("mutation", "decomposed") or not is_ours:
+            return
+        if internals.has_dispatch_rule(name, mode):
+            return
+        rule, library = Rule(served), registrations.library_for(name)
+        torch.library.register_torch_dispatch(name, mode, rule, lib=library)
+        if kind == "mutation" and _is_known(served.kernel.schema):
+            self._own(rule.twin.name, rule.twin.ensure_defined())
+
+    def _tag_compile_caches(self) -> None:
+        """Their keys leave out kernels, so a graph traced with others would be served."""
+        tag = f"+functionalization.{_fingerprint(self._library)}"
+        internals.edit_cache_tag(lambda tags: tags + tag)
+        self._undo.callback(
+            internals.edit_cache_tag, lambda tags: tags.replace(tag, "", 1)
+        )
+
+
+def register(library: Library) -> Registration:
+    with definitions.lock:
+        if library not in _active:
+            registration = Registration(library)
+            try:
+                registration._install()
+            except BaseException:
+                registration.undo()
+                raise
+            _active[library] = registration
+        return _active[library]
+
+
+def _is_known(schema: str) -> bool:
+    """A custom class may be registered later. What needs it is defined on first use."""
+    try:
+        internals.parse_schema(schema)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _warn_of_other_schemas(library: Library, matching: list[Served]) -> None:
+    names = {name for name in library.kernels if not name.startswith("aten::")}
+    if others := sorted(names - {served.name for served in matching}):
+        warnings.warn(
+            f"{len(others)} operators are left out, because they are defined with another"
+            f" schema: {', '.join(others[:5])}{', ...' if len(others) > 5 else ''}."
+            " Correct the YAML and generate again.",
+            stacklevel=6,
+        )
+
+
+def _aten_mutations(library: Library) -> Iterator[Served]:
+    """Views and storage stay PyTorch's, and so do the composites that export may keep."""
+    for name, kernel in library.kernels.items():
+        if not name.startswith("aten::") or name in library.foreign:
+            continue
+        served = Served(name, kernel)
+        is_mutation = kernel.kind == "mutation" or (
+            kernel.kind in ("composite", "decomposed") and served.writes
+        )
+        if is_mutation and torch.Tag.inplace_view not in served.overload.tags:
+            yield served
+
+
+def _kernel(served: Served) -> Callable[..., Any]:
+    def functionalize(*args: Any, **kwargs: Any) -> Any:
+        op = served.overload
+        tensors = tensors_in((args, kwargs))
+        wrappers = [t for t in tensors if private.is_functional_wrapper(t)]
+        if not served.matches():
+            variants.require_schema(op, served.kernel.schema)
+        values = list(served.signature.flatten(args, kwargs))
+        values = _numbers_as_tensors(served, values, tensors)
+        if tensors and not wrappers:
+            with internals.below_functionalization():
+                return served(*values)
+        if _writes_to_host(served.targets(values), wrappers):
+            return _context.compute(op, *args, **kwargs)
+        try:
+            if served.kernel.kind == "view" and private.composite_kernel(op):
+                return _context.decompose(op, *values)
+            return served.kernel.function(_context, *values)
+        except checks.Unsupported as why:
+            raise why.naming(served.name) from None
+
+    return functionalize
+
+
+def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
+    """Copying out of a lazy device is how its values reach ordinary tensors."""
+    if not targets or any(map(private.is_functional_wrapper, targets)):
+        return False
+    return all(wrapper.device.type in ("lazy", "xla") for wrapper in wrappers)
+
+
+def _numbers_as_tensors(
+    served: Served, values: list[Any], tensors: list[Tensor]
+) -> list[Any]:
+    """A number that C++ wrapped reaches Python bare, and few operators take it back."""
+    if not tensors or internals.takes_numbers_as_tensors(served.overload):
+        return values
+
+    def restored(value: Any, argument: Any) -> Any:
+        if str(argument.type) != "Tensor" or not isinstance(
+            value, int | float | complex
+        ):
+            return value
+        with internals.below_functionalization():
+            dtype = torch.result_type(tensors[0], value)
+            return torch.scalar_tensor(value, dtype=dtype)
+
+    return list(map(restored, values, served.schema.arguments))
+
+
+def _fingerprint(library: Library) -> str:
+    """Of the generated module and its support package."""
+    digest = hashlib.sha256()
+    files = {
+        kernel.function.__code__.co_filename for kernel in library.kernels.values()
+    }
+    paths = [*map(Path, files), *Path(__file__).parent.glob("*.py")]
+    for path in sorted(filter(Path.is_file, paths), key=lambda path: path.name):
+        digest.update(path.read_bytes())
+    for kernel in library.kernels.values():
+        digest.update(kernel.schema.encode())
+    return digest.hexdigest()[:16]

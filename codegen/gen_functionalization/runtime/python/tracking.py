@@ -1,0 +1,228 @@
+"""Autograd kernels for custom operators that write or alias, and have none of their own.
+
+Under a compiler, the Python pass and lazy devices, autograd runs above the pass and sees
+nothing of the variants. Without these kernels its gradients would be silently wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from . import checks, definitions, histories, variants
+from . import torch_private as private
+from . import torch_private_registration as internals
+from .arguments import as_result, map_tensors, tensors_in
+from .derivatives import needs_history
+from .library import Library, Variant, name_in
+from .served import Registrations, Served, custom_operators, is_from_our_cpp, overriding
+from .torch_private import KeySet, Overload
+from .wrapper_context import InlineContext
+
+# Calls the operator below autograd, on a list of its arguments.
+Redispatch = Callable[[list[Any]], Any]
+
+
+class Tracking:
+    def __init__(self, library: Library) -> None:
+        self.users = 0
+        self.registrations = Registrations()
+        self.trackers = list(_trackers(library))
+
+    def install(self) -> None:
+        with overriding():
+            for tracker in self.trackers:
+                name = tracker.served.name
+                origin = internals.kernel_origin(name, "Autograd")
+                is_composite = internals.kernel_origin(
+                    name, "CompositeImplicitAutograd"
+                )
+                if is_composite is None and (origin is None or tracker.outdoes(origin)):
+                    self.registrations.add(name, "Autograd", tracker.kernel(), True)
+
+
+_trackings: dict[Library, Tracking] = {}
+
+
+@contextmanager
+def tracked(library: Library) -> Iterator[Tracking]:
+    """The kernels stay until the last user has left."""
+    with definitions.lock:
+        if library not in _trackings:
+            _trackings[library] = Tracking(library)
+        tracking = _trackings[library]
+        if not tracking.users:
+            tracking.install()
+        tracking.users += 1
+    try:
+        yield tracking
+    finally:
+        with definitions.lock:
+            tracking.users -= 1
+            if not tracking.users:
+                tracking.registrations.undo()
+
+
+def _trackers(library: Library) -> Iterator[Tracker]:
+    derived = {
+        name_in(variant.source): variant for variant in library.variants.values()
+    }
+    for served in custom_operators(library):
+        kind, variant = served.kernel.kind, derived.get(served.name)
+        view = library.views.get(served.name)
+        if view is not None and view.inverse == "detach":
+            continue
+        if kind == "view" or (kind == "decomposed" and view is not None):
+            yield ViewTracker(served)
+        elif kind in ("mutation", "decomposed"):
+            yield MutationTracker(served, variant)
+
+
+class Tracker:
+    def __init__(self, served: Served) -> None:
+        self.served = served
+
+    def outdoes(self, origin: str) -> bool:
+        """Whether to replace the kernel that was registered there."""
+        return False
+
+    def kernel(self) -> Callable[..., Any]:
+        served = self.served
+
+        def autograd(keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+            op, below = served.overload, internals.after_autograd(keys)
+            if not served.matches():
+                return op.redispatch(below, *args, **kwargs)
+
+            def redispatch(values: list[Any]) -> Any:
+                args, kwargs = served.signature.split(values)
+                return op.redispatch(below, *args, **kwargs)
+
+            values = list(served.signature.flatten(args, kwargs))
+            inputs, decomposition = tensors_in(values), served.kernel.decomposition
+            if decomposition is not None and self._must_decompose(inputs):
+                return decomposition(*values)
+            return self._call(redispatch, values, inputs)
+
+        return autograd
+
+    def _must_decompose(self, inputs: list[Tensor]) -> bool:
+        """Eager keeps the author's kernel."""
+        if any(internals.wrapper_in(tensor) is not None for tensor in inputs):
+            return True
+        return needs_history(inputs) and _is_intercepted(inputs)
+
+    def _call(
+        self, redispatch: Redispatch, values: list[Any], inputs: list[Tensor]
+    ) -> Any:
+        raise NotImplementedError
+
+
+class ViewTracker(Tracker):
+    def _call(
+        self, redispatch: Redispatch, values: list[Any], inputs: list[Tensor]
+    ) -> Any:
+        served = self.served
+        if not served.declared_writes:
+            return histories.call_view(served.name, lambda: redispatch(values), inputs)
+        at = served.declared_writes[0]
+        histories.call_view_in_place(
+            served.name,
+            lambda base: redispatch([*values[:at], base, *values[at + 1 :]]),
+            values[at],
+        )
+        return values[at] if served.schema.returns else None
+
+
+class MutationTracker(Tracker):
+    """`variant` is the derived functional form, if the author has declared none."""
+
+    def __init__(self, served: Served, variant: Variant | None) -> None:
+        super().__init__(served)
+        self._variant = variant
+
+    def outdoes(self, origin: str) -> bool:
+        """Under a compiler the C++ can only raise, where this finds the gradient."""
+        return is_from_our_cpp(origin)
+
+    @cached_property
+    def functional(self) -> variants.Functional:
+        served, variant = self.served, self._variant
+        if variant is None:
+            names = [served.schema.arguments[at].name for at in served.writes]
+            schema = served.kernel.schema
+            variant = Variant("functional", schema, schema, names, False)
+        implementation = variants.implementation_of(variant)
+        assert isinstance(implementation, variants.Functional)
+        return implementation
+
+    def _call(
+        self, redispatch: Redispatch, values: list[Any], inputs: list[Tensor]
+    ) -> Any:
+        name, targets = self.served.name, self.served.targets(values)
+
+        def run() -> Any:
+            return histories.counting_writes(lambda: redispatch(values), targets)
+
+        if not needs_history(inputs):
+            return run()
+        if not _is_intercepted(inputs):
+            return histories.call_mutation(name, run, inputs, targets)
+        if self._variant is None and not any(map(histories.is_parameter, targets)):
+            try:
+                return self.served.kernel.function(_WithFormula(), *values)
+            except _NoFormula:
+                pass
+            except checks.Unsupported as why:
+                raise why.naming(name) from None
+        return self._recorded(run, values, targets)
+
+    def _recorded(
+        self, run: Callable[[], Any], values: list[Any], targets: list[Tensor]
+    ) -> Any:
+        """Run in place, then write each result again, now with its history."""
+        functional = self.functional
+
+        def results() -> list[Any]:
+            returns = run()
+            return functional.results_of(map_tensors(Tensor.detach, values), returns)
+
+        recorded = functional.derivative.record(values, results)
+        written = {id(t) for t in targets if histories.can_record(t)}
+        for at, item in zip(functional.places, recorded, strict=True):
+            if at is None:
+                continue
+            for target, new in zip(
+                tensors_in(values[at]), tensors_in(item), strict=True
+            ):
+                if id(target) in written:
+                    target.copy_(new)
+        pairs = zip(functional.returned, recorded, strict=False)
+        return as_result([item if at is None else values[at] for at, item in pairs])
+
+
+class _NoFormula(Exception):
+    pass
+
+
+class _WithFormula(InlineContext):
+    """Uses the derivative of the author's functional form, if that has one."""
+
+    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        if not internals.has_derivative(op, tensors_in((args, kwargs))[0].device):
+            raise _NoFormula
+        return op(*args, **kwargs)
+
+
+def _is_intercepted(inputs: list[Tensor]) -> bool:
+    """Whether something takes the call first, so that the kernel can record no history."""
+    return private.mode_count() > 0 or any(
+        private.has_python_key(tensor)
+        or private.is_transformed(tensor)
+        or private.is_functional_wrapper(tensor)
+        for tensor in inputs
+    )

@@ -143,6 +143,8 @@ def test_host_reads_see_current_values(agrees, is_captured):
             f"{x[0, 0]:.1f} {x.detach()} {x.data!r}",
             copy.deepcopy(x).tolist(),
             torch.from_dlpack(x).tolist(),
+            torch.tensor([x[0, 0], x[1, 1]]),
+            x.tensor_split(x.argmax(1).sub_(1), 1),
         )
 
     def inputs():
@@ -315,6 +317,21 @@ def test_dead_tensors_are_freed_without_the_collector(functionalize):
             assert functionalize(program)(*matrix()) <= 4
     finally:
         gc.enable()
+
+
+def test_subclass_inputs(functionalize):
+    class OnlyAType(torch.Tensor):
+        pass
+
+    class WithBehaviour(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            return super().__torch_function__(*args, **kwargs)
+
+    double = functionalize(lambda x: x.add_(1) * 2)
+    assert double(torch.ones(1).as_subclass(OnlyAType)).tolist() == [4]
+    with pytest.raises(NotImplementedError, match="WithBehaviour"):
+        double(torch.ones(1).as_subclass(WithBehaviour))
 
 
 def test_unknown_mutation_names_the_way_out(functionalize):

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from support.faults import calls
-from support.models import MODELS
+from support.faults import calls, impurities
+from support.isolation import isolated
+from support.models import MODELS, AsModule
 
 
 def matrix(rows=4):
@@ -153,6 +154,31 @@ def test_backward_outside_is_traced_from_the_inputs(functionalize):
     )
     x = torch.rand(4, 4, requires_grad=True)
     torch.testing.assert_close(graph(x), gradient(program)(x))
+
+
+def test_export_records_below_the_pass(functionalize, remove):
+    exported = torch.export.export(AsModule(functionalize(many_shapes)), matrix(5))
+    assert not impurities(exported.graph_module, remove)
+    torch.testing.assert_close(exported.module()(*matrix(5)), many_shapes(*matrix(5)))
+
+
+def test_tracing_inside_is_refused(functionalize):
+    with pytest.raises(NotImplementedError, match="make_fx inside"):
+        functionalize(make_fx(piece))(*matrix())
+
+
+def test_lazy_tensors(functionalize):
+    import torch._lazy.ts_backend
+
+    def run():
+        torch._lazy.ts_backend.init()
+        (want,) = matrix()
+        got = want.to("lazy")
+        results = functionalize(many_shapes)(got)
+        torch.testing.assert_close([r.cpu() for r in results], many_shapes(want))
+        return torch.equal(got.cpu(), want)
+
+    assert isolated(run) is True
 
 
 @pytest.mark.parametrize("name", MODELS)

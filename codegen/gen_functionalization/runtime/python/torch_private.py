@@ -172,6 +172,7 @@ def overloads_of(op: Any) -> list[Overload]:
 # Dispatch state.
 
 ForceKeys = _C._ForceDispatchKeyGuard
+ExcludeKeys = _C._ExcludeDispatchKeyGuard
 NoTorchFunction = _C.DisableTorchFunction
 InferenceMode = _C._InferenceMode
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -203,12 +204,16 @@ TRANSFORM_KEYS = key_set(
 )
 # What a value needs for its own sake, and a Python handler finds switched off.
 VALUE_KEYS = key_set(["Functionalize", "Conjugate", "Negative", "ZeroTensor"])
-_OBSERVER_KEYS = PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
+# torch.export records calls at this key, above autograd and above any mode.
+EXPORT_KEYS = key_set(["PreDispatch"])
+_OBSERVER_KEYS = (
+    PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS | EXPORT_KEYS
+)
 
 
 def silently() -> Any:
     """A guard under which no mode, subclass, transform or autograd sees a call."""
-    return _C._ExcludeDispatchKeyGuard(_OBSERVER_KEYS)
+    return ExcludeKeys(_OBSERVER_KEYS)
 
 
 def has_python_key(tensor: torch.Tensor) -> bool:
@@ -247,11 +252,11 @@ class DispatchMode(python_dispatch.TorchDispatchMode):
 
     def __enter__(self) -> Any:
         with self._lock:
-            return super().__enter__()
+            return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
         with self._lock:
-            super().__exit__(*error)
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -332,6 +337,10 @@ def is_tracing() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
+def is_exporting() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch))
+
+
 def lazy_size_tracing() -> Any:
     """Under this guard a tracer records only the size arithmetic that an operator uses."""
     tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
@@ -359,7 +368,7 @@ def storage_key(storage: Any) -> int:
 
 
 def is_only_held_by_python(tensor: torch.Tensor) -> bool:
-    return bool(tensor._use_count() == 1)
+    return bool(_C.TensorBase._use_count(tensor) == 1)
 
 
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
@@ -392,7 +401,7 @@ def to_functional_wrapper(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def from_functional_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
-    torch._sync(wrapper)
+    vars(torch)["_sync"](wrapper)
     return torch._from_functional_tensor(wrapper)
 
 

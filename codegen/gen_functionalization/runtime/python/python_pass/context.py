@@ -115,8 +115,10 @@ class Context(ABC):
             external.disguise(node.layout)
         if external is not None:
             external.place = place
-            keeps_replay = step is not None and external.replay is not None
-            external.replay = [*external.replay, step] if keeps_replay else None
+            if step is None:
+                external.replay = None
+            elif external.replay is not None:
+                external.replay.append(step)
 
     # Functional operators.
 
@@ -269,6 +271,9 @@ class Context(ABC):
         layout = node.layout
         if value.shape != layout.size:
             raise checks.broadcast_error(value.shape, layout.size)
+        if value.device != storage.device:
+            checks.check_device(value, target)
+            value = aten._to_copy.default(value, device=storage.device)
         if value.dtype is not layout.dtype:
             checks.check_dtype(value.dtype, layout.dtype, dtype)
             value = aten._to_copy.default(value, dtype=layout.dtype)
@@ -283,9 +288,6 @@ class Context(ABC):
                 self.assign(*pair, dtype, resizes)
             return
         value = self.read(result)
-        if value.device != target.device:
-            checks.check_device(value, target)
-            value = aten._to_copy.default(value, device=target.device)
         if resizes and value.shape != target.shape:
             if value.dtype is not target.dtype:
                 checks.check_dtype(value.dtype, target.dtype, dtype)
@@ -353,7 +355,7 @@ class Context(ABC):
     # What the session around the kernels provides, or changes under a transform.
 
     is_active: bool
-    # Whether a dispatch mode lies below the pass.
+    # Whether a dispatch mode or a tensor subclass lies below the pass.
     is_observed: bool
     # Whether operators are simply run: not recorded in a graph, nor transformed.
     runs_on_memory: bool

@@ -102,6 +102,8 @@ class Externals:
         while type(real) is Handle and not real.place[0].owner.is_active:
             real = real.place[0].owner.real_of(real)
         external = External(tensor, real)
+        if private.has_python_key(real):
+            self._owner.is_observed = True
         key = _memory_key(private.layers_of(real)[-1])
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:

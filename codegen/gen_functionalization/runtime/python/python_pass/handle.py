@@ -52,7 +52,7 @@ class Handle(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._on_host(torch.Tensor.__dlpack__, *args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return self._on_host(repr)
 
     def __format__(self, spec: str) -> Any:
@@ -67,6 +67,16 @@ class Handle(torch.Tensor):
         clone = self.detach().clone().requires_grad_(self.requires_grad)
         clone.grad = copy.deepcopy(self.grad, memo)
         return clone
+
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch calls this on the results for a subclass. One that is only a type loses it."""
+        hook = getattr(cls.__torch_function__, "__func__", None)
+        if hook not in (None, vars(torch.Tensor)["__torch_function__"].__func__):
+            raise NotImplementedError(
+                f"functionalize: {cls.__name__} has its own __torch_function__, and a tensor"
+                " inside the pass cannot become one. Pass a plain tensor."
+            )
+        return self
 
     @property
     def data(self) -> Any:

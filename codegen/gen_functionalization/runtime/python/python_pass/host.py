@@ -1,9 +1,8 @@
-"""Reads that bypass the dispatcher: `tolist`, `numpy`, printing, pickling."""
+"""Calls that a dispatch mode does not see right: `tolist`, `numpy`, printing, pickling."""
 
 from __future__ import annotations
 
 import weakref
-from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +30,13 @@ _READS = {
     Tensor.tolist,
 }
 _RAW_WRITES = {Tensor.apply_, Tensor.map_, Tensor.map2_}
-_WATCHED = {*_READS, *_RAW_WRITES, _SET_DATA, Tensor.__deepcopy__}
+# These read numbers out of tensors in a list, or out of their indices, unseen by any mode.
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_FROM_INDICES = {torch.tensor_split, Tensor.tensor_split}
+# Under any dispatch mode, these check and resize `out` but never write to it.
+_FORGETS_OUT = {torch.linalg.matrix_rank}
+_WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
+_WATCHED |= {*_FORGETS_OUT, _SET_DATA, Tensor.__deepcopy__}
 
 
 class HostMode(TorchFunctionMode):
@@ -44,13 +49,13 @@ class HostMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func not in _WATCHED:
-            if not kwargs:
-                return func(*args)
-            result = func(*args, **kwargs)
-            # Only in PyTorch's own bindings does `out=` have a known meaning.
-            is_binding = "out" in kwargs and isinstance(func, BuiltinFunctionType)
-            return _filled(kwargs["out"], result) if is_binding else result
-        session, tensor, kwargs = self.session, args[0], kwargs or {}
+            return func(*args, **kwargs) if kwargs else func(*args)
+        session, kwargs = self.session, kwargs or {}
+        if func in _FROM_LISTS or func in _FROM_INDICES:
+            return self._with_snapshots(func, args, kwargs)
+        if func in _FORGETS_OUT:
+            return _with_out_filled(func, args, kwargs)
+        tensor = args[0]
         if func in _RAW_WRITES:
             raise Unsupported("it writes to memory directly. Use operators").naming(
                 f"Tensor.{func.__name__}"
@@ -69,12 +74,30 @@ class HostMode(TorchFunctionMode):
             return session.on_host(tensor, func, *args[1:], **kwargs)
         return func(*args, **kwargs)
 
+    def _with_snapshots(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def snapshot(item: Any) -> Any:
+            is_tracked = isinstance(item, Tensor) and _is_tracked(item)
+            return self.session.on_host(item, _itself) if is_tracked else item
 
-def _filled(out: Any, result: Any) -> Any:
-    """Under a mode, some composites (matrix_rank) return their result and forget `out`."""
-    if not (isinstance(out, Tensor) and isinstance(result, Tensor)) or result is out:
-        return result
-    return out.resize_(result.shape).copy_(result)
+        def prepared(argument: Any, is_first: bool) -> Any:
+            if func in _FROM_INDICES:
+                return argument if is_first else snapshot(argument)
+            is_list = isinstance(argument, (list, tuple))
+            return private.tree_map(snapshot, argument) if is_list else argument
+
+        return func(
+            *[prepared(a, position == 0) for position, a in enumerate(args)],
+            **{name: prepared(a, name == "input") for name, a in kwargs.items()},
+        )
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _with_out_filled(func: Any, args: Any, kwargs: Any) -> Any:
+    result, out = func(*args, **kwargs), kwargs.get("out")
+    return result if out is None else out.copy_(func(*args, **{**kwargs, "out": None}))
 
 
 def _is_tracked(tensor: Tensor) -> bool:

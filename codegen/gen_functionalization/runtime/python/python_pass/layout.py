@@ -202,7 +202,7 @@ def contiguous_strides(size: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def same_sizes(a: Sequence[int], b: Sequence[int]) -> bool:
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(surely(x == y) for x, y in zip(a, b, strict=True))
 
 

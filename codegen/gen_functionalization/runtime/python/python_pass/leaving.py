@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -58,7 +59,7 @@ class _Departure:
         self._session, self._externals = session, externals
         self._reals: dict[int, Tensor] = {}
 
-    def _is_ours(self, item: Any) -> bool:
+    def _is_ours(self, item: Any) -> TypeGuard[Handle]:
         return type(item) is Handle and item.place[0].owner is self._session
 
     def run(self, outputs: list[Any]) -> list[Any]:
@@ -171,7 +172,7 @@ class _Departure:
                     else aten.alias.default(real)
                 )
         with torch.enable_grad():
-            result: Tensor = _Export.apply(handle, [plain])
+            result: Tensor = _Export.apply(handle, [plain])  # type: ignore[no-untyped-call]
         return result
 
 
@@ -204,4 +205,5 @@ def _pass_on_autograd_state(external: External, exported: Tensor | None) -> None
             tensor.copy_(exported)
     elif handle.requires_grad:
         tensor.requires_grad_()
-        handle.register_hook(lambda gradient: torch.autograd.backward(tensor, gradient))
+        forward = partial(torch.autograd.backward, tensor)
+        handle.register_hook(forward)  # type: ignore[no-untyped-call]

@@ -61,8 +61,10 @@ class Session(Context):
         super().__init__(copies, decompositions)
         self.kernels = kernels
         self.is_active, self.serial = True, next(_serials)
-        self.is_observed = mode_count() > 0
-        self.runs_on_memory = not (self.is_observed and private.is_tracing())
+        self._modes_below = mode_count()
+        self._is_traced = private.is_tracing() or private.is_exporting()
+        self.is_observed = self._modes_below > 0 or self._is_traced
+        self.runs_on_memory = not self._is_traced
         self.lock = threading.RLock()
         self.mode = Mode(self)
         self._decomposing: set[Overload] = set()
@@ -75,8 +77,15 @@ class Session(Context):
 
     def kernel_keys(self) -> Any:
         """The caller's keys, which PyTorch switches off inside a mode."""
-        included = self._included_with_modes if mode_count() else self._included
-        return ForceKeys(included, self._excluded_below)
+        modes = mode_count()
+        if not modes:
+            return ForceKeys(self._included, self._excluded_below)
+        if modes > self._modes_below and private.is_tracing() and not self._is_traced:
+            raise NotImplementedError(
+                "functionalize: make_fx inside the function would record below the pass, and"
+                " miss its inputs. Call make_fx on the functionalized function instead."
+            )
+        return ForceKeys(self._included_with_modes, self._excluded_below)
 
     @contextmanager
     def below(self, what: str) -> Iterator[None]:
@@ -96,7 +105,7 @@ class Session(Context):
     def above(self, tracks_views: bool = False) -> Iterator[None]:
         """The program's state from within a kernel. Autograd has seen the call already."""
         included = self._included_with_modes - private.TRANSFORM_KEYS
-        excluded = self._excluded | private.AUTOGRAD_KEYS
+        excluded = self._excluded | private.AUTOGRAD_KEYS | private.EXPORT_KEYS
         if not tracks_views:
             excluded = excluded | private.VIEW_TRACKING_KEYS
         with private.mode_pushed(self.mode), ForceKeys(included, excluded):
@@ -104,7 +113,7 @@ class Session(Context):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with host.HostMode(self), self.mode:
+        with private.ExcludeKeys(private.EXPORT_KEYS), host.HostMode(self), self.mode:
             yield
 
     def stand_in(self, tensor: Tensor) -> Tensor:

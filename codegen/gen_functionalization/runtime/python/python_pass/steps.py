@@ -11,7 +11,7 @@ from .. import torch_private as private
 from ..checks import Unsupported
 from ..library import Op, View
 from . import values
-from .layout import CACHE_LIMIT, Layout, layout_of, same_sizes
+from .layout import CACHE_LIMIT, Layout, layout_of
 
 aten = torch.ops.aten
 
@@ -93,10 +93,7 @@ class Step:
         if self.view.layout == "strides":
             return values.restrided(base, self.base)
         if self.base.dtype is not self.layout.dtype:
-            is_eagers = same_sizes(
-                (*base.stride(), base.storage_offset()),
-                (*self.base.stride, self.base.offset),
-            )
+            is_eagers = layout_of(base).same_as(self.base)
             return base if is_eagers else values.canonical(base)
         return base if values.has_strides(base, self.base) else values.contiguous(base)
 

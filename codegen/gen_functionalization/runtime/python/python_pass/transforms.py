@@ -22,7 +22,6 @@ from .aliases import Node, Place, Storage
 from .context import tensors_in
 from .externals import is_opaque, is_wrapped_below
 from .handle import Handle
-from .host import HostMode
 from .session import Mode, Session
 from .steps import SLICE, Step
 
@@ -93,12 +92,7 @@ class TransformedSession(Session):
     def running(self) -> Iterator[None]:
         with private.transforms_cleared() as self._stack:
             try:
-                with (
-                    custom_functions.intercepted(),
-                    HostMode(self),
-                    _StandIns(self),
-                    self.mode,
-                ):
+                with custom_functions.intercepted(), super().running(), _StandIns(self):
                     yield
             finally:
                 self._stack = []
@@ -143,13 +137,13 @@ class TransformedSession(Session):
             return self._cut_off(value, argument.cut)
         return value
 
-    def _cut_off(self, value: Tensor, cut: int) -> Any:
+    def _cut_off(self, value: Tensor, cut: int) -> Tensor:
         if not cut or not self.is_differentiated_below(value):
             return value
         if cut == _DETACHED:
-            return aten.detach.default(value)
+            return value.detach()
         with torch.no_grad():
-            return aten.clone.default(value)
+            return value.clone()
 
     def take(self, step: Step, base: Tensor) -> Tensor:
         if step.view.inverse == "detach":
@@ -199,7 +193,8 @@ class TransformedSession(Session):
             if is_recorded and not cut:
                 self._differentiated.add(storage)
             elif self.is_differentiated_below(old := storage.read(node)):
-                value = _KeepHistory.apply(old, value, cut == _DETACHED)
+                keep: Any = _KeepHistory.apply
+                value = keep(old, value, cut == _DETACHED)
             super().store(target, storage, node, value)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
@@ -236,10 +231,9 @@ def _cut(record: View, base: Tensor) -> int:
     return max(own, getattr(base, "cut", 0))
 
 
-_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__  # type: ignore[arg-type]
+_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
 _OF_THE_REAL_TENSOR = {
-    vars(Tensor.__base__)[name].__get__  # type: ignore[arg-type]
-    for name in ("grad", "grad_fn", "is_leaf")
+    vars(Tensor.__base__)[name].__get__ for name in ("grad", "grad_fn", "is_leaf")
 }
 
 

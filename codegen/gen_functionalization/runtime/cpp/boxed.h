@@ -19,6 +19,8 @@ using c10::IValue;
 using c10::OperatorHandle;
 using c10::SymInt;
 using torch::jit::Stack;
+using Arguments = c10::ArrayRef<IValue>;
+using Tensors = std::vector<Tensor>;
 
 // Takes "ns::op.overload", with or without the rest of a schema after it.
 inline c10::OperatorName name_in(std::string_view text) {
@@ -85,6 +87,21 @@ inline c10::ArrayRef<IValue> arguments_of(const OperatorHandle& op, const Stack&
 
 inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+// The argument that a return of the operator is, if any.
+inline std::optional<size_t> returned_argument(const c10::FunctionSchema& schema,
+                                               const c10::Argument& returned) {
+  if (returned.alias_info() == nullptr) return std::nullopt;
+  const auto sets_of = [](const c10::AliasInfo& info) -> const auto& {
+    return info.containedTypes().empty() ? info.beforeSets()
+                                         : info.containedTypes()[0].beforeSets();
+  };
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    const c10::AliasInfo* info = schema.arguments()[i].alias_info();
+    if (info != nullptr && sets_of(*info) == sets_of(*returned.alias_info())) return i;
+  }
+  return std::nullopt;
 }
 
 inline bool is_strided(const Tensor& tensor) {

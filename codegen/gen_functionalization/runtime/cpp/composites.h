@@ -2,6 +2,7 @@
 // values, or run its composite kernel above the pass.
 #pragma once
 
+#include "below.h"
 #include "writes.h"
 
 namespace GENERATED {
@@ -35,6 +36,14 @@ bool has_own_kernel(const OperatorHandle& op, DispatchKey backend) {
          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
 }
 
+// Autocast has chosen this operator's precision. A transform would let it choose
+// again for each operator inside.
+bool would_be_cast_inside(const OperatorHandle& op, DispatchKey backend) {
+  return under_transform() && is_inside_autocast_block() &&
+         op.hasKernelForAnyDispatchKey(
+             c10::getAutocastRelatedKeySetFromBackend(c10::toBackendComponent(backend)));
+}
+
 // Composites choose cheaper, non-differentiable paths for tensors that need no
 // gradient. Under a transform it is the values that need one, not the wrappers.
 class ShowsNeedForGradients {
@@ -66,14 +75,35 @@ bool is_about_missing_memory(const c10::Error& error) {
          text.find("Cannot access data pointer") != text.npos;
 }
 
+// For a wrapper, some out= composites return a new tensor and leave `out` alone.
+void fill_forgotten_outputs(Frame& frame, const Stack& given) {
+  const auto& schema = frame.op.schema();
+  if (!schema.hasAnyAliasInfo()) return;
+  IValue* returned = frame.stack.data() + frame.stack.size() - schema.returns().size();
+  for (size_t i = 0; i < schema.returns().size(); ++i) {
+    const auto position = returned_argument(schema, schema.returns()[i]);
+    if (!position || !is_written(schema.returns()[i]) || !returned[i].isTensor()) continue;
+    const Tensor &out = given[*position].toTensor(), &result = returned[i].toTensor();
+    if (result.is_same(out)) continue;
+    out.resize__symint(result.sym_sizes());
+    returned[i] = out.copy_(result);
+  }
+}
+
 // Some composites read a small argument, such as lengths, through its data
 // pointer. Such a call is made again with values for all that it does not alias.
 void run_composite(Frame& frame, DispatchKey key) {
   const Stack given = frame.arguments().vec();
+  // A composite may hold the sizes of an argument, which lie in its present value.
+  std::vector<Tensor> values;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    if (is_functional(tensor)) values.push_back(wrapper_of(tensor).value());
+  });
   const size_t below = frame.stack.size() - frame.count;
   try {
     const ShowsNeedForGradients guard(given);
-    return frame.op.callBoxedForDispatchKey(key, frame.stack);
+    frame.op.callBoxedForDispatchKey(key, frame.stack);
+    return fill_forgotten_outputs(frame, given);
   } catch (const c10::Error& error) {
     if (!is_about_missing_memory(error)) throw;
   }
@@ -107,7 +137,9 @@ void Call::decompose() {
   const bool can_decompose = op.hasKernelForDispatchKey(key);
   if (!op.schema().hasAnyAliasInfo()) {
     // The compiler has decomposed what it wants to, and means to keep the rest.
-    if (!can_decompose || under_compiler() || has_own_kernel(op, backend)) return pass_through();
+    if (!can_decompose || under_compiler() || has_own_kernel(op, backend) ||
+        would_be_cast_inside(op, backend))
+      return pass_through();
   }
   TORCH_CHECK_NOT_IMPLEMENTED(
       can_decompose, op.operator_name(),

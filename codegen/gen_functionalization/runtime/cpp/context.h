@@ -15,7 +15,8 @@ namespace GENERATED {
 struct Frame {
   const c10::OperatorHandle& op;
   torch::jit::Stack& stack;
-  const Kernel& kernel;
+  const Kernel* kernel;
+  bool is_outermost = false;  // an aten operator, with no transform below the pass
   size_t count = op.schema().arguments().size();
   torch::jit::Stack results = {};
 
@@ -25,6 +26,11 @@ struct Frame {
   void give(c10::ArrayRef<c10::IValue> returns) {
     torch::jit::drop(stack, count);
     stack.insert(stack.end(), returns.begin(), returns.end());
+  }
+
+  void give(torch::jit::Stack&& returns) {
+    torch::jit::drop(stack, count);
+    for (c10::IValue& value : returns) stack.push_back(std::move(value));
   }
 };
 
@@ -102,6 +108,10 @@ Tensor unwrapped(const Tensor& fresh) {
 
 Tensor wrapped(const Tensor& value) {
   return at::functionalization::impl::to_functional_tensor(value);
+}
+
+bool is_known_to_python(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
 }
 
 // Whether the value could meet a derivative or batching rule below the pass.

@@ -2,6 +2,7 @@
 // A gradient is right, or the backward pass raises.
 #pragma once
 
+#include <ATen/Context.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -13,7 +14,6 @@ namespace GENERATED::detail {
 namespace {
 
 namespace autograd = torch::autograd;
-using Tensors = std::vector<Tensor>;
 
 class Backward final : public autograd::Node {
  public:
@@ -111,6 +111,32 @@ const Tensor& first_defined(const Tensors& tensors) {
   return *std::find_if(tensors.begin(), tensors.end(), [](const Tensor& t) { return t.defined(); });
 }
 
+constexpr const char* kIsRandom =
+    " draws random numbers, so its functional variant cannot be differentiated. Declare a "
+    "functional form that has a derivative.";
+
+// The state of a device's default generator, if it has one that can be read.
+class RandomState {
+ public:
+  explicit RandomState(c10::Device device) : device_(device), state_(read()) {}
+
+  bool is_unchanged() const {
+    const Tensor now = read();
+    const Unobserved guard;
+    return !state_.defined() || state_.equal(now);
+  }
+
+ private:
+  Tensor read() const {
+    if (!device_.is_cpu() && !(device_.is_cuda() && at::hasCUDA())) return Tensor();
+    const Unobserved guard;
+    return at::globalContext().defaultGenerator(device_).get_state();
+  }
+
+  c10::Device device_;
+  Tensor state_;
+};
+
 // Computes the variant again, above autograd, so that the source's derivative applies.
 Tensors recomputed_gradients(const Variant& variant, const SavedCall& saved,
                              const std::vector<bool>& is_needed, const Tensors& gradients) {
@@ -125,9 +151,16 @@ Tensors recomputed_gradients(const Variant& variant, const SavedCall& saved,
                                             : tensor.detach().set_requires_grad(true));
     return inputs.back();
   });
+  const auto source = find_operator(variant.source);
+  TORCH_CHECK_NOT_IMPLEMENTED(!source || !source->hasTag(at::Tag::nondeterministic_seeded),
+                              variant.source, kIsRandom);
+  const RandomState before(first_defined(gradients).device());
+  const Tensors again = tensors_in(variant_results(variant, std::move(arguments), false));
+  TORCH_CHECK_NOT_IMPLEMENTED(before.is_unchanged(), variant.source, kIsRandom);
+
   Tensors outputs, their_gradients;
   index = 0;
-  for (const Tensor& output : tensors_in(variant_results(variant, std::move(arguments), false))) {
+  for (const Tensor& output : again) {
     if (!is_differentiable(output)) continue;
     const Tensor& gradient = gradients.at(index++);
     if (!gradient.defined() || !output.requires_grad()) continue;

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "mutations.h"
+#include "pointwise.h"
 #include "tracking.h"
 
 namespace GENERATED {
@@ -99,26 +100,32 @@ void define_variant_named(const c10::OperatorName& name) {
   }
 }
 
-void run_kernel(const Kernel& kernel, const OperatorHandle& op, Stack& stack) {
+// `kernel` is null for an operator that inherits its layout.
+void run_kernel(const Kernel* kernel, const OperatorHandle& op, Stack& stack, bool is_of_aten) {
+  Frame frame{op, stack, kernel};
   bool any_tensor = false, any_functional = false;
-  each_tensor(arguments_of(op, stack), [&](const Tensor& tensor) {
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
     any_tensor = true;
-    any_functional = any_functional || is_functional(tensor);
+    if (!is_functional(tensor)) return;
+    any_functional = true;
+    frame.is_outermost = frame.is_outermost || (is_of_aten && wrapper_of(tensor).level() == 1);
   });
   if (any_tensor && !any_functional) {
+    if (mend_write_back(op, stack)) return;
     const BelowThePass guard;
     return op.callBoxed(stack);
   }
-  Frame frame{op, stack, kernel};
+  if (kernel == nullptr) return pointwise_kernel(frame);
   Call call(frame);
-  kernel.run(call);
+  kernel->run(call);
 }
 
 // The Python module of the same output gives way: it cannot serve every view.
-bool has_authors_kernel(const OperatorHandle& op) {
-  if (!op.hasKernelForDispatchKey(DispatchKey::Functionalize)) return false;
+bool has_authors_kernel(const OperatorHandle& op, DispatchKey key) {
+  if (!op.hasKernelForDispatchKey(key)) return false;
   const std::string state = op.dumpState();
-  const size_t start = state.find("\nFunctionalize: ");
+  const size_t start =
+      state.find(c10::str("\n", key, c10::isAliasDispatchKey(key) ? "[alias]: " : ": "));
   const std::string line = state.substr(start + 1, state.find('\n', start + 1) - start);
   return line.find("GENERATED_NAME") == line.npos || line.find(".py:") == line.npos;
 }
@@ -129,18 +136,18 @@ bool install_kernel(const Kernel& kernel) {
   const auto op = c10::Dispatcher::singleton().findOp(name);
   const bool is_defined = op && op->hasSchema();
   if (is_defined ? !has_schema(*op, kernel.schema) : is_aten(name)) return false;
-  if (!is_aten(name) && op && has_authors_kernel(*op)) return true;
+  if (!is_aten(name) && op && has_authors_kernel(*op, DispatchKey::Functionalize)) return true;
 
   // A custom operator may be defined later, and then its first call checks it.
   const auto is_checked = std::make_shared<std::atomic<bool>>(is_defined);
-  const auto run = [&kernel, is_checked](const OperatorHandle& op, DispatchKeySet /*keys*/,
-                                         Stack& stack) {
+  const auto run = [&kernel, is_checked, is_of_aten = is_aten(name)](
+                       const OperatorHandle& op, DispatchKeySet /*keys*/, Stack& stack) {
     if (!*is_checked) {
       TORCH_CHECK(has_schema(op, kernel.schema), "the functionalization kernel was generated for ",
                   kernel.schema, ", but the operator is ", op.schema(), ". Generate it again.");
       *is_checked = true;
     }
-    run_kernel(kernel, op, stack);
+    run_kernel(&kernel, op, stack, is_of_aten);
   };
   keep(register_kernel(name, DispatchKey::Functionalize, boxed_kernel(run),
                        c10::str("registered at ", kernel.file, ":", kernel.line)));
@@ -155,7 +162,9 @@ void install_tracking(const Tracked& tracked) {
   const auto install = [&](DispatchKey key, auto* function) {
     const auto kernel = [&tracked, function](const OperatorHandle& op, DispatchKeySet keys,
                                              Stack& stack) { function(tracked, op, keys, stack); };
-    if (!has(key)) keep(register_kernel(name, key, boxed_kernel(kernel), kOrigin));
+    const bool is_taken =
+        tracked.role == Tracked::mutation ? has(key) : op && has_authors_kernel(*op, key);
+    if (!is_taken) keep(register_kernel(name, key, boxed_kernel(kernel), kOrigin));
   };
   install(DispatchKey::Autograd,
           tracked.role == Tracked::mutation ? mutation_autograd : view_autograd);
@@ -175,6 +184,19 @@ bool covers_in_place_views(const Names& installed) {
       return false;
   }
   return true;
+}
+
+void install_pointwise_kernels() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const auto run = [](const OperatorHandle& op, DispatchKeySet /*keys*/, Stack& stack) {
+    run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
+  };
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = is_aten(name) ? dispatcher.findSchema(name) : std::nullopt;
+    if (op && inherits_layout(*op) && !op->hasKernelForDispatchKey(DispatchKey::Functionalize)) {
+      keep(register_kernel(name, DispatchKey::Functionalize, boxed_kernel(run), kOrigin));
+    }
+  }
 }
 
 void warn_of(const Names& left_out) {
@@ -198,6 +220,7 @@ void install() {
     (install_kernel(*kernel) ? installed : left_out).insert(name_in(kernel->schema));
   }
   serves_in_place_views = covers_in_place_views(installed);
+  if (serves_in_place_views) install_pointwise_kernels();
   for (const Variant* variant = all_variants; variant; variant = variant->next) {
     if (!left_out.count(name_in(variant->source))) define_variant(*variant);
   }

@@ -16,8 +16,45 @@ Tensor first_tensor(const IValue& argument) {
   return tensors.empty() ? Tensor() : tensors[0];
 }
 
+Tensor first_target(const Frame& frame) {
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (is_written(frame.op.schema().arguments()[position])) return first_tensor(frame[position]);
+  }
+  return Tensor();
+}
+
+// A derivative may save the old value of a target. If that is still the caller's
+// memory, it would be overwritten when the input is written back.
+Tensor safe_to_save(const Tensor& tensor) {
+  const Tensor value = current(tensor);
+  if (!is_functional(tensor)) return value;
+  SharedStorage& storage = storage_of(wrapper_of(tensor));
+  if (storage.generation() > 0 || !is_known_to_python(storage.base())) return value;
+  const BelowThePass guard;
+  return reapplies_views() || chain_of(wrapper_of(tensor)).empty() ? value.clone() : value;
+}
+
+bool records_history(const Frame& frame) {
+  if (!c10::GradMode::is_enabled() || !under_transform()) return false;
+  bool found = false;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    found = found || (is_functional(tensor) ? wrapper_of(tensor).value() : tensor).requires_grad();
+  });
+  return found;
+}
+
+bool shares_storage_with_target(const Frame& frame, const Tensor& tensor) {
+  bool found = false;
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (!is_written(frame.op.schema().arguments()[position])) continue;
+    each_tensor(frame[position],
+                [&](const Tensor& target) { found = found || share_storage(target, tensor); });
+  }
+  return found;
+}
+
 IValue argument_from(const Source& source, const Frame& frame, const c10::Argument& wanted) {
-  if (source.how == Source::value) return map_tensors(frame[source.argument], current);
+  if (source.how == Source::value) return frame[source.argument];
   if (source.how == Source::preset) return wanted.default_value().value();
   if (source.how == Source::dtype_or_value && !frame[source.argument].isNone()) {
     return frame[source.argument];
@@ -27,6 +64,18 @@ IValue argument_from(const Source& source, const Frame& frame, const c10::Argume
   if (source.how == Source::device) return target.device();
   if (source.how == Source::layout) return target.layout();
   return target.scalar_type();
+}
+
+// A composite functional variant would show its views and mutations below the pass.
+bool decomposes_above(const OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         op.hasKernelForDispatchKey(DispatchKey::Functionalize) && !under_compiler();
+}
+
+// A compiler counts even a copy onto itself as a mutation.
+bool are_same_view(const Tensor& a, const Tensor& b) {
+  return is_functional(a) && share_storage(a, b) && under_transform() &&
+         chain_of(wrapper_of(a)) == chain_of(wrapper_of(b));
 }
 
 // What aten::copy gives, from operators that have derivatives and batching rules.
@@ -79,6 +128,9 @@ void write_one(const Frame& frame, int position, const Tensor& target, Tensor va
   const BelowThePass guard;
   const bool has_shape = !target.is_nested();
   if (has_shape && shape == Shape::fixed) check_shape(target, value);
+  // Autocast widens some results whatever its dtype is.
+  if (value.dtype() != target.dtype() && dtype == Dtype::same && is_autocasting())
+    dtype = Dtype::cast;
   if (value.dtype() != target.dtype()) check_dtype(frame.op, target, value, dtype);
   if (!is_functional(target)) return write_outside(frame, position, target, value);
 
@@ -152,8 +204,20 @@ void Call::compute(const char* functional, std::initializer_list<Source> sources
     const size_t position = std::min(stack.size(), wanted.size() - 1);
     stack.push_back(argument_from(source, frame_, wanted.at(position)));
   }
-  const BelowThePass guard;
-  call_boxed(op, stack);
+  std::optional<WithoutAutocast> guard;
+  if (is_autocasting()) {
+    if (const Tensor target = first_target(frame_); has_autocast(target)) guard.emplace(target);
+  }
+  if (decomposes_above(op)) {
+    call_boxed(op, stack);
+    return map_last(stack, stack.size(), current);
+  }
+  const bool saves = records_history(frame_);
+  map_last(stack, stack.size(), [&](const Tensor& tensor) {
+    return saves && shares_storage_with_target(frame_, tensor) ? safe_to_save(tensor)
+                                                               : current(tensor);
+  });
+  call_below(frame_, op, stack);
 }
 
 void Call::compute_copy(int target, int source) {
@@ -161,7 +225,9 @@ void Call::compute_copy(int target, int source) {
   const Tensor& self = frame_[target].toTensor();
   const Tensor old = current(self), value = current(frame_[source].toTensor());
   const BelowThePass guard;
-  if (!is_functional(self) && has_sizes(value, self.sym_sizes())) {
+  if (are_same_view(self, frame_[source].toTensor())) {
+    frame_.results = {IValue()};  // the end of `y[i] += x`
+  } else if (!is_functional(self) && has_sizes(value, self.sym_sizes())) {
     frame_.results = {value};
   } else if ((is_transformed(old) || is_transformed(value)) && is_strided(old) &&
              is_strided(value)) {
@@ -212,11 +278,11 @@ bool Call::item_by_item(Positions lists) {
     for (const int position : lists) {
       if (!stack[position].isNone()) stack[position] = item_of(stack[position], index);
     }
-    Frame frame{frame_.op, stack, frame_.kernel};
+    Frame frame{frame_.op, stack, frame_.kernel, frame_.is_outermost};
     Call call(frame);
-    frame_.kernel.run(call);
+    frame_.kernel->run(call);
   }
-  frame_.give({});
+  frame_.give(Stack());
   return true;
 }
 

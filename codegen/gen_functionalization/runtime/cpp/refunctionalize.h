@@ -3,6 +3,9 @@
 #pragma once
 
 #include <ATen/FunctionalTensorWrapper.h>
+#include <c10/util/ScopeExit.h>
+
+#include <mutex>
 
 #include "boxed.h"
 
@@ -20,14 +23,16 @@ inline std::optional<DispatchKey> default_kernel_of(const OperatorHandle& op) {
 
 // The pass calls these in place of views, and their default kernels call the views.
 inline bool stands_for_a_view(const OperatorHandle& op) {
-  if (op.hasTag(at::Tag::view_copy)) return true;
   const std::string& name = op.operator_name().name;
-  const size_t suffix = name.rfind("_scatter");
-  if (suffix == name.npos || suffix + 8 != name.size()) return false;
+  const size_t suffix = name.rfind('_');
+  if (suffix == name.npos || (name.substr(suffix) != "_copy" && name.substr(suffix) != "_scatter"))
+    return false;
   for (const c10::OperatorName& other : c10::Dispatcher::singleton().getAllOpNames()) {
     if (other.name != name.substr(0, suffix)) continue;
     const auto view = c10::Dispatcher::singleton().findSchema(other);
-    if (view && view->schema().hasAnyAliasInfo() && !view->schema().is_mutable()) return true;
+    if (view && view->schema().hasAnyAliasInfo() && !view->schema().is_mutable() &&
+        !view->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))
+      return true;
   }
   return false;
 }
@@ -45,6 +50,8 @@ class NestingLimit {
   NestingLimit(const NestingLimit&) = delete;
   ~NestingLimit() { --depth(); }
 
+  static bool is_inside() { return depth() > 0; }
+
  private:
   static int& depth() {
     thread_local int count = 0;
@@ -57,6 +64,63 @@ inline Tensor final_value(const Tensor& tensor) {
   return at::functionalization::impl::from_functional_tensor(tensor, /*assert_functional=*/false);
 }
 
+inline Tensor as_functional(const Tensor& tensor) {
+  namespace pass = at::functionalization::impl;
+  return pass::isFunctionalTensor(tensor) ? tensor : pass::to_functional_tensor(tensor);
+}
+
+// A default kernel may compute sizes in CPU tensors and then read their memory,
+// which a wrapper does not have.
+inline Tensor wrapped_unless_on_host(const Tensor& tensor) {
+  return tensor.is_cpu() ? tensor : as_functional(tensor);
+}
+
+inline bool& runs_for_cpu() {
+  thread_local bool flag = false;
+  return flag;
+}
+
+// What PyTorch's fallback does for a factory, except inside a default kernel.
+inline void factory_kernel(const OperatorHandle& op, Stack* stack) {
+  const bool is_inside = NestingLimit::is_inside() && !runs_for_cpu();
+  const DispatchKeySet functionalize(DispatchKey::Functionalize);
+  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  // A lazy backend's factories take views, so the pass must stay available to them.
+  const c10::impl::ForceDispatchKeyGuard guard(
+      keys.included_ - functionalize, is_inside ? keys.excluded_ : keys.excluded_ | functionalize);
+  op.callBoxed(stack);
+  map_last(*stack, op.schema().returns().size(),
+           is_inside ? wrapped_unless_on_host : as_functional);
+}
+
+inline bool takes_tensors(const c10::FunctionSchema& schema) {
+  return std::any_of(schema.arguments().begin(), schema.arguments().end(),
+                     [](const c10::Argument& argument) {
+                       return argument.type()->str().find("Tensor") != std::string::npos;
+                     });
+}
+
+inline void install_factory_kernels() {
+  static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = is_aten(name) ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op || !op->schema().argumentIndexWithName("device") || takes_tensors(op->schema()))
+      continue;
+    if (op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) continue;
+    handles.push_back(register_kernel(name, DispatchKey::Functionalize,
+                                      c10::KernelFunction::makeFromBoxedFunction<factory_kernel>(),
+                                      "registered at " __FILE__ ":0"));
+  }
+}
+
+// Outside the pass, the factories of lazy backends return wrappers, to start it.
+inline Tensor as_a_factory_returns(const Tensor& value) {
+  const bool wraps = (value.is_lazy() || value.is_xla()) &&
+                     !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Functionalize);
+  return wraps ? as_functional(value) : value;
+}
+
 }  // namespace detail
 
 // The boxed form, for a backend's fallback. `op` must neither mutate nor alias.
@@ -67,19 +131,31 @@ inline void call_refunctionalized(const c10::OperatorHandle& op, torch::jit::Sta
   TORCH_CHECK(key, op.operator_name(), " has no default kernel to re-functionalize.");
   TORCH_CHECK(!op.schema().hasAnyAliasInfo(), op.operator_name(),
               " is a view or a mutation, which the pass keeps from a backend anyway.");
-  const NestingLimit limit(op);
-  map_last(*stack, op.schema().arguments().size(), [](const Tensor& tensor) {
-    return pass::isFunctionalTensor(tensor) ? tensor : pass::to_functional_tensor(tensor);
-  });
+  static std::once_flag once;
+  std::call_once(once, install_factory_kernels);
 
-  const DispatchKeySet functionalize(DispatchKey::Functionalize);
-  const auto outer = c10::impl::tls_local_dispatch_key_set();
-  const c10::impl::ForceDispatchKeyGuard keys(
-      outer.included_ | functionalize,
-      (outer.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView) - functionalize);
-  const pass::FunctionalizationReapplyViewsGuard copies(false);
-  op.callBoxedForDispatchKey(*key, *stack);
-  map_last(*stack, op.schema().returns().size(), final_value);
+  const std::vector<Tensor> inputs = tensors_in(arguments_of(op, *stack));
+  const size_t returns = op.schema().returns().size();
+  {
+    const NestingLimit limit(op);
+    const bool for_cpu =
+        !inputs.empty() && std::all_of(inputs.begin(), inputs.end(),
+                                       [](const Tensor& input) { return input.is_cpu(); });
+    const auto restore = c10::make_scope_exit(
+        [was = std::exchange(runs_for_cpu(), for_cpu)] { runs_for_cpu() = was; });
+    map_last(*stack, op.schema().arguments().size(),
+             for_cpu ? as_functional : wrapped_unless_on_host);
+
+    const DispatchKeySet functionalize(DispatchKey::Functionalize);
+    const auto outer = c10::impl::tls_local_dispatch_key_set();
+    const c10::impl::ForceDispatchKeyGuard keys(
+        outer.included_ | functionalize,
+        (outer.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView) - functionalize);
+    const pass::FunctionalizationReapplyViewsGuard copies(false);
+    op.callBoxedForDispatchKey(*key, *stack);
+    map_last(*stack, returns, final_value);
+  }
+  if (inputs.empty()) map_last(*stack, returns, as_a_factory_returns);
 }
 
 // The typed form, for use inside a backend's own kernel:

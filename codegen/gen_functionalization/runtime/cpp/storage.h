@@ -27,7 +27,7 @@ bool has_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes) {
 void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
   Planned planned = storage_view(tensor, geometry);
   Step& step = *planned.step;
-  Tensor anchor = anchor_value(tensor, planned.kept);
+
   const SymInt end = geometry.offset + geometry.span(),
                old_end = step.before.offset + step.before.span();
   const bool fits = step.can_replay ? covers(step.before, geometry) : end <= old_end;
@@ -37,10 +37,9 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
     growth->after = step.before = step.before.moved(end.max(old_end), SymInt(1), 0);
     growth->located = step.located;
     growth->can_replay = false;
-    anchor = growth->forward(anchor);
-    extend(chain_of(wrapper_of(tensor)), tensor, {growth, anchor, planned.kept++});
+    planned.lead.push_back(std::move(growth));
   }
-  planned.value = step.forward(anchor);
+  planned.value = step.forward(base_value(tensor, planned));
   turn_into_view(tensor, planned);
 }
 
@@ -73,7 +72,10 @@ void resize_for(const Tensor& tensor, const Tensor& value) {
   } else if (has_no_aliases(wrapper) && value.sym_numel() >= tensor.sym_numel()) {
     start_afresh(wrapper, value);
   } else {
-    resize_to(tensor, value.sym_sizes(), std::nullopt);
+    // Eager gives a resized output the order of dimensions that the result has.
+    const Geometry result(value), before = geometry_of(tensor);
+    if (!result.is_dense()) return resize_to(tensor, result.sizes, std::nullopt);
+    move_within_storage(tensor, before.moved(result.sizes, result.strides, before.offset));
   }
 }
 
@@ -90,6 +92,7 @@ void take_storage_of(const Tensor& tensor, const Tensor& source) {
   Wrapper& wrapper = wrapper_of(tensor);
   const Geometry geometry = geometry_of(source);
   synced(source);
+  remember_if_input(tensor);
   const c10::Storage old = wrapper.unsafe_storage();
   SharedStorage& left = storage_of(wrapper);
   const bool was_frozen = is_frozen(left);
@@ -160,7 +163,7 @@ void Call::set_storage() {
   const BelowThePass guard;
   if (shared == nullptr) {
     // Memory from outside the pass: its elements are adopted, but later writes stay inside.
-    Stack stack = values_of(frame_.arguments().vec());
+    Stack stack = values_of(frame_.arguments());
     call_boxed(*find_operator("aten::set." + frame_.op.operator_name().overload_name), stack);
     take_storage_of(self, wrapped(stack[0].toTensor()));
     return frame_.give(IValue(self));
@@ -197,7 +200,7 @@ void Call::storage_copy() {
   const Planned planned =
       storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry_of(self)));
   planned.step->reapply = false;
-  frame_.give(IValue(wrapped(planned.step->forward(anchor_value(self, planned.kept)))));
+  frame_.give(IValue(wrapped(planned.step->forward(base_value(self, planned)))));
 }
 
 void Call::storage_scatter() {
@@ -207,11 +210,13 @@ void Call::storage_scatter() {
   const BelowThePass guard;
   const Geometry geometry = geometry_of(self);
   const Planned written = storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry));
-  const Planned read = storage_view(self, geometry);
-  read.step->reapply = false;
-  const Tensor anchor =
-      written.step->reverse(anchor_value(self, written.kept), current(frame_[1].toTensor()));
-  const Tensor result = wrapped(read.step->forward(anchor));
+  Tensor anchor = base_value(self, written);
+  anchor = written.step->reverse(anchor, current(frame_[1].toTensor()));
+  StorageStep read;
+  read.before = written.step->before;
+  read.after = geometry;
+  read.reapply = false;
+  const Tensor result = wrapped(read.forward(anchor));
   if (!may_repeat(geometry)) present(wrapper_of(result), geometry);
   frame_.give(IValue(result));
 }

@@ -75,16 +75,17 @@ Tensor counting(const SymInt& count, c10::Device device) {
   return unwrapped(at::arange(c10::Scalar(count), at::dtype(at::kLong).device(device)));
 }
 
+Tensor detached(const Tensor& value, bool reapply) {
+  const c10::NoGradGuard guard;
+  return reapply ? value.detach() : at::detach_copy(value);
+}
+
 // In eager, a write that autograd does not see leaves the tensor's history as it
 // was. So gradients go to `old`, although the values are those of `value`.
 Tensor with_history_of(const Tensor& old, const Tensor& value, bool reapply) {
   if (!old.requires_grad() || old.is_leaf()) return value;
-  const auto frozen = [&](const Tensor& tensor) {
-    const c10::NoGradGuard guard;
-    return reapply ? tensor.detach() : at::detach_copy(tensor);
-  };
   const c10::AutoGradMode guard(true);
-  return frozen(value).sub(frozen(old).sub(old).nan_to_num());
+  return detached(value, reapply).sub(detached(old, reapply).sub(old).nan_to_num());
 }
 
 // Stores `value` in `source` at the flat `positions`. Where positions repeat, one

@@ -15,21 +15,6 @@ Tensor clone_with_strides(const Tensor& tensor) {
   return tensor.new_empty_strided_symint(geometry.sizes, geometry.strides).copy_(tensor);
 }
 
-// The argument that a return of the operator is, if any.
-std::optional<size_t> returned_argument(const c10::FunctionSchema& schema,
-                                        const c10::Argument& returned) {
-  if (returned.alias_info() == nullptr) return std::nullopt;
-  const auto sets_of = [](const c10::AliasInfo& info) -> const auto& {
-    return info.containedTypes().empty() ? info.beforeSets()
-                                         : info.containedTypes()[0].beforeSets();
-  };
-  for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    const c10::AliasInfo* info = schema.arguments()[i].alias_info();
-    if (info != nullptr && sets_of(*info) == sets_of(*returned.alias_info())) return i;
-  }
-  return std::nullopt;
-}
-
 // The operator's returns, then the mutated arguments that it does not return.
 Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) {
   const OperatorHandle& source = operator_named(variant.source);

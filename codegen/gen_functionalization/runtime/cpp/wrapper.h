@@ -61,8 +61,20 @@ class ViewWrapper final : public Wrapper {
  public:
   using Wrapper::Wrapper;
 
-  c10::IntArrayRef strides_custom() const override { return stand_in().strides(); }
-  c10::SymIntArrayRef sym_strides_custom() const override { return stand_in().sym_strides(); }
+  c10::IntArrayRef sizes_custom() const override {
+    return lasting(value().sizes(), sizes_and_strides_.sizes_arrayref());
+  }
+  c10::SymIntArrayRef sym_sizes_custom() const override {
+    return is_symbolic_now() ? value().sym_sizes()
+                             : c10::fromIntArrayRefKnownNonNegative(sizes_custom());
+  }
+  c10::IntArrayRef strides_custom() const override {
+    return lasting(stand_in().strides(), sizes_and_strides_.strides_arrayref());
+  }
+  c10::SymIntArrayRef sym_strides_custom() const override {
+    return is_symbolic_now() ? stand_in().sym_strides()
+                             : c10::fromIntArrayRefKnownNonNegative(strides_custom());
+  }
   int64_t storage_offset_custom() const override { return stand_in().storage_offset(); }
   SymInt sym_storage_offset_custom() const override { return stand_in().sym_storage_offset(); }
   c10::SymBool sym_is_contiguous_custom(c10::MemoryFormat format) const override {
@@ -78,6 +90,16 @@ class ViewWrapper final : public Wrapper {
   void forget_ghost() { ghost_.reset(); }
 
  private:
+  // A caller may hold the numbers while a later read replaces the value.
+  static c10::IntArrayRef lasting(c10::IntArrayRef numbers, c10::IntArrayRef own) {
+    return numbers == own ? own : numbers;
+  }
+
+  bool is_symbolic_now() const {
+    return has_symbolic_sizes_strides_ ||
+           value().unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+  }
+
   const c10::TensorImpl& stand_in() const {
     const Step* step = last_step(const_cast<ViewWrapper&>(*this));
     if (step == nullptr || step->after.describes(value())) return *value().unsafeGetTensorImpl();

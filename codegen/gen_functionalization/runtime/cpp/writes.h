@@ -15,7 +15,7 @@ class WriteBack final : public ViewMeta {
   // Set where the view holds each element once: it then reads as what was written.
   bool reads_back = false;
 
-  bool is_through(const Chain& chain) const { return chain == chain_; }
+  const Chain& chain() const { return chain_; }
   bool grad_was_enabled() const { return grad_mode_; }
 
   Tensor forward(const Tensor& root) override { return replayed(root, chain_); }
@@ -46,7 +46,7 @@ class WriteBack final : public ViewMeta {
     size_t first = end - 1;
     for (size_t i = end; i-- > 0;) {
       const Step* step = as_step(chain_[i]);
-      if (step == nullptr || !step->only_selects() || step->hides_gradient()) break;
+      if (step == nullptr || !step->only_selects() || step->hides_gradient) break;
       if (step->needs_positions(bases[i], value)) first = i;
     }
     return first;
@@ -64,23 +64,29 @@ class WriteBack final : public ViewMeta {
   bool reapply_ = reapplies_views();
 };
 
-// The newest pending write, if it went through this very view and can be read back.
-const WriteBack* own_pending_write(Wrapper& wrapper) {
-  const Updates& updates = pending_updates(storage_of(wrapper));
+// The newest pending write, if its view reads as what was written.
+const WriteBack* newest_write(SharedStorage& storage) {
+  const Updates& updates = pending_updates(storage);
   if (updates.empty() || updates.back().view_metas.size() != 1) return nullptr;
-  const auto* write = dynamic_cast<WriteBack*>(updates.back().view_metas[0].get());
-  return write && write->reads_back && write->is_through(chain_of(wrapper)) ? write : nullptr;
+  const ViewMeta& link = *updates.back().view_metas[0];
+  const auto* write =
+      &typeid(link) == &typeid(WriteBack) ? static_cast<const WriteBack*>(&link) : nullptr;
+  return write && write->reads_back ? write : nullptr;
+}
+
+// After a write under no_grad, only the root knows the history of the view.
+const WriteBack* readable_write(SharedStorage& storage) {
+  const WriteBack* write = newest_write(storage);
+  return write && (write->grad_was_enabled() || !storage.base().requires_grad()) ? write : nullptr;
 }
 
 // The current value of any tensor, in whatever layout is at hand.
 Tensor current(const Tensor& tensor) {
   if (!is_functional(tensor)) return tensor;
   Wrapper& wrapper = wrapper_of(tensor);
-  const WriteBack* write = own_pending_write(wrapper);
-  // After a write under no_grad, only the root knows the view's history.
-  if (write && (write->grad_was_enabled() || !storage_of(wrapper).base().requires_grad())) {
+  const WriteBack* write = readable_write(storage_of(wrapper));
+  if (write && write->chain() == chain_of(wrapper))
     return pending_updates(storage_of(wrapper)).back().new_val;
-  }
   return synced(tensor);
 }
 
@@ -127,9 +133,9 @@ void write_to_view(const Tensor& tensor, const Tensor& value) {
     if (!step || step->repeats()) write->reads_back = false;
   }
   // A hundred writes to one view need one write-back.
-  const WriteBack* earlier = own_pending_write(wrapper);
-  if (earlier && earlier->grad_was_enabled() == c10::GradMode::is_enabled() &&
-      !is_frozen(storage)) {
+  const WriteBack* earlier = newest_write(storage);
+  if (earlier && earlier->chain() == chain_of(wrapper) &&
+      earlier->grad_was_enabled() == c10::GradMode::is_enabled() && !is_frozen(storage)) {
     pending_updates(storage).pop_back();
   }
   storage.add_update(value, {std::move(write)});

@@ -1,0 +1,151 @@
+// Putting a new step on the chain of a tensor, and finding where in the chain a
+// view of the storage belongs.
+#pragma once
+
+#include "inputs.h"
+#include "storage_steps.h"
+
+namespace GENERATED::detail {
+namespace {
+
+// A view that is ready to be wrapped, or to replace its base. Its step follows the
+// first `kept` links of the base's chain. Without a step, the operator has copied.
+struct Planned {
+  std::shared_ptr<Step> step;
+  Tensor value;
+  size_t kept;
+  Chain lead = {};  // further steps, which come before it
+};
+
+using Finish = c10::function_ref<Tensor(const Planned&)>;
+
+// AOTAutograd rebuilds an output that aliases an input with as_strided, unless it
+// may replay the chain. That is wrong for other dtypes, bits and root layouts.
+void allow_replay_if_needed(const Chain& chain) {
+  bool is_needed = false;
+  for (const Link& link : chain) {
+    const Step* step = as_step(link);
+    if (step == nullptr) continue;
+    if (!step->can_replay) return;
+    is_needed =
+        is_needed || !step->only_selects() || (link == chain[0] && !step->before.is_plain());
+  }
+  for (const Link& link : chain) {
+    if (is_needed && as_step(link)) link->has_symbolic_inputs = false;
+  }
+}
+
+// Puts the step on `chain`, which is a copy of the base's or the base's own.
+void extend(Chain& chain, const Tensor& base, const Planned& planned) {
+  const Step* first = chain.empty() ? nullptr : as_step(chain[0]);
+  auto root = chain.empty() ? WeakImpl(base.getIntrusivePtr()) : first ? first->root : std::nullopt;
+  chain.resize(planned.kept);
+  chain.insert(chain.end(), planned.lead.begin(), planned.lead.end());
+  chain.push_back(planned.step);
+  if (planned.kept == 0) static_cast<Step&>(*chain[0]).root = std::move(root);
+  if (!under_transform()) allow_replay_if_needed(chain);
+}
+
+Tensor wrap_view(const Tensor& base, const Planned& planned) {
+  Tensor view =
+      at::detail::make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.step);
+  Wrapper& wrapper = wrapper_of(view);
+  chain_of(wrapper).pop_back();
+  extend(chain_of(wrapper), base, planned);
+  mark_up_to_date(wrapper);
+  const Geometry& geometry = planned.step->after;
+  if (geometry.conj != view.is_conj()) view._set_conj(geometry.conj);
+  if (geometry.neg != view.is_neg()) view._set_neg(geometry.neg);
+  return view;
+}
+
+void turn_into_view(const Tensor& tensor, const Planned& planned) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  remember_if_input(tensor);
+  value_of(wrapper) = planned.value;
+  extend(chain_of(wrapper), tensor, planned);
+  mark_up_to_date(wrapper);
+  metadata_changed(wrapper) = true;
+  present(wrapper, planned.step->after);
+}
+
+// The earliest tensor on the way to `tensor` that lies in the same storage, and
+// with `must_read_alike` also has its dtype and bits.
+struct Anchor {
+  Anchor(const Tensor& tensor, bool must_read_alike) : geometry(geometry_of(tensor)) {
+    Wrapper& wrapper = wrapper_of(tensor);
+    const Chain& chain = chain_of(wrapper);
+    for (depth = chain.size(); depth > 0 && last_step(wrapper); --depth) {
+      const Step* step = as_step(chain[depth - 1]);
+      if (!step || !step->located || !step->before.strided || step->adds_elements()) break;
+      if (must_read_alike && !step->only_selects()) break;
+      geometry = step->before;
+      hides_gradient = hides_gradient || step->hides_gradient;
+    }
+  }
+
+  bool misses(const Geometry& view) const {
+    return geometry.concrete() && view.concrete() && !covers(geometry, view);
+  }
+
+  Geometry geometry;
+  size_t depth;
+  bool hides_gradient = false;
+};
+
+// The value that the planned step is taken of.
+Tensor base_value(const Tensor& tensor, const Planned& planned) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  const c10::ArrayRef<Link> chain = chain_of(wrapper);
+  const Tensor anchor = planned.kept == chain.size()
+                            ? synced(tensor)
+                            : replayed(root_value(wrapper), chain.slice(0, planned.kept));
+  return replayed(anchor, planned.lead);
+}
+
+// A view of the storage of `tensor` with the given geometry. It has no value yet.
+Planned storage_view(const Tensor& tensor, Geometry geometry) {
+  Planned planned{std::make_shared<StorageStep>(), Tensor(), 0};
+  Anchor anchor(tensor, /*must_read_alike=*/true);
+  if (anchor.misses(geometry)) {
+    Anchor wider(tensor, /*must_read_alike=*/false);
+    if (wider.depth < anchor.depth && wider.geometry.concrete() && wider.geometry.is_dense()) {
+      const auto recast = std::make_shared<RecastStep>(wider.geometry, geometry);
+      planned.lead.push_back(recast);
+      anchor = std::move(wider);
+      anchor.geometry = recast->after;
+    }
+  }
+  Step& step = *planned.step;
+  planned.kept = anchor.depth;
+  step.before = std::move(anchor.geometry);
+  step.after = std::move(geometry);
+  step.hides_gradient = anchor.hides_gradient;
+  step.located = is_located(tensor);
+  step.can_replay = !step.before.symbolic() && !step.after.symbolic();
+  return planned;
+}
+
+// Where a call of `op` on the storage of `base` points, by the names of its arguments.
+Geometry addressed_by(const OperatorHandle& op, c10::ArrayRef<IValue> arguments,
+                      const Geometry& base) {
+  const auto named = [&](const char* name) {
+    const auto position = op.schema().argumentIndexWithName(name);
+    return position ? arguments[*position] : IValue();
+  };
+  const IValue offset = named("storage_offset");
+  Geometry geometry = base.moved(named("size").toSymIntVector(), named("stride").toSymIntVector(),
+                                 offset.isNone() ? base.offset : offset.toSymInt());
+  TORCH_CHECK(geometry.sizes.size() == geometry.strides.size(),
+              "mismatch in length of strides and shape");
+  for (const auto& numbers : {geometry.sizes, geometry.strides, {geometry.offset}}) {
+    for (const SymInt& number : numbers) {
+      TORCH_CHECK(number.is_symbolic() || number >= 0, op.operator_name(),
+                  ": sizes, strides and the storage offset cannot be negative");
+    }
+  }
+  return geometry;
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

@@ -1,0 +1,93 @@
+// torch.func.functionalize ends by copying each input's last value into it, with
+// the strides of that value. That is wrong for an input that was made another view
+// of its storage, or of another storage. Its copy passes through this library,
+// which then does what eager would have done.
+#pragma once
+
+#include "writes.h"
+
+namespace GENERATED::detail {
+namespace {
+
+// A tensor as it was before its first in-place view.
+struct Original {
+  WeakImpl wrapper;
+  c10::Storage storage;
+  Geometry geometry;
+  const c10::TensorImpl* input;  // known unless it had been written to
+};
+
+thread_local std::vector<Original> originals;
+
+void forget_dead_originals() {
+  const auto is_dead = [](const Original& original) { return original.wrapper.expired(); };
+  originals.erase(std::remove_if(originals.begin(), originals.end(), is_dead), originals.end());
+}
+
+// Only the caller's own tensors have a Python object, unless a tracer has seen them.
+bool may_be_input(const Wrapper& wrapper) {
+  return storage_of(wrapper).generation() > 0 || is_known_to_python(storage_of(wrapper).base());
+}
+
+void remember_if_input(const Tensor& tensor) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (!under_transform() || typeid(wrapper) != typeid(Wrapper) || !is_strided(tensor)) return;
+  if (!may_be_input(wrapper) || !chain_of(wrapper).empty() || wrapper.was_storage_changed()) return;
+  forget_dead_originals();
+  originals.push_back(
+      {WeakImpl(tensor.getIntrusivePtr()), wrapper.unsafe_storage(), geometry_of(tensor),
+       storage_of(wrapper).generation() > 0 ? nullptr : wrapper.value().unsafeGetTensorImpl()});
+}
+
+void move_to(const Tensor& input, const Geometry& geometry) {
+  if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
+  const bool keeps_offset = known_equal(geometry.offset, input.sym_storage_offset());
+  input.as_strided__symint(geometry.sizes, geometry.strides,
+                           keeps_offset ? std::nullopt : std::optional(geometry.offset));
+}
+
+void write_back(const Tensor& input, const Original& original, const Tensor& tensor) {
+  const BelowThePass guard;
+  auto& storage = *static_cast<SharedStorage*>(original.storage.unsafeGetStorageImpl());
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (storage.generation() > 0) {
+    storage.apply_updates();
+    move_to(input, original.geometry);
+    input.copy_(storage.base());
+  }
+  if (&storage != &storage_of(wrapper)) {
+    input.set_(restrided(wrapper.value(), geometry_of(tensor)));
+    return;
+  }
+  move_to(input, geometry_of(tensor));
+  const Chain& chain = chain_of(wrapper);
+  const auto grows = [](const Link& link) {
+    return as_step(link) && as_step(link)->adds_elements();
+  };
+  if (storage.generation() > 0 && std::any_of(chain.begin(), chain.end(), grows))
+    input.copy_(wrapper.value());
+}
+
+// Returns true if the call, on tensors that are not functional, was such a copy.
+bool mend_write_back(const OperatorHandle& op, Stack& stack) {
+  if (originals.empty()) return false;
+  forget_dead_originals();
+  if (op.operator_name() != name_in("aten::copy_")) return false;
+  const Tensor input = arguments_of(op, stack)[0].toTensor();
+  const Tensor value = arguments_of(op, stack)[1].toTensor();
+  for (auto found = originals.begin(); found != originals.end(); ++found) {
+    const auto impl = found->wrapper.lock();
+    if (!impl || !static_cast<Wrapper&>(*impl).value().is_same(value)) continue;
+    if (found->input && found->input != input.unsafeGetTensorImpl()) continue;
+    const Original original = std::move(*found);
+    originals.erase(found);
+    write_back(input, original, Tensor(impl));
+    torch::jit::drop(stack, op.schema().arguments().size());
+    stack.emplace_back(input);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

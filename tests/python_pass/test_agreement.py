@@ -12,6 +12,9 @@ GAPS = {
     "torch._scaled_mm* out_wider": "its out_dtype argument and out are checked in another order",
 }
 
+# Eager's own gradient of a foreach call is wrong when members of its lists alias each other.
+WITH_SOUND_GRADIENTS = random_programs.DIFFERENTIABLE - {"foreach"}
+
 
 def test_known_faults(aten_module):
     assert faults.faults(aten_module.functionalize) == {}
@@ -35,7 +38,7 @@ def test_random_programs(aten_module, program):
     ("features", "check"),
     [
         (random_programs.FEATURES, "replay"),
-        (random_programs.DIFFERENTIABLE, "gradients"),
+        (WITH_SOUND_GRADIENTS, "gradients"),
     ],
     ids=["replay", "gradients"],
 )

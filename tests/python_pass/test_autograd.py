@@ -94,6 +94,15 @@ def view_without_grad(x):
     return head * x[2:]
 
 
+def transpose_a_view_in_place(x):
+    y = x * x
+    square = y.view(2, 2)
+    row = square[0]
+    square.t_().unsqueeze_(0)
+    y.mul_(x)
+    return square[0, 0] * row
+
+
 def custom_function(x):
     return Reversed.apply(x * x)[1:].mul(3)
 
@@ -106,6 +115,7 @@ PROGRAMS = [
     write_without_grad,
     write_detached,
     view_without_grad,
+    transpose_a_view_in_place,
     custom_function,
 ]
 

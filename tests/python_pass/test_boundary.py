@@ -52,6 +52,24 @@ def test_outputs_alias_as_in_eager(functionalize):
     assert y.tolist() == [[0, 0], [4, 10], [6, 12]]
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.t(),
+        lambda x: x.view(6).unfold(0, 5, 1),
+        lambda x: x[:, :1].expand(2, 3),
+        lambda x: x.view(1, 3, 2, 1).permute(0, 2, 3, 1),
+    ],
+    ids=["transposed", "equal_strides", "broadcast", "channels_last"],
+)
+def test_results_have_eagers_strides(agrees, view):
+    def program(x):
+        results = view(x).clone(), view(x) + 1, torch.cat([view(x)] * 2), view(x).sum(0)
+        return [result.flatten()._is_view() for result in results]
+
+    agrees(program, matrix)
+
+
 def test_unwritten_input_keeps_its_version(functionalize):
     x, y = torch.ones(2), torch.ones(2)
     functionalize(lambda x, y: x.add_(y))(x, y)

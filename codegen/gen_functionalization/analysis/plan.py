@@ -196,12 +196,14 @@ class Operator(NamedTuple):
 class Plan(NamedTuple):
     """Operators, views and variants, each sorted by name.
 
-    `views` and `variants` hold all that the operators' kernels refer to.
+    `views` and `variants` hold all that the operators' kernels refer to, and `partners`
+    the custom operators that they call in place of a variant.
     """
 
     operators: tuple[Operator, ...]
     views: dict[Name, View]
     variants: dict[Name, Variant]
+    partners: tuple[Schema, ...] = ()
 
     @property
     def holds_aten(self) -> bool:

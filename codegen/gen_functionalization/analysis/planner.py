@@ -17,6 +17,8 @@ from .mutations import Decision, plan_mutation
 from .plan import (
     BuiltinCall,
     Decompose,
+    HiddenMutation,
+    Mutation,
     Operator,
     PassThrough,
     Plan,
@@ -50,9 +52,30 @@ def analyze(inputs: Inputs, diagnostics: Diagnostics, ops: Sequence[str] = ()) -
             operators.append(operator)
     used = {op.view.schema.name: op.view for op in operators if op.view}
     variants = {v.schema.name: v for op in operators for v in op.variants}
+    called = {
+        name for op in operators if op.name.namespace != ATEN for name in _called(op)
+    }
+    entries = [catalog.entry(n) for n in sorted(called) if n.namespace != ATEN]
     return Plan(
-        tuple(operators), dict(sorted(used.items())), dict(sorted(variants.items()))
+        tuple(operators),
+        dict(sorted(used.items())),
+        dict(sorted(variants.items())),
+        tuple(entry.schema for entry in entries if entry is not None),
     )
+
+
+def _called(operator: Operator) -> list[Name]:
+    """The operators that its kernel puts in its place."""
+    if (view := operator.view) is not None:
+        scatter = view.inverse.operator if view.inverse.method == "scatter" else None
+        return [name for name in (view.copy.name, scatter, view.inverse.copy) if name]
+    kernel = operator.kernel
+    parts = (
+        (kernel.then, kernel.otherwise)
+        if isinstance(kernel, HiddenMutation)
+        else (kernel,)
+    )
+    return [part.functional.name for part in parts if isinstance(part, Mutation)]
 
 
 def _matches(name: Name, globs: Sequence[str]) -> bool:

@@ -143,6 +143,8 @@ class Library:
         self.kernels: dict[str, Kernel] = {}
         self.views: dict[str, View] = {}
         self.variants: dict[str, Variant] = {}
+        # Schemas of the author's own functional, copying and scatter forms.
+        self.partners: list[str] = []
 
     def _declare(
         self,
@@ -178,6 +180,9 @@ class Library:
         variant = Variant(role, schema, source, mutated, reshapes)
         self.variants[variant.name] = variant
         return variant
+
+    def partner(self, schema: str) -> None:
+        self.partners.append(schema)
 
     def view_record(self, name: str, **fields: Any) -> View:
         view = self.views[name] = View(name, **fields)

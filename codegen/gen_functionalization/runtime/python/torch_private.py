@@ -363,8 +363,20 @@ set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(_C.TensorBase)[
 ].__set__
 
 
+def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
+    """Through the Meta kernel, which takes any device and symbolic sizes, and touches no data."""
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    with silently():
+        set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+        set_storage._op_dk(DispatchKey.Meta, tensor, storage, *geometry)
+
+
 def storage_key(storage: Any) -> int:
     return int(storage._cdata)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def is_only_held_by_python(tensor: torch.Tensor) -> bool:

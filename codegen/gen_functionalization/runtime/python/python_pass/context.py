@@ -360,6 +360,7 @@ class Context(ABC):
     # Whether operators are simply run: not recorded in a graph, nor transformed.
     runs_on_memory: bool
     serial: int
+    has_autograd_above = True
 
     @abstractmethod
     def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -112,16 +112,18 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
 
 
 def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handle:
-    """On the storage object of `base` where that can be had, as `is_alias_of` expects."""
+    """On the storage object of `base`, as `is_alias_of` expects, unless that has grown."""
     layout = node.layout
-    if not (base.is_cpu or base.is_cuda) or base.dtype is not layout.dtype:
+    memory = base.untyped_storage()
+    if not private.surely(layout.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
-    nbytes = base.untyped_storage().nbytes()
-    if type(nbytes) is not int or not layout.is_concrete or layout.span[1] > nbytes:
-        return make_handle(storage, node, storage.nbytes)
+    if not (base.is_cpu and layout.is_concrete and base.dtype is layout.dtype):
+        handle = make_handle(storage, node)
+        private.put_on_storage(handle, memory)
+        return handle
     with private.silently():
         view = base.as_strided(layout.size, layout.stride, layout.offset)
-        handle: Handle = private.make_subclass(Handle, view)
+        handle = private.make_subclass(Handle, view)
     if layout.conj or layout.neg or base.is_conj() or base.is_neg():
         private.set_conj(handle, layout.conj)
         private.set_neg(handle, layout.neg)

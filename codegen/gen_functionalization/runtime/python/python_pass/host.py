@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
 from ..checks import Unsupported
+from . import in_place_views
 from .externals import is_opaque
 from .handle import Handle
 
@@ -36,7 +37,12 @@ _FROM_INDICES = {torch.tensor_split, Tensor.tensor_split}
 # Under any dispatch mode, these check and resize `out` but never write to it.
 _FORGETS_OUT = {torch.linalg.matrix_rank}
 _WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
-_WATCHED |= {*_FORGETS_OUT, _SET_DATA, Tensor.__deepcopy__}
+_WATCHED |= {
+    *in_place_views.OUT_OF_PLACE,
+    *_FORGETS_OUT,
+    _SET_DATA,
+    Tensor.__deepcopy__,
+}
 
 
 class HostMode(TorchFunctionMode):
@@ -53,6 +59,8 @@ class HostMode(TorchFunctionMode):
         session, kwargs = self.session, kwargs or {}
         if func in _FROM_LISTS or func in _FROM_INDICES:
             return self._with_snapshots(func, args, kwargs)
+        if func in in_place_views.OUT_OF_PLACE:
+            return in_place_views.apply(func, args, kwargs)
         if func in _FORGETS_OUT:
             return _with_out_filled(func, args, kwargs)
         tensor = args[0]

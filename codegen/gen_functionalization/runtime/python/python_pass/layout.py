@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -57,7 +58,8 @@ class Layout:
     @cached_property
     def row_major(self) -> bool:
         """Ordered like a contiguous tensor, so it gives its results the same strides."""
-        return self.contiguous or self._inner_first == self._dims[::-1]
+        strides = [stride for stride, _ in self._dims]
+        return self.contiguous or all(surely(a > b) for a, b in pairwise([*strides, 0]))
 
     @cached_property
     def extent(self) -> int:

@@ -62,6 +62,7 @@ class _KeepHistory(torch.autograd.Function):
 
 
 class TransformedSession(Session):
+    has_autograd_above = False
     _off_below = private.key_set([])
 
     def __init__(self, *arguments: Any) -> None:

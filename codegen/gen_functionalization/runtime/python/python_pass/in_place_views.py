@@ -1,0 +1,61 @@
+"""In-place views on handles that autograd knows as views, or as the base of views.
+
+For a tensor subclass, autograd finds a view again by replaying the calls that made it, and an
+in-place view is never among them. So the view is taken out of place, and the Python object
+is moved over to the result.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private as private
+from .handle import Handle
+
+_NAMES = (
+    "as_strided",
+    "squeeze",
+    "swapaxes",
+    "swapdims",
+    "t",
+    "transpose",
+    "unsqueeze",
+)
+
+
+def _out_of_place_forms() -> dict[Any, Any]:
+    forms = {}
+    for name in _NAMES:
+        method = getattr(Tensor, name)
+        packet = getattr(torch.ops.aten, f"{name}_")
+        forms[getattr(Tensor, f"{name}_")] = method
+        for op in (packet, *private.overloads_of(packet)):
+            forms[op] = getattr(torch.ops.aten, name)
+    return forms
+
+
+OUT_OF_PLACE = _out_of_place_forms()
+
+
+def apply(func: Any, args: Any, kwargs: Any) -> Any:
+    handle = args[0] if args else None
+    if type(handle) is not Handle or not _needs_moving(handle):
+        return func(*args, **kwargs)
+    view = OUT_OF_PLACE[func](*args, **kwargs)
+    private.swap_contents(handle, view)
+    handle.place, view.place = view.place, handle.place
+    if handle.external is not None:
+        handle.external.place = handle.place
+    return handle
+
+
+def _needs_moving(handle: Handle) -> bool:
+    owner = handle.place[0].owner
+    if not (owner.is_active and owner.has_autograd_above and torch.is_grad_enabled()):
+        return False
+    if handle.requires_grad and handle.is_leaf:
+        return False
+    return private.is_view(handle) or not private.is_only_held_by_python(handle)

@@ -144,6 +144,10 @@ rules:
       - zero_
     overlap: fill
 
+  # Eager takes a wider out for complex inputs only, which no policy can say.
+  - op: abs.out
+    dtype: same
+
   # In-place operators that may change the shape.
   - ops: [_resize_output_, addbmm_]
     resizes: true

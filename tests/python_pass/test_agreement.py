@@ -8,7 +8,6 @@ from support import faults, opinfo_sweep, random_programs
 GAPS = {
     "normal out_wider": "eager draws in the dtype of out, which is another random stream",
     "normal* out_empty": "eager raises by mistake, and the pass gives the result",
-    "abs out_wider": "eager takes a wider out for complex inputs only; the rule is per operator",
     "torch._scaled_mm* out_wider": "its out_dtype argument and out are checked in another order",
 }
 

@@ -375,6 +375,10 @@ def storage_key(storage: Any) -> int:
     return int(storage._cdata)
 
 
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -47,6 +47,9 @@ def add_back_views(
 class _Borrowing(private.DispatchMode):
     """A view borrows its base's memory. It gets its own before anyone could tell."""
 
+    # A pass above must not rely on where a value lies in its storage.
+    moves_values = True
+
     def __init__(self, views: dict[str, View]) -> None:
         super().__init__()
         self._views = views

@@ -117,7 +117,8 @@ def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handl
     memory = base.untyped_storage()
     if not private.surely(layout.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
-    if not (base.is_cpu and layout.is_concrete and base.dtype is layout.dtype):
+    is_plain = base.is_cpu and layout.is_concrete and not private.is_symbolic(base)
+    if not is_plain or base.dtype is not layout.dtype:
         handle = make_handle(storage, node)
         private.put_on_storage(handle, memory)
         return handle

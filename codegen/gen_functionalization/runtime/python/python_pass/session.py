@@ -64,7 +64,10 @@ class Session(Context):
         self._modes_below = mode_count()
         self._is_traced = private.is_tracing() or private.is_exporting()
         self.is_observed = self._modes_below > 0 or self._is_traced
-        self.runs_on_memory = not self._is_traced
+        is_borrowing = any(
+            getattr(m, "moves_values", False) for m in private.mode_stack()
+        )
+        self.runs_on_memory = not (self._is_traced or is_borrowing)
         self.lock = threading.RLock()
         self.mode = Mode(self)
         self._decomposing: set[Overload] = set()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..arguments import tensors_in
 from ..library import Library, Signature, View
-from .context import tensors_in
 from .escaped import value_keys
 from .kernel_table import has_aliases
 
@@ -78,7 +78,7 @@ class _Borrowing(private.DispatchMode):
         self, op: Any, name: str, view: View | None, values: list[Any]
     ) -> None:
         for argument, value in zip(op._schema.arguments, values, strict=False):
-            for tensor in tensors_in([value]) if argument.is_write else ():
+            for tensor in tensors_in(value) if argument.is_write else ():
                 if tensor in self._borrowed:
                     self._separate(tensor)
                 for borrower in self._borrowers.pop(_memory(self._current(tensor)), ()):
@@ -104,7 +104,7 @@ class _Borrowing(private.DispatchMode):
         except (RuntimeError, ValueError):
             # The strides rule the view out. If more is wrong, the copying form says so.
             return None
-        for tensor in tensors_in([result]):
+        for tensor in tensors_in(result):
             self._borrowed[tensor] = True
             self._borrowers.setdefault(_memory(tensor), []).append(weakref.ref(tensor))
         return result

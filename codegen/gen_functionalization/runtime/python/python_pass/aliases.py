@@ -12,8 +12,8 @@ from .layout import Layout
 from .steps import Step
 
 if TYPE_CHECKING:
-    from .context import Context
     from .externals import External
+    from .state import State
 
 
 class Node:
@@ -65,7 +65,7 @@ class Storage:
     reals: dict[Node, torch.Tensor] | None = None
     version: int | None = None
 
-    def __init__(self, owner: Context, device: torch.device, roots: list[Node]) -> None:
+    def __init__(self, owner: State, device: torch.device, roots: list[Node]) -> None:
         self.owner, self.device, self.roots = owner, device, roots
         # For each node that is behind, the child that holds the newer part.
         self.pending: dict[Node, Node] = {}

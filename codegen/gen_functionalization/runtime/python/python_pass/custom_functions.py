@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..arguments import tensors_in
 from ..checks import Unsupported
-from .context import tensors_in
 from .session import Mode, Session
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from .handle import Handle
 from .layout import Layout, layout_of
 
 if TYPE_CHECKING:
-    from .context import Context
+    from .state import State
 
 aten = torch.ops.aten
 
@@ -89,7 +89,7 @@ class External:
 class Externals:
     """Finds the storage and the node of each outside tensor that the program touches."""
 
-    def __init__(self, owner: Context) -> None:
+    def __init__(self, owner: State) -> None:
         self._owner = owner
         self.by_id: dict[int, External] = {}
         self.storages: dict[Any, Storage] = {}

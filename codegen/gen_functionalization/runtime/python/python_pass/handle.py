@@ -90,6 +90,11 @@ class Handle(torch.Tensor):
 private.never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
 
 
+def _placed(handle: Handle, storage: Storage, node: Node) -> Handle:
+    handle.place = (storage, node)
+    return handle
+
+
 def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Handle:
     layout = node.layout
     handle: Handle
@@ -107,8 +112,7 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
         )
     if layout.conj or layout.neg:
         layout.with_bits(handle)
-    handle.place = (storage, node)
-    return handle
+    return _placed(handle, storage, node)
 
 
 def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handle:
@@ -119,7 +123,7 @@ def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handl
         return make_handle(storage, node, storage.nbytes)
     is_plain = base.is_cpu and layout.is_concrete and not private.is_symbolic(base)
     if not is_plain or base.dtype is not layout.dtype:
-        handle = make_handle(storage, node)
+        handle: Handle = make_handle(storage, node)
         private.put_on_storage(handle, memory)
         return handle
     with private.silently():
@@ -128,8 +132,7 @@ def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handl
     if layout.conj or layout.neg or base.is_conj() or base.is_neg():
         private.set_conj(handle, layout.conj)
         private.set_neg(handle, layout.neg)
-    handle.place = (storage, node)
-    return handle
+    return _placed(handle, storage, node)
 
 
 def make_zero_handle(storage: Storage, node: Node) -> Handle:
@@ -141,8 +144,7 @@ def make_zero_handle(storage: Storage, node: Node) -> Handle:
         device=storage.device,
         _extra_dispatch_keys=private.ZERO_KEYS,
     )
-    handle.place = (storage, node)
-    return handle
+    return _placed(handle, storage, node)
 
 
 def make_own_handle(storage: Storage, node: Node) -> Handle:
@@ -173,5 +175,4 @@ def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
         storage.mirror = value.clone()
         handle: Handle = private.make_subclass(Handle, storage.mirror)
     node.seen = -1
-    handle.place = (storage, node)
-    return handle
+    return _placed(handle, storage, node)

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..arguments import tensors_in
 from ..checks import Unsupported
 from ..torch_private import ForceKeys, NoTorchFunction, Overload, mode_count
 from . import escaped, host
 from .aliases import Place, Storage
-from .context import Context, tensors_in
+from .context import Context
 from .externals import External, is_opaque
 from .handle import Handle
 from .kernel_table import KernelTable, has_aliases

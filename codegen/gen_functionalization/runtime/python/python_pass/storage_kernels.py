@@ -17,19 +17,19 @@ from .aliases import Node, Storage
 from .layout import Layout, contiguous_strides, layout_of, same_sizes
 
 if TYPE_CHECKING:
-    from .context import Context
+    from .state import State
 
 aten = torch.ops.aten
 
 
-def resize_for(ctx: Context, out: Tensor, result: Layout) -> None:
+def resize_for(ctx: State, out: Tensor, result: Layout) -> None:
     """Give `out` the shape of a result. Like eager's, it takes the result's strides too."""
     old = ctx.locate(out)[1].layout
     stride = result.stride if result.dense else contiguous_strides(result.size)
     _place(ctx, out, ctx.locate(out)[0], old.reshaped(result.size, stride, old.offset))
 
 
-def _place(ctx: Context, tensor: Tensor, storage: Storage, layout: Layout) -> None:
+def _place(ctx: State, tensor: Tensor, storage: Storage, layout: Layout) -> None:
     """Put `tensor` on `storage`, which grows if it must."""
     needed = layout.span[1]
     if surely(layout.numel == 0) or surely(needed <= storage.nbytes):
@@ -57,7 +57,7 @@ def _place(ctx: Context, tensor: Tensor, storage: Storage, layout: Layout) -> No
 
 
 def _resize(
-    ctx: Context, op: Overload, tensor: Tensor, size: Sequence[int], memory_format: Any
+    ctx: State, op: Overload, tensor: Tensor, size: Sequence[int], memory_format: Any
 ) -> Tensor:
     storage, node = ctx.locate(tensor)
     if memory_format is None and same_sizes(size, node.layout.size):
@@ -69,7 +69,7 @@ def _resize(
 
 
 def _resize_as(
-    ctx: Context, op: Overload, tensor: Tensor, template: Tensor, memory_format: Any
+    ctx: State, op: Overload, tensor: Tensor, template: Tensor, memory_format: Any
 ) -> Tensor:
     if memory_format == torch.preserve_format:
         layout = ctx.locate(template)[1].layout
@@ -81,14 +81,14 @@ def _resize_as(
     return _resize(ctx, op, tensor, template.shape, memory_format)
 
 
-def _set_empty(ctx: Context, op: Overload, tensor: Tensor) -> Tensor:
+def _set_empty(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
     ctx.locate(tensor)
     empty = aten.zeros.default([0], dtype=tensor.dtype, device=tensor.device)
     ctx.move(tensor, ctx.locate(ctx.fresh(empty)))
     return tensor
 
 
-def _set_tensor(ctx: Context, op: Overload, tensor: Tensor, source: Tensor) -> Tensor:
+def _set_tensor(ctx: State, op: Overload, tensor: Tensor, source: Tensor) -> Tensor:
     if (tensor.dtype, tensor.device) != (source.dtype, source.device):
         raise RuntimeError(
             f"Could not set a tensor of {tensor.dtype} on {tensor.device} to a tensor of"
@@ -103,7 +103,7 @@ def _set_tensor(ctx: Context, op: Overload, tensor: Tensor, source: Tensor) -> T
 
 
 def _set_storage(
-    ctx: Context,
+    ctx: State,
     op: Overload,
     tensor: Tensor,
     source: Any,
@@ -119,7 +119,7 @@ def _set_storage(
     return tensor
 
 
-def _storage_behind(ctx: Context, source: Any, like: Tensor) -> Storage:
+def _storage_behind(ctx: State, source: Any, like: Tensor) -> Storage:
     key = private.storage_key(source)
     holders: list[Any] = [ref() for ref in ctx.handles]
     holders += [external.tensor for external in ctx.externals.by_id.values()]
@@ -138,14 +138,14 @@ def _storage_behind(ctx: Context, source: Any, like: Tensor) -> Storage:
     return ctx.locate(whole)[0]
 
 
-def _lift(ctx: Context, op: Overload, tensor: Tensor) -> Tensor:
+def _lift(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
     # A tensor over foreign memory, as from_numpy gives, must go on sharing it.
     if hasattr(tensor, "place") or not tensor.untyped_storage().resizable():
         return tensor
     return ctx.fresh(aten.lift_fresh_copy.default(tensor), layout_of(tensor))
 
 
-def _through_default_kernel(ctx: Context, op: Overload, *args: Any) -> Any:
+def _through_default_kernel(ctx: State, op: Overload, *args: Any) -> Any:
     """Above the pass, the default kernel sees eager's strides and storage."""
     positional, keywords = Signature(op).split(args)
     kernel = private.default_kernel(op)

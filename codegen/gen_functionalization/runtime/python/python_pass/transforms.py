@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
+from ..arguments import tensors_in
 from ..checks import Unsupported
 from ..library import View
 from . import custom_functions
 from .aliases import Node, Place, Storage
-from .context import tensors_in
 from .externals import is_opaque, is_wrapped_below
 from .handle import Handle
 from .session import Mode, Session
@@ -123,7 +123,7 @@ class TransformedSession(Session):
 
     def view(self, record: View, *args: Any) -> Any:
         result = super().view(record, *args)
-        for handle in tensors_in([result]):
+        for handle in tensors_in(result):
             handle.cut = _cut(record, args[record.base])  # type: ignore[attr-defined]
         return result
 

@@ -23,9 +23,10 @@ def test_dtype_policies_are_told_apart():
 
 
 def test_overlap_policies_are_told_apart():
-    names = ["add_.Tensor", "cumsum.out", "index_add_", "mm.out"]
+    names = ["add_.Tensor", "cumsum.out", "gather.out", "index_add_", "index_put_"]
     assert derive(overlap_rules.FILE, names) == {
         "cumsum.out": "elementwise",
+        "gather.out": "disjoint",
         "index_add_": "disjoint",
     }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -14,6 +14,9 @@ from support.tensors import faithful_copy, tensors_in
 from .mutation_calls import mutations, seeded, working_calls
 from .rule_files import RuleFile, stated
 
+# Makes a target and an input overlap, and says whether it could.
+Arrangement = Callable[[torch.Tensor, torch.Tensor], bool]
+
 
 def candidates() -> list[str]:
     return [name for name in mutations() if name not in stated("overlap")]
@@ -22,8 +25,13 @@ def candidates() -> list[str]:
 def derive(name: str) -> str | None:
     """A policy other than the default, if eager treats every input that way."""
     calls = [_contiguous(call) for call in working_calls(name, 6)]
-    partly = [refused for call in calls for refused in _refusals(name, call, shift=1)]
-    wholly = [refused for call in calls for refused in _refusals(name, call, shift=0)]
+
+    def refusals(arrange: Arrangement) -> list[bool]:
+        return [refused for call in calls for refused in _refusals(name, call, arrange)]
+
+    partly = refusals(_shifted)
+    # Where no sample has an input of the target's shape, eager may still check first.
+    wholly = refusals(_coinciding) or refusals(_identical)
     if not partly:
         return None
     default = mutations()[name].overlap
@@ -38,8 +46,26 @@ def _contiguous(call: Call) -> Call:
     return dict(tree_map_only(torch.Tensor, torch.Tensor.contiguous, call))
 
 
-def _refusals(name: str, sample: Call, shift: int) -> Iterator[bool]:
-    """Move each input in turn to `shift` elements past the start of the first target."""
+def _shifted(target: torch.Tensor, other: torch.Tensor) -> bool:
+    memory = target.new_zeros(max(target.numel(), other.numel()) + 1)
+    for offset, tensor in enumerate((target, other)):
+        values = tensor.clone()
+        tensor.set_(memory.untyped_storage(), offset, values.shape, values.stride())
+        tensor.copy_(values)
+    return True
+
+
+def _coinciding(target: torch.Tensor, other: torch.Tensor) -> bool:
+    return other.shape == target.shape and _identical(target, other)
+
+
+def _identical(target: torch.Tensor, other: torch.Tensor) -> bool:
+    target.data = other
+    return True
+
+
+def _refusals(name: str, sample: Call, arrange: Arrangement) -> Iterator[bool]:
+    """Lay each input in turn over the first target."""
     written = [write.argument for write in mutations()[name].writes]
     for key in sample:
         call = faithful_copy(sample)
@@ -47,15 +73,10 @@ def _refusals(name: str, sample: Call, shift: int) -> Iterator[bool]:
         if key in written or not (targets and inputs):
             continue
         target, other = targets[0], inputs[0]
-        if other.dtype != target.dtype or min(target.numel(), other.numel()) < 2:
+        if other.dtype != target.dtype or target.numel() < 2:
             continue
-        if shift == 0 and other.shape != target.shape:
+        if not arrange(target, other):
             continue
-        memory = target.new_zeros(max(target.numel(), other.numel()) + shift)
-        for tensor, offset in ((target, 0), (other, shift)):
-            values = tensor.clone()
-            tensor.set_(memory.untyped_storage(), offset, values.shape, values.stride())
-            tensor.copy_(values)
         try:
             seeded(operator(name), call)
         except Exception as error:

@@ -4,30 +4,46 @@ version: 1
 rules:
   - overlap: disjoint
     ops:
+      - aminmax.out
+      - cat.out
+      - gather.out
+      - index.Tensor_out
       - index_add_
       - index_copy_
+      - index_reduce_
+      - index_select.out
+      - kthvalue.values
       - linalg_cross.out
+      - masked_select.out
+      - max.dim_max
+      - min.dim_min
+      - mode.values
+      - put_
+      - scatter_.reduce
+      - scatter_.src
+      - scatter_.value
       - scatter_add_
+      - scatter_reduce_.two
+      - split_copy.Tensor_out
+      - stack.out
+      - take.out
+      - topk.values
   - overlap: elementwise
     ops:
       - __irshift__.Tensor
       - _add_relu.out
       - _add_relu_.Tensor
       - _foobar.out
-      - _index_put_impl_
       - _logcumsumexp.out
       - _test_optional_filled_intlist.out
       - _test_optional_floatlist.out
       - _test_optional_intlist.out
       - _unsafe_view.out
-      - addr.out
       - addr_
-      - aminmax.out
       - bernoulli.out
       - bernoulli_.Tensor
       - binary_cross_entropy.out
       - binary_cross_entropy_backward.grad_input
-      - cat.out
       - copysign_.Tensor
       - cumprod.out
       - cumsum.out
@@ -37,7 +53,6 @@ rules:
       - eq_.Tensor
       - floor_divide.out
       - floor_divide_.Tensor
-      - gather.out
       - gcd_
       - ge_.Tensor
       - gelu.out
@@ -53,14 +68,9 @@ rules:
       - heaviside_
       - huber_loss.out
       - huber_loss_backward.out
-      - index.Tensor_out
       - index_add.out
       - index_copy.out
-      - index_put_
       - index_reduce.out
-      - index_reduce_
-      - index_select.out
-      - kthvalue.values
       - lcm_
       - le_.Tensor
       - leaky_relu.out
@@ -69,27 +79,18 @@ rules:
       - log_sigmoid_backward.grad_input
       - logcumsumexp.out
       - lt_.Tensor
-      - masked_select.out
-      - max.dim_max
-      - min.dim_min
       - mish.out
-      - mode.values
       - mse_loss.out
       - mse_loss_backward.grad_input
       - ne_.Tensor
       - normal.Tensor_Tensor_out
       - normal.Tensor_float_out
-      - put_
       - renorm.out
       - scatter.reduce_out
       - scatter.src_out
       - scatter.value_out
-      - scatter_.reduce
-      - scatter_.src
-      - scatter_.value
       - scatter_add.out
       - scatter_reduce.two_out
-      - scatter_reduce_.two
       - smooth_l1_loss.out
       - smooth_l1_loss_backward.grad_input
       - soft_margin_loss.out
@@ -99,12 +100,17 @@ rules:
       - softshrink_backward.grad_input
       - sort.values
       - sort.values_stable
-      - split_copy.Tensor_out
-      - stack.out
-      - take.out
-      - topk.values
       - where.self_out
   - overlap: unchecked
     ops:
+      - _amp_foreach_non_finite_check_and_unscale_
+      - _fused_adagrad_
+      - _fused_adagrad_.tensor_lr
+      - _fused_adam_
+      - _fused_adam_.tensor_lr
+      - _fused_adamw_
+      - _fused_adamw_.tensor_lr
+      - _fused_sgd_
+      - _fused_sgd_.tensor_lr
       - ldexp_
       - mvlgamma.out

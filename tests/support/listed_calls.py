@@ -1,4 +1,4 @@
-"""Arguments for operators that OpInfo never calls and that a schema cannot suggest.
+"""Calls that OpInfo never makes and that a schema cannot suggest.
 
 A call is keyed by family, and each overload takes the names that it knows.
 """
@@ -35,6 +35,11 @@ def _with_one_tensor() -> list[Call]:
     lists = _pairs("self")
     others = (tensor(2.0), 2.0, [2.0, 3.0], _pairs("other")["other"])
     return [lists | dict.fromkeys(("other", "scalar", "scalars"), x) for x in others]
+
+
+def _masked_assignment() -> list[Call]:
+    """`x[mask] = x[0]` takes a path of its own, which allows that overlap."""
+    return [{"self": rand(4), "indices": [rand(4) < 0.5], "values": rand(())}]
 
 
 def _batch_norm() -> list[Call]:
@@ -89,6 +94,7 @@ _LISTED: dict[str, Callable[[], list[Call]]] = {
     "_fused_adamw": _adam,
     "_fused_sgd": lambda: _optimizer("momentum_buffer_list"),
     "_grid_sampler_2d_cpu_fallback": _grid_sampler,
+    "_index_put_impl": _masked_assignment,
     "_int_mm": lambda: [{"self": ones(4, 8).char(), "mat2": ones(8, 8).char()}],
     "_native_batch_norm_legit": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,
@@ -110,6 +116,7 @@ _LISTED: dict[str, Callable[[], list[Call]]] = {
     "conv_tbc": lambda: [
         {"self": rand(5, 2, 3), "weight": rand(2, 3, 4), "bias": rand(4), "pad": 1}
     ],
+    "index_put": _masked_assignment,
     "randint_like": lambda: [
         {"self": rand(2, 3), "high": high, "low": 1, "generator": None}
         for high in (5, tensor(5))

@@ -19,19 +19,17 @@ struct Planned {
 
 using Finish = c10::function_ref<Tensor(const Planned&)>;
 
-// AOTAutograd rebuilds an output that aliases an input with as_strided, unless it
-// may replay the chain. That is wrong for other dtypes, bits and root layouts.
-void allow_replay_if_needed(const Chain& chain) {
-  bool is_needed = false;
-  for (const Link& link : chain) {
+// AOTAutograd rebuilds an output that aliases an input from the output's strides,
+// unless it may replay the chain. That is right only for an unwritten, plain input
+// and a view of the same dtype and bits.
+void allow_replay_if_needed(const Chain& chain, bool was_written) {
+  const auto needs_it = [&](const Link& link) {
     const Step* step = as_step(link);
-    if (step == nullptr) continue;
-    if (!step->can_replay) return;
-    is_needed =
-        is_needed || !step->only_selects() || (link == chain[0] && !step->before.is_plain());
-  }
+    return step && (!step->only_selects() || (link == chain[0] && !step->before.is_plain()));
+  };
+  if (!was_written && std::none_of(chain.begin(), chain.end(), needs_it)) return;
   for (const Link& link : chain) {
-    if (is_needed && as_step(link)) link->has_symbolic_inputs = false;
+    if (Step* step = as_step(link)) step->allow_replay();
   }
 }
 
@@ -43,7 +41,8 @@ void extend(Chain& chain, const Tensor& base, const Planned& planned) {
   chain.insert(chain.end(), planned.lead.begin(), planned.lead.end());
   chain.push_back(planned.step);
   if (planned.kept == 0) static_cast<Step&>(*chain[0]).root = std::move(root);
-  if (!under_transform()) allow_replay_if_needed(chain);
+  if (!under_transform())
+    allow_replay_if_needed(chain, storage_of(wrapper_of(base)).generation() > 0);
 }
 
 Tensor wrap_view(const Tensor& base, const Planned& planned) {
@@ -54,6 +53,8 @@ Tensor wrap_view(const Tensor& base, const Planned& planned) {
   extend(chain_of(wrapper), base, planned);
   mark_up_to_date(wrapper);
   const Geometry& geometry = planned.step->after;
+  // A lazy value fills in the fields that the wrapper copies only when asked for them.
+  if (!can_have_strides(planned.value)) present(wrapper, geometry);
   if (geometry.conj != view.is_conj()) view._set_conj(geometry.conj);
   if (geometry.neg != view.is_neg()) view._set_neg(geometry.neg);
   return view;
@@ -124,6 +125,17 @@ Planned storage_view(const Tensor& tensor, Geometry geometry) {
   step.located = is_located(tensor);
   step.can_replay = !step.before.symbolic() && !step.after.symbolic();
   return planned;
+}
+
+// Whether an operator may address the storage of the value as if it were eager's.
+// A derivative through a view of the root would lose what lies outside that view.
+bool value_has_eager_storage(const Tensor& tensor) {
+  if (!is_functional(tensor)) return true;
+  Wrapper& wrapper = wrapper_of(tensor);
+  const Tensor& value = synced(tensor);
+  return geometry_of(tensor).describes(value) &&
+         (chain_of(wrapper).empty() ||
+          (share_storage(value, root_value(wrapper)) && !is_transformed(value)));
 }
 
 // Where a call of `op` on the storage of `base` points, by the names of its arguments.

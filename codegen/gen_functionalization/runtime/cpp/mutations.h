@@ -151,6 +151,15 @@ void write_one(const Frame& frame, int position, const Tensor& target, Tensor va
   assign(target, value);
 }
 
+IValue fresh_result(const Frame& frame, const IValue& result) {
+  const Tensor target = first_target(frame);
+  const bool may_have_strayed = result.isList() && target.defined() && is_functional(target);
+  const BelowThePass guard;
+  return map_tensors(result, [&](const Tensor& value) {
+    return wrapped(may_have_strayed ? on_device_of(wrapper_of(target).value(), value) : value);
+  });
+}
+
 // Whether one index of the lists could see what another index writes.
 bool items_share_storage(const Frame& frame) {
   constexpr size_t every_index = -1;
@@ -258,7 +267,7 @@ void Call::finish(Positions returns) {
   c10::SmallVector<IValue, 3> values;
   for (const int position : returns) {
     values.push_back(position >= 0 ? frame_[position]
-                                   : map_tensors(frame_.results.at(~position), wrapped));
+                                   : fresh_result(frame_, frame_.results.at(~position)));
   }
   frame_.give(values);
 }

@@ -46,7 +46,11 @@ class OperatorStep final : public Step {
   static const OperatorHandle& prepare(const View& view, Tensor& base, const Geometry& geometry,
                                        bool reapply) {
     const bool copies = !reapply || view.copy_only;
-    if (view.layout != Layout::any && !geometry.describes(base))
+    // A compiled function replays a step on real tensors, which have eager's layout.
+    const auto is_replay = [&] {
+      return geometry.symbolic() && !base.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+    };
+    if (view.layout != Layout::any && !geometry.describes(base) && !is_replay())
       base = laid_out(view, base, geometry, copies);
     return operator_named(copies ? view.copy : view.view);
   }
@@ -71,6 +75,7 @@ class OperatorStep final : public Step {
     }
     // The base may be a tensor of positions, which must keep its dtype.
     if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype) return base;
+    if (view_.inverse == Inverse::detach) return detached(base, reapply);
     Stack arguments = arguments_;
     arguments[view_.base] = before.dtype == after.dtype ? base : without_bits(base);
     call_boxed(prepare(view_, arguments[view_.base].toTensor(), before, reapply), arguments);

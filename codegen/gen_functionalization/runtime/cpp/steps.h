@@ -30,7 +30,10 @@ class Step : public ViewMeta {
   bool hides_gradient = false;
   std::optional<WeakImpl> root;  // on the first step: the tensor that it was taken of
 
+  void allow_replay() { has_symbolic_inputs = !can_replay; }
+
   Tensor forward(const Tensor& base) final {
+    allow_replay();  // the storage has been written to
     const c10::AutoGradMode guard(grad_mode_.value_or(c10::GradMode::is_enabled()));
     return take(base);
   }

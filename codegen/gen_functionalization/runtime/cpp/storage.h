@@ -105,14 +105,6 @@ std::optional<c10::MemoryFormat> format_in(const IValue& argument) {
   return argument.isNone() ? std::nullopt : std::optional(argument.toMemoryFormat());
 }
 
-// Whether the operator may read the storage of the value as if it were eager's.
-bool value_has_eager_storage(const Tensor& tensor) {
-  if (!is_functional(tensor)) return true;
-  Wrapper& wrapper = wrapper_of(tensor);
-  return geometry_of(tensor).describes(synced(tensor)) &&
-         (chain_of(wrapper).empty() || share_storage(wrapper.value(), root_value(wrapper)));
-}
-
 }  // namespace
 }  // namespace detail
 

@@ -40,7 +40,10 @@ std::optional<SymInt> offset_in(const Tensor& value, const Geometry& base, const
 Tensor scattered_by_strides(const Step& step, const Tensor& base, const Tensor& view) {
   const Geometry &before = step.before, &after = step.after;
   if (after.is_empty()) return base;
-  if (before.has_strides_of(base)) {
+  // On fake tensors, as_strided_scatter is right only for a base that fills its storage.
+  const bool may_be_fake = base.key_set().has(DispatchKey::Python);
+  if (before.has_strides_of(base) &&
+      (!may_be_fake || (before.is_dense() && known_equal(base.sym_storage_offset(), 0)))) {
     return base.as_strided_scatter_symint(view, after.sizes, after.strides,
                                           offset_in(base, before, after));
   }

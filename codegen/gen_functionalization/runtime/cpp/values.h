@@ -75,9 +75,16 @@ Tensor counting(const SymInt& count, c10::Device device) {
   return unwrapped(at::arange(c10::Scalar(count), at::dtype(at::kLong).device(device)));
 }
 
+// Unlike detach, detach_copy records a derivative that raises.
+struct WithoutDerivatives {
+  c10::NoGradGuard backward;
+  c10::AutoFwGradMode forward{false};
+};
+
 Tensor detached(const Tensor& value, bool reapply) {
-  const c10::NoGradGuard guard;
-  return reapply ? value.detach() : at::detach_copy(value);
+  if (reapply) return value.detach();
+  const WithoutDerivatives guard;
+  return at::detach_copy(value);
 }
 
 // In eager, a write that autograd does not see leaves the tensor's history as it

@@ -50,11 +50,7 @@ Planned plan_storage_view(const View& view, Arguments given) {
   Planned planned = storage_view(base, is_spelled_out ? addressed_by(op, given, before)
                                                       : Geometry(ghost_outputs(view, given)[0]));
 
-  // The operator itself is right on a value that lies in the root as eager's does.
-  Wrapper& wrapper = wrapper_of(base);
-  const bool may_be_direct = chain_of(wrapper).empty() || reapplies_views();
-  if (is_spelled_out && may_be_direct && before.describes(synced(base)) &&
-      (chain_of(wrapper).empty() || share_storage(wrapper.value(), root_value(wrapper)))) {
+  if (is_spelled_out && value_has_eager_storage(base)) {
     Stack stack = values_of(given);
     call_boxed(operator_named(reapplies_views() ? view.view : view.copy), stack);
     planned.value = stack[0].toTensor();
@@ -91,7 +87,11 @@ class ViewCall {
     outputs_[view.base] = value_;
     const OperatorHandle& op =
         OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
-    call_below(frame, op, outputs_, /*is_view=*/reapply);
+    {
+      std::optional<WithoutDerivatives> guard;
+      if (view.inverse == Inverse::detach && !reapply) guard.emplace();
+      call_below(frame, op, outputs_, /*is_view=*/reapply);
+    }
 
     const bool values_tell = reapply && !view.copy_only && before_.describes(value_);
     located_ = is_located(base_);
@@ -127,9 +127,7 @@ class ViewCall {
   Planned planned(const Tensor& output, size_t number) {
     const Tensor& witness = ghosts_.empty() ? output : ghosts_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
-    const bool needs_sizes = view_.layout != Layout::any || view_.inverse == Inverse::slice_piece;
-    const bool can_replay = !(needs_sizes && before_.symbolic()) &&
-                            std::none_of(others_.begin(), others_.end(), holds_symbols);
+    const bool can_replay = std::none_of(others_.begin(), others_.end(), holds_symbols);
     auto step =
         std::make_shared<OperatorStep>(view_, is_multi_output_ ? others_ : std::move(others_));
     step->before = before_;

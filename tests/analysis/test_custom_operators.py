@@ -140,6 +140,22 @@ def test_skip_keeps_its_reason(analysed):
     assert "has its own kernel" in operator.kernel_reason
 
 
+def test_partner_from_another_release_is_not_used(analysed):
+    result = analysed("""
+        - func: aten::zero_(Tensor(a!) self) -> Tensor(a!)
+          dispatch: {CPU: zero_}
+          autogen: zero.functional
+        - func: aten::brand_new_(Tensor(a!) self) -> Tensor(a!)
+          dispatch: {CPU: brand_new_}
+          autogen: brand_new.functional
+        """)
+    partners = [
+        result.operators[n].kernel.functional.name.local
+        for n in ("zero_", "brand_new_")
+    ]
+    assert partners == ["zero", "brand_new.functional"]
+
+
 def test_autogen_that_cannot_be_derived(analysed):
     result = analysed("""
         - func: f(Tensor x) -> int

@@ -38,11 +38,8 @@ class Catalog:
         for name in sorted(inputs.wanted & context.keys()):
             self.declared.setdefault(name, context[name])
         self._entries = context | self.declared
-        self._by_base: dict[tuple[str, str], list[Schema]] = {}
-        for name in sorted(self._entries):
-            overloads = self._by_base.setdefault(name[:2], [])
-            overloads.append(self._entries[name].schema)
-        self._keys: dict[Name, FamilyKey] = {}
+        self._by_base = _by_base(self._entries)
+        self._installed, self._installed_by_base = context, _by_base(context)
         self._derived: dict[Name, Name] = {}
 
     def rule(self, name: Name) -> Rule:
@@ -64,19 +61,23 @@ class Catalog:
             )
         return entry.schema
 
-    def partner(self, key: FamilyKey, *bases: str) -> Schema | None:
-        """The operator among `bases` that belongs to the family `key` and mutates nothing."""
+    def partner(self, owner: Schema, key: FamilyKey, *bases: str) -> Schema | None:
+        """The operator among `bases` that belongs to the family `key` and mutates nothing.
+
+        An operator that the installed aten has will run there, so its partner must too,
+        whatever another release's file pairs it with.
+        """
+        installed = self._installed.get(owner.name)
+        will_run = installed and family_key(installed.schema) == family_key(owner)
+        known = self._installed_by_base if will_run else self._by_base
         for base in bases:
-            for schema in self._by_base.get((key[0], base), ()):
-                if not written(schema) and self._key(schema)[2:] == key[2:]:
+            for schema in known.get((key[0], base), ()):
+                is_candidate = len(schema.arguments) >= len(key[2]) and not written(
+                    schema
+                )
+                if is_candidate and family_key(schema)[2:] == key[2:]:
                     return schema
         return None
-
-    def _key(self, schema: Schema) -> FamilyKey:
-        key = self._keys.get(schema.name)
-        if key is None:
-            key = self._keys[schema.name] = family_key(schema)
-        return key
 
     def free_name(self, owner: Name, base: str) -> Name:
         """A name for a variant of `owner`: `base`, or `base` with a number."""
@@ -99,6 +100,13 @@ def why_composite(declaration: Declaration) -> str | None:
     if is_aten and not declaration.has_structured_delegate:
         return "it is an aten entry with neither dispatch nor structured_delegate"
     return None
+
+
+def _by_base(entries: dict[Name, Entry]) -> dict[tuple[str, str], list[Schema]]:
+    overloads: dict[tuple[str, str], list[Schema]] = {}
+    for name in sorted(entries):
+        overloads.setdefault(name[:2], []).append(entries[name].schema)
+    return overloads
 
 
 def _numbered(base: str) -> Iterator[str]:

@@ -130,7 +130,7 @@ def _mutation(
 
 def _declared_partner(schema: Schema, catalog: Catalog) -> Schema | None:
     key = family_key(schema)
-    partner = catalog.partner(key, key[1], f"{key[1]}_functional")
+    partner = catalog.partner(schema, key, key[1], f"{key[1]}_functional")
     return None if partner is None or has_aliases(partner) else partner
 
 

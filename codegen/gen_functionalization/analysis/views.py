@@ -58,7 +58,7 @@ class Views:
         if rule.view is not None:
             return self._catalog.named_by_rule("view", rule.view)
         if in_place:
-            twin = self._catalog.partner(family_key(schema), stem(schema))
+            twin = self._catalog.partner(schema, family_key(schema), stem(schema))
             if twin is not None and has_aliases(twin):
                 return twin
         return schema
@@ -104,7 +104,7 @@ class Views:
             copy = self._catalog.named_by_rule("copy", rule.copy)
             _check_types("copy", copy, wanted)
             return copy, True
-        declared = self._catalog.partner(family_key(wanted), base)
+        declared = self._catalog.partner(schema, family_key(wanted), base)
         if declared is not None and not has_aliases(declared):
             return declared, True
         return wanted._replace(name=self._catalog.free_name(schema.name, base)), False

@@ -101,7 +101,7 @@ class Inputs(NamedTuple):
     """All that one run has read.
 
     `declarations` have distinct names. `context` holds the installed aten's entries when
-    the inputs name aten operators: they serve as partners, and get no kernel themselves.
+    the inputs name aten operators but do not take all of it: they serve as partners, and get no kernel themselves.
     `wanted` are `autogen:` variants of the context that an entry names (`op: relu.out`).
     """
 

@@ -93,11 +93,7 @@ class _Reading:
         rules = self._merge_rules()
         self._warn_of_hidden_mutations(rules)
         self._report_emptiness()
-        context = (
-            each
-            for name, each in installed.declarations.items()
-            if name not in self._declared
-        )
+        context = () if self._takes_installed else installed.declarations.values()
         declarations = tuple(self._declared.values())
         return Inputs(declarations, rules, tuple(context), frozenset(self._wanted))
 

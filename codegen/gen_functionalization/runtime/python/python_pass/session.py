@@ -189,6 +189,11 @@ class Session(Context):
         # The decompositions of torch._decomp call prims, which are written in aten.
         if op.namespace == "prims" and (default := private.default_kernel(op)):
             return self.inline(default, *args, **kwargs)
+        if op.namespace == "aten":
+            raise Unsupported(
+                "this module has no kernel that fits it. Generate one for this PyTorch, with"
+                " --aten and without --ops"
+            )
         raise Unsupported(
             "it mutates or aliases its arguments, and no generated module has a kernel for it."
             " Generate one from its schema with gen-functionalization, and pass it in"

@@ -104,6 +104,16 @@ def test_graphs_grow_linearly(traces, program):
     assert len(calls(graph)) <= 4 * len(calls(make_fx(program)(*matrix(32))))
 
 
+def test_view_taken_again_is_written_back_once(traces, remove):
+    def program(x):
+        for _ in range(3):
+            x[1][2:].neg_()
+
+    suffix = "" if remove == "mutations" else "_copy"
+    expected = "select* slice* neg neg neg slice_scatter select_scatter copy_"
+    assert operators(traces(program, matrix)) == expected.replace("*", suffix)
+
+
 def test_long_chain_of_views(agrees):
     def program(x):
         tail = x

@@ -58,11 +58,15 @@ class Op:
     def signature(self) -> Signature:
         return Signature(self.overload)
 
+    @cached_property
+    def call(self) -> Function:
+        """The quickest way to call it. Only aten's own operators can be looked up once."""
+        op = self.overload
+        is_direct = private.is_permanent(op) and not self.signature.keywords
+        return private.direct_call(op) if is_direct else self
+
     def __call__(self, *values: Any) -> Any:
-        signature = self.signature
-        if not signature.keywords:
-            return self.overload(*values)
-        args, kwargs = signature.split(values)
+        args, kwargs = self.signature.split(values)
         return self.overload(*args, **kwargs)
 
 

@@ -92,6 +92,15 @@ def find(name: str) -> Overload:
     return op
 
 
+def is_permanent(op: Overload) -> bool:
+    return op is _found.get(name_of(op))
+
+
+def direct_call(op: Overload) -> Callable[..., Any]:
+    """`op` without its Python frame."""
+    return op._op  # type: ignore[no-any-return]
+
+
 def name_of(op: Overload) -> str:
     schema = op._schema
     return (
@@ -373,10 +382,6 @@ def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
 
 def storage_key(storage: Any) -> int:
     return int(storage._cdata)
-
-
-def is_symbolic(tensor: torch.Tensor) -> bool:
-    return tensor._has_symbolic_sizes_strides
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -44,10 +44,13 @@ class Calls(State):
         return op(*[read(argument) for argument in args], **kwargs)
 
     def run(self, op: private.Overload, args: Any, kwargs: Any) -> Any:
-        if op.namespace != "aten":
-            # Nothing says how a custom kernel treats strides, so it gets eager's.
-            read = self._read_restrided
-            return self._wrap(op(*map(read, args), **read(kwargs or {})), None)
+        if op.namespace == "aten":
+            return self.run_aten(op, args, kwargs)
+        # Nothing says how a custom kernel treats strides, so it gets eager's.
+        read = self._read_restrided
+        return self._wrap(op(*map(read, args), **read(kwargs or {})), None)
+
+    def run_aten(self, op: private.Overload, args: Any, kwargs: Any) -> Any:
         is_contiguous = True
         operands = []
         for argument in args:
@@ -58,7 +61,8 @@ class Calls(State):
                 is_contiguous = is_contiguous and self._all_contiguous(argument)
                 argument = self.read(argument)
             operands.append(argument)
-        result = op(*operands, **self.read(kwargs)) if kwargs else op(*operands)
+        call = private.direct_call(op)
+        result = call(*operands, **self.read(kwargs)) if kwargs else call(*operands)
         if is_contiguous or self._has_eagers_order(args):
             return (
                 self.fresh(result)

@@ -36,7 +36,7 @@ class Context(Mutations):
     ) -> tuple[list[Place], list[Step] | None]:
         storage, parent = self.locate(args[record.base])
         others = args[: record.base] + args[record.base + 1 :]
-        if record.layout == "strides" or record.inverse == "storage":
+        if record.layout == "strides":
             # A view's other tensors count as they are now, whatever is written later.
             others = self._read_restrided(others)
         steps = plan_steps(record, others, parent.layout, storage.device)
@@ -45,8 +45,12 @@ class Context(Mutations):
             copies = self.run(record.copy.overload, *operands)
             return [self.locate(copy) for copy in tensors_in(copies)], None
         if len(steps) == 1 and not steps[0].by_geometry:
-            value = self.take(steps[0], storage.read(parent))
-            return [(storage, storage.child(parent, steps[0], value))], steps
+            # Taking the view that was last written again needs no write-back.
+            node = storage.pending.get(parent)
+            if node is None or node.step is not steps[0]:
+                value = self.take(steps[0], storage.read(parent))
+                node = storage.child(parent, steps[0], value)
+            return [(storage, node)], steps
         if any(step.by_geometry for step in steps):
             return [
                 (storage, geometry.node_at(storage, s.layout)) for s in steps

@@ -118,20 +118,23 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
 def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handle:
     """On the storage object of `base`, as `is_alias_of` expects, unless that has grown."""
     layout = node.layout
+    if base.is_cpu and layout.is_concrete and base.dtype is layout.dtype:
+        try:
+            with private.silently():
+                view = base.as_strided(layout.size, layout.stride, layout.offset)
+                handle = private.make_subclass(Handle, view)
+        except RuntimeError:
+            pass  # The base has symbolic sizes, or too little storage.
+        else:
+            if layout.conj or layout.neg or base.is_conj() or base.is_neg():
+                private.set_conj(handle, layout.conj)
+                private.set_neg(handle, layout.neg)
+            return _placed(handle, storage, node)
     memory = base.untyped_storage()
     if not private.surely(layout.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
-    is_plain = base.is_cpu and layout.is_concrete and not private.is_symbolic(base)
-    if not is_plain or base.dtype is not layout.dtype:
-        handle: Handle = make_handle(storage, node)
-        private.put_on_storage(handle, memory)
-        return handle
-    with private.silently():
-        view = base.as_strided(layout.size, layout.stride, layout.offset)
-        handle = private.make_subclass(Handle, view)
-    if layout.conj or layout.neg or base.is_conj() or base.is_neg():
-        private.set_conj(handle, layout.conj)
-        private.set_neg(handle, layout.neg)
+    handle = make_handle(storage, node)
+    private.put_on_storage(handle, memory)
     return _placed(handle, storage, node)
 
 

@@ -38,6 +38,8 @@ class KernelTable(dict[private.Overload, Handler]):
             return _with_flat_arguments(kernel.function, Signature(op).flatten)
         if has_aliases(op) or private.composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
+        if op.namespace == "aten":
+            return lambda ctx, args, kwargs: ctx.run_aten(op, args, kwargs)
         return lambda ctx, args, kwargs: ctx.run(op, args, kwargs)
 
 

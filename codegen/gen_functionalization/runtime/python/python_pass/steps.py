@@ -49,6 +49,7 @@ class Step:
     """`others` are the view's arguments without the base; `index` picks one of its outputs."""
 
     __slots__ = (
+        "_takes_any_value",
         "base",
         "by_geometry",
         "index",
@@ -68,6 +69,10 @@ class Step:
     ) -> None:
         self.view, self.others, self.index = view, others, index
         self.base, self.layout = base, layout
+        # A value is contiguous wherever eager's tensor is.
+        self._takes_any_value = view.layout == "any" or (
+            base.contiguous and base.dtype is layout.dtype
+        )
         self.invertible = view.inverse not in _NO_INVERSE
         # A view that nobody described may reach outside its base.
         self.by_geometry = view.inverse == "storage" or (
@@ -76,9 +81,9 @@ class Step:
 
     def outputs(self, base: torch.Tensor, copies: bool) -> Any:
         view = self.view
-        if view.layout != "any":
+        if not self._takes_any_value:
             base = self._as_the_view_needs(base)
-        op = view.copy if copies or view.in_place else view.op
+        op = (view.copy if copies or view.in_place else view.op).call
         if view.base == 0:
             return op(base, *self.others)
         return op(*self.others[: view.base], base, *self.others[view.base :])
@@ -108,7 +113,7 @@ class Step:
             if record.layout != "any":
                 base = self._as_the_view_needs(base)
             index = () if self.index is None else (self.index,)
-            return record.inverse_op(base, view, *self.others, *index)
+            return record.inverse_op.call(base, view, *self.others, *index)
         if self.base.dtype is not self.layout.dtype:
             view = values.canonical(view)
         if method == "view":
@@ -196,7 +201,9 @@ def plan_steps(
     view: View, others: tuple[Any, ...], base: Layout, device: torch.device
 ) -> list[Step] | None:
     """A step for each output, or None if eager returns a copy for this layout."""
-    key: Any = (view, *[tuple(a) if type(a) is list else a for a in others])
+    key: Any = (view, *others)
+    if list in map(type, others):
+        key = (view, *[tuple(a) if type(a) is list else a for a in others])
     try:
         return base.views[key]  # type: ignore[no-any-return]
     except TypeError:

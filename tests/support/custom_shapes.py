@@ -14,9 +14,17 @@ import yaml
 FOLDER = Path(__file__).resolve().parents[1] / "custom"
 ops = torch.ops.shapes
 
+# The addresses that opaque kernels have written to, the latest last.
+WRITTEN = []
+
 
 def memory(tensor):
     return tensor.detach().numpy()
+
+
+def written(tensor):
+    WRITTEN.append(tensor.data_ptr())
+    return memory(tensor)
 
 
 def opaque_view(base, view):
@@ -25,11 +33,11 @@ def opaque_view(base, view):
 
 
 def norm(out, x):
-    memory(out)[...] = memory(x) / (1 + memory(x) ** 2)
+    written(out)[...] = memory(x) / (1 + memory(x) ** 2)
 
 
 def shift(x, by=1):
-    memory(x)[...] += by
+    written(x)[...] += by
 
 
 def scale_(x, factor=2.0):
@@ -42,7 +50,7 @@ def accumulate(x, total):
 
 
 def step_(x, y):
-    before = x * y.sin()
+    before = x + y.sin()
     return x.sub_(y), before
 
 
@@ -70,21 +78,23 @@ def drain(x):
 
 
 def square_out(x, *, out):
-    return out.resize_(x.shape).copy_(x * x)
+    if out.shape != x.shape:
+        out.resize_(x.shape)
+    return out.copy_(x * x)
 
 
 def negate_(x):
-    memory(x)[...] *= -1
+    written(x)[...] *= -1
     return x
 
 
 def halve(x):
-    memory(x)[...] /= 2
+    written(x)[...] /= 2
 
 
 def record(state, x, training):
     if training:
-        memory(state)[...] += memory(x)
+        written(state)[...] += memory(x)
     return x + 1
 
 
@@ -233,6 +243,8 @@ def out_resized(x, y):
 @program
 def on_view(x, y):
     ops.norm(x[:, 1], y[:, 2])
+    ops.shift(x[1:])
+    ops.shift(x[2])
     return x
 
 

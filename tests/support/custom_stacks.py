@@ -54,8 +54,8 @@ class Module(torch.nn.Module):
         super().__init__()
         self.program = program
 
-    def forward(self, x, y):
-        return self.program(x, y)
+    def forward(self, *inputs):
+        return self.program(*inputs)
 
 
 def exported(program, inputs):
@@ -120,3 +120,23 @@ def fault(stack, program, make_inputs):
     except Exception as error:
         return describe(error)
     return difference((outputs, inputs), (wanted, wanted_inputs))
+
+
+def faults(stack, programs, make_inputs):
+    found = {name: fault(stack, each, make_inputs) for name, each in programs.items()}
+    return {name: why for name, why in found.items() if why}
+
+
+def faults_in_one_graph(stack, programs, make_inputs):
+    """`faults` for a stack that is slow to start. Each program has its own two inputs."""
+    functions = list(programs.values())
+
+    def together(*inputs):
+        return [f(inputs[2 * i], inputs[2 * i + 1]) for i, f in enumerate(functions)]
+
+    def all_inputs():
+        return [tensor for _ in functions for tensor in make_inputs()]
+
+    if fault(stack, together, all_inputs) is None:
+        return {}
+    return faults(stack, programs, make_inputs) or {"all": "they fail only together"}

@@ -47,6 +47,24 @@ def as_result(items: Sequence[Any]) -> Any:
     return tuple(items) if len(items) > 1 else next(iter(items), None)
 
 
+def returned_arguments(schema: Any, order: Sequence[int]) -> list[int | None]:
+    """For each return, the position of the mutated argument that it is, if any.
+
+    Python is not shown the sets of `Tensor(a!)[]`, so such lists are taken in `order`.
+    """
+    sets = {
+        position: schema.arguments[position].alias_info.before_set
+        for position in order
+        if schema.arguments[position].is_write
+    }
+    found: list[int | None] = []
+    for result in schema.returns:
+        wanted = result.alias_info.before_set if result.alias_info else None
+        fits = (at for at in sets if sets[at] == wanted and (wanted or at not in found))
+        found.append(next(fits, None))
+    return found
+
+
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

@@ -14,12 +14,12 @@ import torch
 from . import checks, definitions
 from . import torch_private as private
 from . import torch_private_registration as internals
-from .arguments import as_list, as_result
+from .arguments import as_list, as_result, map_tensors, returned_arguments
 from .library import Op
 from .served import Served, is_from_our_cpp, is_from_our_python
 from .torch_private import Overload, surely
-from .variants import needs_fake_call, returned_arguments
-from .wrapper_context import InlineContext
+from .variants import needs_fake_call
+from .wrapper_context import WrapperContext
 
 
 class Twin(Op):
@@ -104,6 +104,28 @@ class Twin(Op):
         )
 
 
+class _ModeContext(WrapperContext):
+    """Runs a kernel on the compiler's tensors, each of which holds a wrapper."""
+
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+
+    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        with self._mode:
+            return op(*args, **kwargs)
+
+    def assign(
+        self, targets: Any, results: Any, dtype: str, resizes: bool = False
+    ) -> None:
+        targets, results = map_tensors(_inner, (targets, results))
+        super().assign(targets, results, dtype, resizes)
+
+
+def _inner(tensor: torch.Tensor) -> torch.Tensor:
+    wrapper = internals.wrapper_in(tensor)
+    return tensor if wrapper is None else wrapper
+
+
 class Rule:
     """What the compiler's FunctionalTensorMode does with one operator."""
 
@@ -143,8 +165,7 @@ class Rule:
         # The mode refuses an operator that returns both fresh and aliased tensors.
         if len({at is None for at in self.twin.returned}) < 2:
             return NotImplemented
-        with mode:
-            return kernel.function(InlineContext(), *values)
+        return kernel.function(_ModeContext(mode), *values)
 
     def _stays_in_place(self, targets: list[torch.Tensor]) -> bool:
         """An exported graph holds the variant, and an empty target may be resized."""
@@ -152,6 +173,7 @@ class Rule:
             return False
         return all(
             isinstance(target, internals.CompilerTensor)
+            and not internals.has_symbolic_start(target)
             and not (self._may_resize and surely(target.numel() == 0))
             for target in targets
         )

@@ -36,7 +36,6 @@ lock = threading.RLock()
 
 # A library that is collected takes its registrations with it.
 _libraries: dict[str, torch.library.Library] = {}
-_anchors: dict[str, torch.library.Library] = {}
 
 
 def inherited_tags(source: str) -> list[Any]:
@@ -72,18 +71,12 @@ def define(schema: str, tags: Sequence[Any]) -> torch.library.Library:
     library = torch.library.Library(namespace, "FRAGMENT")
     library.define(local, tags=tags)
     _libraries[name] = library
-    if name not in _anchors:
-        # While a registration is left the dispatcher keeps its entry, so a graph that
-        # outlives the definition raises an error where it would crash.
-        anchor = _anchors[name] = torch.library.Library(namespace, "IMPL")
-        if internals.kernel_origin(name, "BackendSelect") is None:
-            anchor.impl(name, torch.library.fallthrough_kernel, "BackendSelect")
     return library
 
 
 def undefine(name: str) -> None:
     if library := _libraries.pop(name, None):
-        private.destroy(library)
+        internals.undefine(library, private.find(name))
 
 
 def taking_values(op: Op, function: Function) -> Function:

@@ -32,7 +32,7 @@ def no_derivative(name: str, why: str = "") -> NotImplementedError:
 def needs_history(tensors: Sequence[Tensor]) -> bool:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return True
-    return any(map(private.has_tangent, tensors))
+    return any(map(internals.has_tangent, tensors))
 
 
 class Derivative:

@@ -18,36 +18,56 @@ from .derivatives import mark_underivable, needs_history
 
 aten = torch.ops.aten
 
+Geometry = tuple[Any, Any, Any]
+
 
 def counting_writes(run: Callable[[], Any], targets: Sequence[Tensor]) -> Any:
     """Autograd notices by a tensor's version that a value it saved has changed."""
-    versions = [(t, t._version) for t in targets if not t.is_inference()]
+    versions = _versions(targets)
     results = run()
-    if uncounted := [t for t, version in versions if t._version == version]:
-        torch.autograd.graph.increment_version(uncounted)
+    _count_writes(versions)
     return results
 
 
+def _versions(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+    return [(t, t._version) for t in tensors if not t.is_inference()]
+
+
+def _count_writes(versions: list[tuple[Tensor, int]]) -> None:
+    if uncounted := [t for t, version in versions if t._version == version]:
+        torch.autograd.graph.increment_version(uncounted)
+
+
 def call_mutation(
-    name: str, run: Callable[[], Any], inputs: list[Tensor], targets: list[Tensor]
+    name: str,
+    run: Callable[[], Any],
+    inputs: list[Tensor],
+    targets: list[Tensor],
+    is_counted: bool = False,
 ) -> Any:
-    """What a kernel wrote or returned behind autograd's back gets a history that raises."""
+    """What a kernel wrote or returned behind autograd's back gets a history that raises.
+
+    With `is_counted`, something other than the kernel changes the targets' versions.
+    """
     owners = {id(o): o for o in map(internals.owner_of, targets) if can_record(o)}
-    before = [(owner, _history(owner), owner._version) for owner in owners.values()]
+    versions = _versions(targets)
+    before = [(owner, owner.grad_fn, owner._version) for owner in owners.values()]
     results = run()
+    counted = {id(owner) for owner, _, version in before if owner._version != version}
+    _count_writes(versions)
 
     fresh = [
         tensor
         for tensor in tensors_in(results)
         if is_differentiable(tensor) and not any(tensor is t for t in inputs)
     ]
-    unchanged = [(o, v) for o, history, v in before if _same(_history(o), history)]
+    unchanged = [o for o, history, _ in before if o.grad_fn is history]
     has_recorded = len(unchanged) < len(before) or any(
         needs_history([tensor]) for tensor in fresh
     )
-    for owner, version in unchanged:
+    for owner in unchanged:
         # A kernel that autograd can follow may keep a buffer out of it on purpose.
-        if not (has_recorded and owner._version != version):
+        if is_counted or not (has_recorded and id(owner) in counted):
             mark_underivable(name, owner, inputs)
     for tensor in fresh:
         if not needs_history([tensor]) and not (has_recorded and len(fresh) > 1):
@@ -67,24 +87,13 @@ def can_record(tensor: Tensor) -> bool:
     )
 
 
-def _history(tensor: Tensor) -> tuple[Any, int | None]:
-    if not private.has_tangent(tensor):
-        return tensor.grad_fn, None
-    tangent: Any = torch.autograd.forward_ad.unpack_dual(tensor).tangent
-    return tensor.grad_fn, tangent._version
-
-
-def _same(first: tuple[Any, int | None], second: tuple[Any, int | None]) -> bool:
-    return first[0] is second[0] and first[1] == second[1]
-
-
 def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
     """Autograd takes a view that it has not seen for `as_strided`, which it knows."""
 
     def tracked(output: Tensor) -> Tensor:
         if any(output is tensor for tensor in inputs):
             return output
-        base = next((t for t in inputs if _is_alias(t, output)), None)
+        base = next((t for t in inputs if internals.share_memory(t, output)), None)
         if base is not None and _is_recorded(base, output):
             return output
         if base is not None and _reads_like(base, output):
@@ -98,22 +107,16 @@ def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
     return map_tensors(tracked, run())
 
 
-def call_view_in_place(name: str, run: Callable[[Tensor], Any], base: Tensor) -> None:
-    if not needs_history([base]):
-        run(base)
-        return
+def geometry_after(name: str, run: Callable[[Tensor], Any], base: Tensor) -> Geometry:
+    """What the in-place view `run` would make of `base`, as arguments of `as_strided`."""
     probe = base.detach()
     run(probe)
-    if not (internals.share_memory(base, probe) and _reads_like(base, probe)):
+    if not _reads_like(base, probe):
         raise NotImplementedError(
             f"{name} changes more than the sizes and strides of a tensor that requires"
             " grad. Register an Autograd kernel for it, or call it on a detached tensor."
         )
-    base.as_strided_(*_geometry(probe))
-
-
-def _is_alias(base: Tensor, view: Tensor) -> bool:
-    return internals.share_memory(base, view)
+    return _geometry(probe)
 
 
 def _is_recorded(base: Tensor, view: Tensor) -> bool:
@@ -133,7 +136,7 @@ def _reads_like(base: Tensor, view: Tensor) -> bool:
     return reading(base) == reading(view)
 
 
-def _geometry(tensor: Tensor) -> tuple[Any, Any, Any]:
+def _geometry(tensor: Tensor) -> Geometry:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 

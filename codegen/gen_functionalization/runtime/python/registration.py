@@ -18,7 +18,7 @@ from . import torch_private as private
 from . import torch_private_registration as internals
 from .arguments import tensors_in
 from .compile_rules import Rule
-from .library import Library, name_in
+from .library import Kernel, Library, name_in
 from .served import (
     Registrations,
     Served,
@@ -58,12 +58,12 @@ class Registration:
         custom = list(custom_operators(library))
         _warn_of_other_schemas(library, custom)
         aten = list(_aten_mutations(library))
-        self._define_variants({served.name for served in (*custom, *aten)})
+        self._define_variants({served.name for served in custom})
         self._undo.callback(registrations.undo)
         with overriding():
             for served in (*custom, *aten):
                 origin = internals.kernel_origin(served.name, "Functionalize")
-                if origin is None or _PYTORCHS_KERNELS.search(origin):
+                if origin is None or _may_replace(served, origin):
                     registrations.add(served.name, "Functionalize", _kernel(served))
         for served in custom:
             self._add_compile_rule(served, registrations)
@@ -74,9 +74,15 @@ class Registration:
 
     # Cached code calls derived operators by name, so they are defined ahead of their use.
 
-    def _define_variants(self, sources: set[str]) -> None:
+    def _define_variants(self, custom: set[str]) -> None:
         for variant in self._library.variants.values():
-            if name_in(variant.source) in sources and _is_known(variant.source):
+            source = name_in(variant.source)
+            if source.startswith("aten::"):
+                is_lacking = private.find_or_none(variant.name) is None
+                is_wanted = is_lacking and private.is_defined_as(source, variant.source)
+            else:
+                is_wanted = source in custom and _is_known(variant.source)
+            if is_wanted:
                 self._own(variant.name, variants.define(variant))
                 derivative = variants.implementation_of(variant).derivative
                 self._own(derivative.op.name, derivative.ensure_defined())
@@ -125,6 +131,13 @@ def register(library: Library) -> Registration:
         return _active[library]
 
 
+def _may_replace(served: Served, origin: str) -> bool:
+    """Modules for the same operators stack, so that each can be undone on its own."""
+    if is_from_our_python(origin):
+        return served.kernel.kind not in ("view", "refusal")
+    return bool(_PYTORCHS_KERNELS.search(origin))
+
+
 def _is_known(schema: str) -> bool:
     """A custom class may be registered later. What needs it is defined on first use."""
     try:
@@ -147,15 +160,31 @@ def _warn_of_other_schemas(library: Library, matching: list[Served]) -> None:
 
 def _aten_mutations(library: Library) -> Iterator[Served]:
     """Views and storage stay PyTorch's, and so do the composites that export may keep."""
-    for name, kernel in library.kernels.items():
-        if not name.startswith("aten::") or name in library.foreign:
+    kernels = {n: k for n, k in library.kernels.items() if n.startswith("aten::")}
+    if kernels:
+        kernels = _mutating_composites() | kernels
+    for name, kernel in kernels.items():
+        if name in library.foreign or kernel.kind in ("view", "storage", "plain"):
             continue
         served = Served(name, kernel)
-        is_mutation = kernel.kind == "mutation" or (
-            kernel.kind in ("composite", "decomposed") and served.writes
-        )
-        if is_mutation and torch.Tag.inplace_view not in served.overload.tags:
+        if served.writes and torch.Tag.inplace_view not in served.overload.tags:
             yield served
+
+
+def _mutating_composites() -> dict[str, Kernel]:
+    """A module has no kernels for these, which PyTorch's pass refuses."""
+
+    def kernel_for(name: str, schema: Any) -> Kernel:
+        def decompose(ctx: WrapperContext, *values: Any) -> Any:
+            return ctx.decompose(private.find(name), *values)
+
+        return Kernel("composite", str(schema), decompose, None, (), "")
+
+    return {
+        name: kernel_for(name, schema)
+        for name, schema in internals.composite_schemas("aten").items()
+        if schema.is_mutable
+    }
 
 
 def _kernel(served: Served) -> Callable[..., Any]:

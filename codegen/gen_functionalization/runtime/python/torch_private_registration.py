@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -37,11 +37,45 @@ def numbered_arguments(schema: Any, written: Collection[int] = ()) -> list[str]:
     return [text(*item) for item in enumerate(schema.arguments)]
 
 
+class _Undefined(torch._ops.OpOverload):
+    """A graph may outlive the definition of its operator. Calling that would crash."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return private.find(self._name)(*args, **kwargs)
+
+
+def undefine(library: torch.library.Library, op: Overload) -> None:
+    """Destroy the library that defines `op` alone."""
+    packet, overload = op.overloadpacket, op._overloadname
+    private.destroy(library)
+    # Once collected, it would forget the packet again, whoever has defined it since.
+    torch.library._defs.difference_update(library._op_defs)
+    library._op_defs.clear()
+    op.__class__ = _Undefined
+    # PyTorch has forgotten the packet, but the dispatcher points at its other overloads.
+    if _C._jit_get_schemas_for_operator(op._schema.name):
+        vars(packet).pop(overload, None)
+        packet._dir[:] = [name for name in packet._dir if name != overload]
+        torch._ops._refresh_packet(packet)
+        setattr(getattr(torch.ops, op.namespace), packet.__name__, packet)
+
+
 def kernel_origin(name: str, key: str) -> str | None:
     """The file that registered the active kernel. The operator may be undefined."""
     line = rf"^{key}(?:\[alias\])?: (?:registered at (.*?):\d+ ::)?"
     found = re.search(line, _C._dispatch_dump(name), re.MULTILINE)
     return (found[1] or "").replace("\\", "/") if found else None
+
+
+def composite_schemas(namespace: str) -> dict[str, Any]:
+    names = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    found = {}
+    for name in names:
+        base, _, overload = name.partition(".")
+        if base.startswith(f"{namespace}::"):
+            with suppress(RuntimeError):  # a kernel may come before its operator
+                found[name] = _C._get_schema(base, overload)
+    return found
 
 
 def has_derivative(op: Overload, device: torch.device) -> bool:
@@ -51,7 +85,7 @@ def has_derivative(op: Overload, device: torch.device) -> bool:
     if definition := OPDEFS.get(private.name_of(op)):
         return definition._backward_fn is not None
     own = f"Autograd{_C._dispatch_key_for_device(device.type)}"
-    keys = ("Autograd", own, "CompositeImplicitAutograd")
+    keys = ("Autograd", own)
     return any(kernel_origin(private.name_of(op), key) is not None for key in keys)
 
 
@@ -82,6 +116,16 @@ def backend_keys(device: torch.device) -> KeySet:
 def owner_of(tensor: Tensor) -> Tensor:
     """The tensor that holds the history of a view."""
     return tensor if tensor._base is None else tensor._base
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """From an Autograd kernel, where a transform's wrapper is of the current level."""
+    if not private.tracks_gradient(tensor):
+        return private.has_tangent(tensor)
+    top = _functorch.peek_interpreter_stack()
+    if top is None or top.key() != _functorch.TransformType.Jvp:
+        return False
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def share_version(first: Tensor, second: Tensor) -> bool:
@@ -192,6 +236,23 @@ def auto_functionalize(mode: Any, op: Overload, args: Sequence[Any]) -> Any:
     if config.enable_auto_functionalized_v2:
         return module.do_auto_functionalize_v2(mode, op, tuple(args), {})
     return module.do_auto_functionalize(mode, op, tuple(args), {})
+
+
+def has_symbolic_start(tensor: Tensor) -> bool:
+    """Whether `auto_functionalized` would rebuild this view from a symbolic offset.
+
+    Inductor takes that offset for 0, and so writes to the wrong elements.
+    """
+    from torch._higher_order_ops import auto_functionalize as module
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+    base = module.get_base(tensor)
+    if base is None or is_concrete_int(tensor.storage_offset()):
+        return False
+    if module.is_alias(base, tensor):
+        return False
+    as_slice = module.try_use_slice(base, tensor)
+    return as_slice is None or not is_concrete_int(as_slice[1])
 
 
 def edit_cache_tag(edit: Callable[[str], str]) -> None:

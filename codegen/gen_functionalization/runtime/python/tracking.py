@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
@@ -18,13 +18,20 @@ from . import torch_private as private
 from . import torch_private_registration as internals
 from .arguments import as_result, map_tensors, tensors_in
 from .derivatives import needs_history
-from .library import Library, Variant, name_in
-from .served import Registrations, Served, custom_operators, is_from_our_cpp, overriding
+from .library import Kernel, Library, Variant, name_in
+from .served import (
+    Registrations,
+    Served,
+    custom_operators,
+    is_from_our_cpp,
+    is_from_our_python,
+    overriding,
+)
 from .torch_private import KeySet, Overload
 from .wrapper_context import InlineContext
 
-# Calls the operator below autograd, on a list of its arguments.
-Redispatch = Callable[[list[Any]], Any]
+# Calls the operator below autograd, on a list of its arguments and keys to skip.
+Redispatch = Callable[..., Any]
 
 
 class Tracking:
@@ -80,6 +87,11 @@ def _trackers(library: Library) -> Iterator[Tracker]:
             yield ViewTracker(served)
         elif kind in ("mutation", "decomposed"):
             yield MutationTracker(served, variant)
+    # The author's own variants are differentiated in place of the operator.
+    for schema in library.partners:
+        if name_in(schema) not in library.kernels:
+            kernel = Kernel("plain", schema, _has_no_formula, None, (), "")
+            yield MutationTracker(Served(name_in(schema), kernel), None)
 
 
 class Tracker:
@@ -88,7 +100,8 @@ class Tracker:
 
     def outdoes(self, origin: str) -> bool:
         """Whether to replace the kernel that was registered there."""
-        return False
+        has_rule = self.served.kernel.decomposition is not None
+        return has_rule and is_from_our_python(origin)
 
     def kernel(self) -> Callable[..., Any]:
         served = self.served
@@ -98,9 +111,10 @@ class Tracker:
             if not served.matches():
                 return op.redispatch(below, *args, **kwargs)
 
-            def redispatch(values: list[Any]) -> Any:
+            def redispatch(values: list[Any], skipped: KeySet | None = None) -> Any:
                 args, kwargs = served.signature.split(values)
-                return op.redispatch(below, *args, **kwargs)
+                keys = below if skipped is None else below - skipped
+                return op.redispatch(keys, *args, **kwargs)
 
             values = list(served.signature.flatten(args, kwargs))
             inputs, decomposition = tensors_in(values), served.kernel.decomposition
@@ -130,11 +144,14 @@ class ViewTracker(Tracker):
         if not served.declared_writes:
             return histories.call_view(served.name, lambda: redispatch(values), inputs)
         at = served.declared_writes[0]
-        histories.call_view_in_place(
+        if not needs_history([values[at]]):
+            return redispatch(values)
+        geometry = histories.geometry_after(
             served.name,
             lambda base: redispatch([*values[:at], base, *values[at + 1 :]]),
             values[at],
         )
+        values[at].as_strided_(*geometry)
         return values[at] if served.schema.returns else None
 
 
@@ -147,7 +164,7 @@ class MutationTracker(Tracker):
 
     def outdoes(self, origin: str) -> bool:
         """Under a compiler the C++ can only raise, where this finds the gradient."""
-        return is_from_our_cpp(origin)
+        return is_from_our_cpp(origin) or is_from_our_python(origin)
 
     @cached_property
     def functional(self) -> variants.Functional:
@@ -170,8 +187,14 @@ class MutationTracker(Tracker):
 
         if not needs_history(inputs):
             return run()
-        if not _is_intercepted(inputs):
-            return histories.call_mutation(name, run, inputs, targets)
+        if not (_is_intercepted(inputs) or any(map(internals.has_tangent, inputs))):
+            # Where the kernel counts a write itself, autograd has seen that write.
+            counter = internals.kernel_origin(name, "ADInplaceOrView")
+            is_ours = counter is not None and is_from_our_cpp(counter)
+            skipped = private.VIEW_TRACKING_KEYS if is_ours else None
+            is_counted = counter is not None and not is_ours
+            call = partial(redispatch, values, skipped)
+            return histories.call_mutation(name, call, inputs, targets, is_counted)
         if self._variant is None and not any(map(histories.is_parameter, targets)):
             try:
                 return self.served.kernel.function(_WithFormula(), *values)
@@ -209,11 +232,16 @@ class _NoFormula(Exception):
     pass
 
 
+def _has_no_formula(ctx: Any, *values: Any) -> Any:
+    raise _NoFormula
+
+
 class _WithFormula(InlineContext):
     """Uses the derivative of the author's functional form, if that has one."""
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        if not internals.has_derivative(op, tensors_in((args, kwargs))[0].device):
+        device = tensors_in((args, kwargs))[0].device
+        if not (internals.has_derivative(op, device) or private.composite_kernel(op)):
             raise _NoFormula
         return op(*args, **kwargs)
 

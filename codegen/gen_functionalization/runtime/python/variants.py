@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .arguments import (
     clone_with_strides,
     map_tensors,
     repeats_elements,
+    returned_arguments,
     tensors_in,
 )
 from .derivatives import Derivative
@@ -78,7 +79,7 @@ class Implementation:
         return internals.parse_schema(self.variant.source)
 
     def compute(self, values: list[Any]) -> Any:
-        return self._results(values, lambda arguments: self.source(*arguments))
+        return self._results(values, self._call)
 
     def fake(self, values: list[Any]) -> Any:
         return self.compute(values)
@@ -88,6 +89,9 @@ class Implementation:
 
     def _results(self, values: list[Any], call: Call) -> Any:
         raise NotImplementedError
+
+    def _call(self, arguments: list[Any]) -> Any:
+        return self.source(*arguments)
 
     def _call_recorded(self, arguments: list[Any]) -> Any:
         raise NotImplementedError
@@ -159,33 +163,34 @@ class _OfView(Implementation):
         arguments = self.schema.arguments
         return next((i for i, a in enumerate(arguments) if a.is_write), None)
 
-    def _views(self, arguments: list[Any], call: Call) -> Any:
+    def _call(self, arguments: list[Any]) -> Any:
+        """The views. An in-place view gets an alias to change."""
         if self._changed is None:
-            return call(arguments)
-        arguments = list(arguments)
+            return self.source(*arguments)
         alias = torch.ops.aten.alias.default(arguments[self._changed])
-        arguments[self._changed] = alias
-        call(arguments)
+        self._change(arguments, alias)
         return alias
 
+    def _change(self, arguments: list[Any], tensor: Tensor) -> None:
+        self.source(
+            *(tensor if i == self._changed else a for i, a in enumerate(arguments))
+        )
+
     def _call_recorded(self, arguments: list[Any]) -> Any:
-        name, at = self.source.name, self._changed
-        if at is None:
+        name = self.source.name
+        if self._changed is None:
             return histories.call_view(
                 name, lambda: self._call_with_autograd(arguments), tensors_in(arguments)
             )
-        return histories.call_view_in_place(
-            name,
-            lambda base: self.source(*arguments[:at], base, *arguments[at + 1 :]),
-            arguments[at],
-        )
+        base, change = arguments[self._changed], partial(self._change, arguments)
+        return base.as_strided(*histories.geometry_after(name, change, base))
 
 
 class Copy(_OfView):
     def _results(self, values: list[Any], call: Call) -> Any:
         if self.variant.reshapes:
-            return self._views([_contiguous_clone(values[0]), *values[1:]], call)
-        return map_tensors(_contiguous_clone, self._views(values, call))
+            return call([_contiguous_clone(values[0]), *values[1:]])
+        return map_tensors(_contiguous_clone, call(values))
 
 
 class Scatter(_OfView):
@@ -204,7 +209,7 @@ class Scatter(_OfView):
         result, changed = clone_with_strides(values[0]), values[1]
         arguments, (number,) = values[2 : count + 1], values[count + 1 :] or [0]
         arguments.insert(self._base, result)
-        views = tensors_in(self._views(arguments, call))
+        views = tensors_in(call(arguments))
         if not 0 <= number < len(views):
             raise IndexError(f"{name} has no output number {number}")
         view = views[number]
@@ -240,24 +245,6 @@ def require_schema(op: Overload, schema: str) -> None:
             f"{name} was generated from `{schema}`, but is defined as `{op._schema}`."
             " Correct the YAML and generate again."
         )
-
-
-def returned_arguments(schema: Any, order: Sequence[int]) -> list[int | None]:
-    """For each return, the position of the mutated argument that it is, if any.
-
-    Python is not shown the sets of `Tensor(a!)[]`, so such lists are taken in `order`.
-    """
-    sets = {
-        position: schema.arguments[position].alias_info.before_set
-        for position in order
-        if schema.arguments[position].is_write
-    }
-    found: list[int | None] = []
-    for result in schema.returns:
-        wanted = result.alias_info.before_set if result.alias_info else None
-        fits = (at for at in sets if sets[at] == wanted and (wanted or at not in found))
-        found.append(next(fits, None))
-    return found
 
 
 def needs_fake_call(op: Overload, returned: list[int | None], is_empty: bool) -> bool:

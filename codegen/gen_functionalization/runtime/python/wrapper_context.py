@@ -11,7 +11,7 @@ from torch import Tensor
 from . import checks, wrapper_overlap
 from . import torch_private as private
 from . import torch_private_registration as internals
-from .arguments import map_tensors, tensors_in
+from .arguments import as_list, as_result, map_tensors, returned_arguments, tensors_in
 from .library import Signature, View
 from .torch_private import Overload
 
@@ -105,7 +105,15 @@ class WrapperContext(InlineContext):
                 " Register one, or take that key out of its entry and generate again"
             )
         args, kwargs = Signature(op).split(values)
-        return composite(*args, **kwargs)
+        results = as_list(op, composite(*args, **kwargs))
+        written = [i for i, a in enumerate(op._schema.arguments) if a.is_write]
+        for index, at in enumerate(returned_arguments(op._schema, written)):
+            # Given a wrapper, some kernels return a new tensor and leave `out` alone.
+            if at is not None and isinstance(values[at], Tensor):
+                if results[index] is not values[at]:
+                    self.assign(values[at], results[index], "cast", resizes=True)
+                results[index] = values[at]
+        return as_result(results)
 
     def view(self, record: View, *values: Any) -> Any:
         raise checks.Unsupported(

@@ -103,6 +103,25 @@ def transpose_a_view_in_place(x):
     return square[0, 0] * row
 
 
+def detach_in_place(x):
+    y = x * x
+    y.detach_()
+    return y * x
+
+
+def write_as_integers(x):
+    y = x * x
+    y.view(torch.int32).bitwise_or_(1 << 22)
+    return y * x
+
+
+def complex_views(x):
+    z = torch.fft.fft(x * 1j)
+    z[0] = 0
+    z[1:].conj().mul_(x[1:])
+    return z[1:].abs() + z.real[:3]
+
+
 def custom_function(x):
     return Reversed.apply(x * x)[1:].mul(3)
 
@@ -196,6 +215,57 @@ def test_transform_inside_traces_to_a_pure_graph(traces, program, name):
 def test_transforms_on_both_sides(agrees, program):
     agrees(grad(total(program)), vector, around=TRANSFORMS["vmap"])
     agrees(grad(total(program)), vector, around=TRANSFORMS["grad"])
+
+
+@pytest.mark.parametrize("name", ["backward", "grad", "jvp"])
+@pytest.mark.parametrize("program", [detach_in_place, write_as_integers, complex_views])
+def test_what_cuts_or_bends_the_gradient(agrees, program, name):
+    agrees(program, vector, around=TRANSFORMS[name])
+    agrees(TRANSFORMS[name](program), vector)
+
+
+@pytest.mark.parametrize("second", ["view", "captured"])
+def test_gradient_reaches_an_alias_of_a_written_input(functionalize, second):
+    weight, buffer = torch.ones(4, requires_grad=True), torch.zeros(4)
+
+    def program(target, alias=None):
+        target.add_(weight * 2)
+        return (buffer[1:3] if alias is None else alias).square().sum()
+
+    functionalize(program)(buffer, *[buffer[1:3]] * (second == "view")).backward()
+    assert weight.grad.tolist() == [0, 8, 8, 0]
+
+
+def test_outputs_that_are_views_stay_tied_to_their_base(agrees):
+    def around(fn):
+        def outer(x):
+            y = x * 2
+            of_input, whole, part = fn(y)
+            of_input.relu_()
+            whole.mul_(x)
+            return y + part.sum()
+
+        return backward(outer)
+
+    agrees(lambda y: (y.view(2, 2), (z := y * 3 + 1), z[1:]), vector, around=around)
+
+
+def test_plain_output_stays_a_view_of_its_input(functionalize):
+    weight, x = torch.ones(4, requires_grad=True), torch.zeros(4)
+    view = functionalize(lambda x: x.view(2, 2))(x)
+    x.add_(weight)
+    assert torch.autograd.grad(view[0].sum(), weight)[0].tolist() == [1, 1, 0, 0]
+
+
+def test_retained_gradient_of_an_output(functionalize):
+    def program(x):
+        hidden = x * 2
+        hidden.retain_grad()
+        return hidden, hidden.square().sum()
+
+    hidden, loss = functionalize(program)(torch.ones(2, requires_grad=True))
+    (loss + hidden.sum()).backward()
+    assert hidden.grad.tolist() == [5, 5]
 
 
 def test_vmap_may_write_a_batch_into_a_constant(functionalize):

@@ -130,6 +130,17 @@ def test_copy_of_an_input_survives_the_write_back(aten_module, is_traced):
     assert x.tolist() == [[1, 3], [2, 4]]
 
 
+def test_results_do_not_show_the_strides_of_views(aten_module):
+    def program(x):
+        torch.manual_seed(0)
+        product = aten.t_copy(x) * 2
+        window = aten.as_strided_copy(product, [2], [1])
+        return torch.rand_like(aten.t_copy(x)), product.view(-1), window
+
+    x = torch.rand(3, 4)
+    torch.testing.assert_close(aten_module.add_back_views(program)(x), program(x))
+
+
 def test_random_programs_keep_their_results(with_views):
     modes = ["mutations_and_views"]
     features = random_programs.FEATURES

@@ -2,7 +2,7 @@
 
 import copy
 import gc
-import io
+import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +35,66 @@ def test_changes_to_containers_reach_the_caller(agrees):
         log.append(len(cache))
 
     agrees(program, lambda: ({"keys": [torch.ones(2)], "count": torch.zeros(())}, []))
+
+
+def test_containers_and_sizes_keep_their_identity(functionalize):
+    items = [torch.ones(2)]
+    assert functionalize(lambda items: items)(items) is items
+    assert functionalize(lambda x: (x.shape, x + 1))(items[0])[0].numel() == 2
+
+
+def test_changes_to_containers_under_a_transform(agrees):
+    def around(fn):
+        def outer(x):
+            cache = {"keys": [x]}
+            fn(cache)
+            return cache
+
+        return torch.vmap(outer)
+
+    agrees(lambda cache: cache["keys"].append(cache["keys"][0] * 2), matrix, around)
+
+
+def test_input_that_is_also_captured(functionalize):
+    (x,) = matrix()
+    optimizer = torch.optim.SGD([x], lr=1)
+
+    def program(parameter):
+        parameter.t_()
+        parameter.grad, parameter.tag = torch.ones(3, 2), "seen"
+        optimizer.step()
+        return x.shape, x.tolist()
+
+    assert functionalize(program)(x) == ((3, 2), [[-1, 2], [0, 3], [1, 4]])
+    assert (x.tag, x.grad.sum()) == ("seen", 6)
+
+
+def test_modules_made_inside_come_out_ordinary(functionalize):
+    module = functionalize(lambda: nn.Linear(2, 2))()
+    assert [type(p) for p in module.parameters()] == [nn.Parameter] * 2
+    lazy = nn.LazyLinear(2)
+    torch.testing.assert_close(functionalize(lazy)(*matrix()), lazy(*matrix()))
+
+
+def test_stored_input_is_a_plain_alias(functionalize):
+    kept, (x,) = [], matrix()
+    functionalize(kept.append)(x)
+    assert (type(kept[0]), kept[0].data_ptr()) == (torch.Tensor, x.data_ptr())
+
+
+def test_conjugate_inputs_that_overlap(agrees):
+    def inputs():
+        base = torch.randn(4, dtype=torch.complex64).conj()
+        return base[:3], base[1:]
+
+    agrees(lambda a, b: (b.add_(1j), a + 0), inputs)
+
+
+def test_storages_on_one_array_are_refused(functionalize):
+    array = numpy.zeros(3)
+    inputs = torch.from_numpy(array), torch.from_numpy(array[1:])
+    with pytest.raises(NotImplementedError, match="shares memory"):
+        functionalize(lambda a, b: a.add_(1).sum() + b)(*inputs)
 
 
 def test_outputs_alias_as_in_eager(functionalize):
@@ -147,12 +207,11 @@ def test_packed_sequences_read_their_lengths(agrees):
     agrees(program, lambda: (torch.randn(4, 2, 3), torch.tensor([2, 4])))
 
 
-@pytest.mark.parametrize("is_captured", [False, True])
-def test_host_reads_see_current_values(agrees, is_captured):
+@pytest.mark.parametrize("held_as", [torch.clone, torch.detach, nn.Parameter, torch.t])
+def test_host_reads_see_current_values(agrees, held_as):
     def program(x):
         x[0].add_(10)
-        saved = io.BytesIO()
-        torch.save(x, saved)
+        copy.copy(x).data.add_(1)
         return (
             x.tolist(),
             x[0, 1].item(),
@@ -162,14 +221,12 @@ def test_host_reads_see_current_values(agrees, is_captured):
             copy.deepcopy(x).tolist(),
             torch.from_dlpack(x).tolist(),
             torch.tensor([x[0, 0], x[1, 1]]),
+            torch.Tensor([x[0, 0]]),
+            pickle.loads(pickle.dumps(x)).tolist(),
             x.tensor_split(x.argmax(1).sub_(1), 1),
         )
 
-    def inputs():
-        (x,) = matrix()
-        return (nn.Parameter(x, requires_grad=False) if is_captured else x,)
-
-    agrees(program, inputs)
+    agrees(program, lambda: (held_as(*matrix()).requires_grad_(False),))
 
 
 def test_array_follows_the_tensor_and_refuses_writes(functionalize):
@@ -189,11 +246,16 @@ def test_write_reaches_a_numpy_array(functionalize):
     assert array.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("method", ["data_ptr", "apply_"])
+@pytest.mark.parametrize("method", ["data_ptr", "apply_", "share_memory_"])
 def test_raw_memory_is_refused(functionalize, method):
     arguments = [abs] if method == "apply_" else []
     with pytest.raises(NotImplementedError, match=method):
         functionalize(lambda x: getattr(x, method)(*arguments))(*matrix())
+
+
+def test_export_of_a_raw_pointer_raises(functionalize):
+    with pytest.raises(RuntimeError, match="data pointer"):
+        functionalize(lambda x: torch.from_dlpack(torch.to_dlpack(x * 2)))(*matrix())
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -1,5 +1,6 @@
 """Graphs: what they hold for each kind of operator, how they grow, and symbolic shapes."""
 
+import numpy
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -164,6 +165,10 @@ def test_backward_outside_is_traced_from_the_inputs(functionalize):
     )
     x = torch.rand(4, 4, requires_grad=True)
     torch.testing.assert_close(graph(x), gradient(program)(x))
+
+
+def test_graph_does_not_write_to_its_constants(traces):
+    traces(lambda x: torch.from_numpy(numpy.ones((4, 4), "f")).add_(x), matrix)
 
 
 def test_export_records_below_the_pass(functionalize, remove):

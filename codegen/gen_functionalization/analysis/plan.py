@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..diagnostics import Position
@@ -118,11 +119,14 @@ class BuiltinCall(NamedTuple):
     builtin: Builtin
 
 
-class Decompose(NamedTuple):
+# Not tuples: an empty one would be false, and equal to any other.
+@dataclass(frozen=True)
+class Decompose:
     """Run the operator's CompositeImplicitAutograd kernel above the pass."""
 
 
-class PassThrough(NamedTuple):
+@dataclass(frozen=True)
+class PassThrough:
     """Call the operator on current values. Its alias annotations have no effect."""
 
 

@@ -44,7 +44,7 @@ class Names:
         self.kernels = {
             op.name: self._claim(_spelled(op.name), "_kernel")
             for op in plan.operators
-            if op.kernel or op.decomposition
+            if op.kernel is not None or op.decomposition
         }
         self.views = {name: self._claim(_constant(name)) for name in plan.views}
         self.variants = {name: self._claim(_constant(name)) for name in plan.variants}

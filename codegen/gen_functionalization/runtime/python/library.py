@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property, partialmethod
+from functools import cached_property, lru_cache, partialmethod
 from typing import Any, NamedTuple
 
 from . import torch_private as private
@@ -42,6 +42,9 @@ class Signature:
             return values, {}
         keywords = zip(self.keywords, values[self._positional :], strict=True)
         return values[: self._positional], dict(keywords)
+
+
+signature_of = lru_cache(maxsize=4096)(Signature)
 
 
 class Op:
@@ -93,9 +96,11 @@ class Variant(Op):
     def overload(self) -> Overload:
         op = private.find_or_none(self.name)
         if op is None or op is not self._checked:
-            from .variants import ensure_defined
+            if op is None or not private.is_permanent(op):
+                from .variants import ensure_defined
 
-            op = self._checked = ensure_defined(self)
+                op = ensure_defined(self)
+            self._checked = op
         return op
 
 

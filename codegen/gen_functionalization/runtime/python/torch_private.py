@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -366,7 +367,9 @@ set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 ZERO_KEYS = key_set(["ZeroTensor"])
+forbid_raw_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
+get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"].__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = vars(_C.TensorBase)[
     "data"
 ].__set__
@@ -382,6 +385,39 @@ def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
 
 def storage_key(storage: Any) -> int:
     return int(storage._cdata)
+
+
+def base_of(view: torch.Tensor) -> Any:
+    return view._base
+
+
+def is_ordinary_view(tensor: torch.Tensor) -> bool:
+    """Not taken under no_grad, in a custom Function, or as one of several outputs."""
+    kinds = _C._autograd.CreationMeta
+    return (
+        tensor._is_view() and _C._autograd._get_creation_meta(tensor) == kinds.DEFAULT
+    )
+
+
+def take_again(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """The same view of another base."""
+    return view._view_func_unsafe(base)  # type: ignore[attr-defined, no-any-return]
+
+
+def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`.grad` without the warning about tensors that are no leaves."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tensor.grad
+
+
+def is_solitary(tensor: torch.Tensor) -> bool:
+    """Whether autograd knows of no other tensor or node that refers to it."""
+    return not is_view(tensor) and is_only_held_by_python(tensor)
+
+
+def python_key_is_off() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python))
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..arguments import tensors_in
-from ..library import Library, Signature, View
+from ..library import Library, View, signature_of
 from .escaped import value_keys
 from .kernel_table import has_aliases
 
@@ -63,8 +63,7 @@ class _Borrowing(private.DispatchMode):
     ) -> Any:
         name = private.name_of(func)
         with value_keys():
-            signature = Signature(func)
-            values = list(signature.flatten(args, kwargs))
+            values = list(signature_of(func).flatten(args, kwargs))
             view = self._views.get(name)
             self._protect(func, name, view, values)
             args, kwargs = private.tree_map(self._current, (args, kwargs or {}))
@@ -72,7 +71,21 @@ class _Borrowing(private.DispatchMode):
                 result = self._as_view(view, private.tree_map(self._current, values))
                 if result is not None:
                     return result
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self._inherit(func, tensors_in((args, kwargs)), result)
+            return result
+
+    def _inherit(self, op: Any, operands: list[Tensor], result: Any) -> None:
+        """A result that has its strides from a view would have been contiguous."""
+        strided = [t for t in operands if _is_dense(t) and not t.is_contiguous()]
+        if (
+            strided
+            and all(t in self._borrowed for t in strided)
+            and not has_aliases(op)
+        ):
+            for tensor in tensors_in(result):
+                if _is_dense(tensor) and not tensor.is_contiguous():
+                    self._borrowed[tensor] = True
 
     def _protect(
         self, op: Any, name: str, view: View | None, values: list[Any]
@@ -84,8 +97,12 @@ class _Borrowing(private.DispatchMode):
                 for borrower in self._borrowers.pop(_memory(self._current(tensor)), ()):
                     self._separate(borrower())
         addresses_storage = name.startswith(_ADDRESS_STORAGE)
-        is_custom = op.namespace not in ("aten", "prim")
-        needs_layout = addresses_storage or is_custom or (view and view.layout != "any")
+        # Nothing says how a custom kernel treats strides, and random ones draw in memory order.
+        is_sensitive = op.namespace not in ("aten", "prim")
+        is_sensitive = is_sensitive or torch.Tag.nondeterministic_seeded in op.tags
+        needs_layout = (
+            addresses_storage or is_sensitive or (view and view.layout != "any")
+        )
         for tensor in tensors_in(values):
             if tensor not in self._borrowed:
                 continue

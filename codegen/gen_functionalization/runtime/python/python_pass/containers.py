@@ -1,18 +1,23 @@
-"""Lists and dicts among the inputs, which a program may change as well as read."""
+"""Lists and dicts among the inputs of a transformed call, whose tensors must be replaced."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .. import torch_private as private
+
+
+def holds_no_tensors(item: Any) -> bool:
+    """A torch.Size would come out of a pytree as a plain tuple."""
+    return isinstance(item, torch.Size)
 
 
 class Containers:
     """The program gets copies of its lists and dicts. What it does to them reaches the caller."""
 
     def __init__(self, given: Any, held: Any) -> None:
-        self._held = held
         self._pairs: list[tuple[Any, Any, list[Any]]] = []
         self._changed: list[tuple[Any, Any]] = []
         for original, copy in zip(
@@ -28,9 +33,6 @@ class Containers:
         keys = copy.keys() if isinstance(copy, dict) else range(len(copy))
         for key in keys:
             self._watch(original[key], copy[key])
-
-    def call(self, fn: Callable[..., Any]) -> Any:
-        return fn(*self._held[0], **self._held[1])
 
     def leaves(self) -> list[Any]:
         """What the changed containers now hold."""

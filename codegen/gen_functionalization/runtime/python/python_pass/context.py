@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from .. import torch_private as private
 from ..arguments import tensors_in
-from ..library import Signature, View
+from ..library import View, signature_of
 from . import geometry, storage_kernels
 from .aliases import Place
 from .mutations import Mutations
 from .steps import Step, plan_steps
+
+_WIDEST = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
 
 
 class Context(Mutations):
@@ -18,6 +28,11 @@ class Context(Mutations):
 
     def view(self, record: View, *args: Any) -> Any:
         base = args[record.base]
+        if not isinstance(base, Tensor):
+            # A number that C++ had wrapped, as the derivative of `x * 1j` conjugates.
+            dtype = _WIDEST[type(base)]
+            base = self.call(torch.ops.aten.scalar_tensor.default, base, dtype=dtype)
+            args = (*args[: record.base], base, *args[record.base + 1 :])
         places = self._take_view(record, args)[0]
         if record.outputs == "one":
             return self.handle_like(base, places[0])
@@ -63,7 +78,7 @@ class Context(Mutations):
         return [(storage, node) for node in nodes], steps
 
     def decompose(self, op: private.Overload, *args: Any) -> Any:
-        positional, keywords = Signature(op).split(args)
+        positional, keywords = signature_of(op).split(args)
         return self.run_unknown(op, positional, keywords)
 
     def builtin(self, name: str, op: private.Overload, *args: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import torch_private as private
 from . import values
 from .aliases import Node, Place, Storage
-from .handle import Handle, make_handle
+from .handle import Handle, attributes_of, make_handle
 from .layout import layout_of
 
 aten = torch.ops.aten
@@ -140,10 +140,17 @@ def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
 
 def make_plain(handle: Handle) -> None:
     """Turn a handle that only Python holds into its plain tensor, in place."""
-    if handle.requires_grad or private.has_tangent(handle):
+    if not handle.is_leaf or private.has_tangent(handle):
         return
-    if private.is_only_held_by_python(handle):
-        real = settled(handle)
-        if type(real) is Tensor and not private.is_functional_wrapper(real):
-            private.swap_contents(handle, twin(real))
-            del handle.place
+    if not private.is_only_held_by_python(handle):
+        return
+    real = settled(handle)
+    if type(real) is not Tensor or private.is_functional_wrapper(real):
+        return
+    plain, attributes = twin(real), attributes_of(handle)
+    if attributes.pop("_is_param", False):
+        plain = torch.nn.Parameter(plain, requires_grad=False)
+    plain.requires_grad_(handle.requires_grad).grad = settled(handle.grad)
+    private.swap_contents(handle, plain)
+    vars(handle).clear()
+    vars(handle).update(attributes)

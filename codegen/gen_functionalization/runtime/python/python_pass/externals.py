@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
+_FOREIGN = "foreign memory"
+
 
 class External:
     """`real` keeps its data and, as far as anything below sees, its metadata until the end.
@@ -83,7 +85,12 @@ class External:
     def whole_storage(self) -> Any:
         count = self.nbytes // self.layout.dtype.itemsize
         with self._as_it_was():
-            return steps.WINDOW.copy(self.real, [count], [1], 0)
+            # A copying operator would resolve a bit first, and so lose the rest of the storage.
+            real = aten._conj.default(self.real) if self.layout.conj else self.real
+            real = aten._neg_view.default(real) if self.layout.neg else real
+            flat = steps.WINDOW.copy(real, [count], [1], 0)
+        flat = aten.conj_physical.default(flat) if self.layout.conj else flat
+        return aten.neg.default(flat) if self.layout.neg else flat
 
 
 class Externals:
@@ -112,7 +119,8 @@ class Externals:
             storage.external, storage.nbytes = external, external.nbytes
             storage.sinks = {root: external}
             self.storages[key if external.is_addressable else id(tensor)] = storage
-            self._entangled.setdefault(key, []).append(storage)
+            group = _FOREIGN if _is_foreign_memory(real) else key
+            self._entangled.setdefault(group, []).append(storage)
         else:
             root = self._root_in(storage, external)
         external.origin = external.place = (storage, root)
@@ -134,9 +142,9 @@ class Externals:
             for written in (s for s in group if s.written and len(group) > 1):
                 if any(s is not written and _share_memory(written, s) for s in group):
                     raise NotImplementedError(
-                        "functionalize: the program writes to an input that shares memory with"
-                        " another one. Under a functorch transform or on a lazy device that is"
-                        " not supported: clone one of them, or pass their base."
+                        "functionalize: the program writes to a tensor that shares memory with"
+                        " another one, through a functorch transform, a lazy device or a NumPy"
+                        " array. That is not supported: clone one of them, or pass their base."
                     )
 
     def clear(self) -> None:
@@ -175,9 +183,23 @@ def _memory_key(tensor: torch.Tensor) -> Any:
     return private.storage_key(tensor.untyped_storage())
 
 
+def _is_foreign_memory(tensor: torch.Tensor) -> bool:
+    """Several storages may lie on one NumPy array."""
+    is_plain = type(tensor) is torch.Tensor and not is_wrapped_below(tensor)
+    return is_plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def _addressed(tensor: torch.Tensor) -> Layout:
+    """Its layout, counted from address zero."""
+    layout = layout_of(tensor)
+    return layout.reshaped(*layout.key[:2], tensor.data_ptr() // layout.dtype.itemsize)
+
+
 def _share_memory(a: Storage, b: Storage) -> bool:
     assert a.external is not None and b.external is not None
     first, second = (private.layers_of(s.real)[-1] for s in (a.external, b.external))
+    if _is_foreign_memory(a.external.real):
+        return _addressed(first).shares_elements(_addressed(second))
     if private.is_functional_wrapper(first):
         return not surely(first.numel() == 0)
     return layout_of(first).shares_elements(layout_of(second))

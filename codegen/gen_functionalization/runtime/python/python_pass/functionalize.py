@@ -7,15 +7,12 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
-
 from .. import torch_private as private
 from ..library import Library
 from . import transforms
-from .containers import Containers
+from .containers import holds_no_tensors
 from .decompositions import ahead_of_autograd, as_table, composites_in
 from .kernel_table import KernelTable, table_for
-from .leaving import leave
 from .session import Session
 
 Function = Callable[..., Any]
@@ -59,24 +56,21 @@ def run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) ->
 
 
 def _run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
-    inputs, spec = private.tree_flatten((args, kwargs))
-    is_transformed = transforms.is_needed(inputs)
+    is_transformed = transforms.is_needed(private.tree_leaves((args, kwargs)))
     session = (transforms.TransformedSession if is_transformed else Session)(*settings)
-    with session.below("functionalize"):
-        held = [session.stand_in(x) if isinstance(x, Tensor) else x for x in inputs]
-    containers = Containers((args, kwargs), private.tree_unflatten(held, spec))
+    args, kwargs = session.enter(args, kwargs)
     try:
         with session.running():
-            result = containers.call(fn)
+            result = fn(*args, **kwargs)
     except BaseException:
         # Eager's writes up to the error have happened, so these do too.
-        containers.restore(leave(session, containers.leaves()))
+        session.leave([])
         raise
-    outputs, output_spec = private.tree_flatten(result)
-    del result
-    plain = leave(session, [*outputs, *containers.leaves()])
-    containers.restore(plain[len(outputs) :])
-    return private.tree_unflatten(plain[: len(outputs)], output_spec)
+    outputs, spec = private.tree_flatten(result, holds_no_tensors)
+    plain = session.leave(outputs)
+    if all(a is b for a, b in zip(plain, outputs, strict=True)):
+        return result
+    return private.tree_unflatten(plain, spec)
 
 
 private.never_compile(run)

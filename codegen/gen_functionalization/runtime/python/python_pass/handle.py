@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +24,7 @@ class Handle(torch.Tensor):
     # The outside tensor that this one stands in for.
     external: External | None = None
     # Under a transform: how far it is cut off from its base's gradient.
-    cut = 0
+    cut: int = 0
 
     __torch_function__ = private.disabled_torch_function
 
@@ -49,6 +50,26 @@ class Handle(torch.Tensor):
     def data_ptr(self) -> Any:
         return self._on_host(torch.Tensor.data_ptr)
 
+    def share_memory_(self) -> Any:
+        self._on_host(torch.Tensor.share_memory_)
+        return self
+
+    def _as_number(self, kind: Any, method: Any) -> Any:
+        # PyTorch reads the numbers of a list with modes and subclasses switched off.
+        return self._on_host(kind) if private.python_key_is_off() else method(self)
+
+    def __float__(self) -> Any:
+        return self._as_number(float, torch.Tensor.__float__)
+
+    def __int__(self) -> Any:
+        return self._as_number(int, torch.Tensor.__int__)
+
+    def __index__(self) -> Any:
+        return self._as_number(operator.index, torch.Tensor.__index__)
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._on_host(torch.Tensor.__dlpack__, *args, **kwargs)
 
@@ -66,6 +87,7 @@ class Handle(torch.Tensor):
             raise RuntimeError("Only leaves of the autograd graph support deepcopy")
         clone = self.detach().clone().requires_grad_(self.requires_grad)
         clone.grad = copy.deepcopy(self.grad, memo)
+        vars(clone).update(copy.deepcopy(attributes_of(self), memo))
         return clone
 
     def as_subclass(self, cls: Any) -> Any:
@@ -90,6 +112,11 @@ class Handle(torch.Tensor):
 private.never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
 
 
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that the program set."""
+    return {k: v for k, v in vars(tensor).items() if k not in Handle.__annotations__}
+
+
 def _placed(handle: Handle, storage: Storage, node: Node) -> Handle:
     handle.place = (storage, node)
     return handle
@@ -112,6 +139,7 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
         )
     if layout.conj or layout.neg:
         layout.with_bits(handle)
+    private.forbid_raw_access(handle)
     return _placed(handle, storage, node)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
 from ..checks import Unsupported
-from . import in_place_views
+from . import in_place_views, write_back
 from .externals import is_opaque
 from .handle import Handle
 
@@ -19,17 +20,22 @@ if TYPE_CHECKING:
     from .aliases import Node, Storage
     from .session import Session
 
-_SET_DATA = private.set_data
+_GET_DATA, _SET_DATA = private.get_data, private.set_data
 _READS = {
     Tensor.__array__,
-    Tensor.__dlpack__,
     Tensor.__format__,
-    Tensor.__reduce_ex__,
     Tensor.__repr__,
-    Tensor.data_ptr,
     Tensor.numpy,
     Tensor.tolist,
 }
+_RAW_ACCESS = {
+    Tensor.__dlpack__,
+    Tensor.__reduce_ex__,
+    Tensor.data_ptr,
+    Tensor.share_memory_,
+    Tensor.untyped_storage,
+}
+_HOOKS = {Tensor.register_hook, Tensor.retain_grad}
 _RAW_WRITES = {Tensor.apply_, Tensor.map_, Tensor.map2_}
 # These read numbers out of tensors in a list, or out of their indices, unseen by any mode.
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
@@ -40,6 +46,9 @@ _WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
 _WATCHED |= {
     *in_place_views.OUT_OF_PLACE,
     *_FORGETS_OUT,
+    *_RAW_ACCESS,
+    *_HOOKS,
+    _GET_DATA,
     _SET_DATA,
     Tensor.__deepcopy__,
 }
@@ -54,6 +63,14 @@ class HostMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        stand_ins = self.session.stand_ins
+        for argument in args if stand_ins else ():
+            if id(argument) in stand_ins or type(argument) is list:
+                # An input that the program also reaches as a captured tensor.
+                args = [_with_stand_ins(stand_ins, item) for item in args]
+                break
+        if kwargs and stand_ins:
+            kwargs = {name: stand_ins.get(id(a), a) for name, a in kwargs.items()}
         if func not in _WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
         session, kwargs = self.session, kwargs or {}
@@ -68,17 +85,31 @@ class HostMode(TorchFunctionMode):
             raise Unsupported("it writes to memory directly. Use operators").naming(
                 f"Tensor.{func.__name__}"
             )
-        if type(tensor) is Handle or not _is_tracked(tensor):
+        if func == _GET_DATA:
+            # A lazy parameter has no shape to track yet.
+            is_lazy = torch.nn.parameter.is_lazy(tensor)
+            with private.without_modes() if is_lazy else nullcontext():
+                return func(*args)
+        if func in _HOOKS:
+            session.has_hooks = True
             return func(*args, **kwargs)
-        if func == _SET_DATA:
+        if type(tensor) is Handle:
+            return _on_handle(func, args, kwargs)
+        if func == _SET_DATA and _is_tracked(tensor):
             return session.assign_data(*args)
+        if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(tensor):
+            return func(*args, **kwargs)
+        if func is Tensor.__deepcopy__:
+            return Handle.__deepcopy__(*args)
         with session.below(func.__name__):
             storage = session.locate(tensor)[0]
             external = session.externals.by_id[id(tensor)]
-        if func is Tensor.__deepcopy__:
-            return Handle.__deepcopy__(*args)
+            if func in _RAW_ACCESS:
+                write_back.flush(storage, external)
         is_stale = storage.written or external.place is not external.origin
-        if is_stale or func in (Tensor.numpy, Tensor.__array__):
+        if func not in _RAW_ACCESS and (
+            is_stale or func in (Tensor.numpy, Tensor.__array__)
+        ):
             return session.on_host(tensor, func, *args[1:], **kwargs)
         return func(*args, **kwargs)
 
@@ -99,6 +130,19 @@ class HostMode(TorchFunctionMode):
         )
 
 
+def _on_handle(func: Any, args: Any, kwargs: Any) -> Any:
+    """A stand-in may just have taken the place of the tensor whose method this is."""
+    if func == _SET_DATA:
+        return setattr(args[0], "data", args[1])
+    return getattr(args[0], func.__name__)(*args[1:], **kwargs)
+
+
+def _with_stand_ins(stand_ins: dict[int, Handle], argument: Any) -> Any:
+    if type(argument) is list and any(id(item) in stand_ins for item in argument):
+        return [stand_ins.get(id(item), item) for item in argument]
+    return stand_ins.get(id(argument), argument)
+
+
 def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -115,7 +159,7 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 def read(session: Session, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
     """Call `method` on a snapshot of the current value."""
-    if method is Tensor.data_ptr:
+    if method in (Tensor.data_ptr, Tensor.share_memory_):
         raise Unsupported(
             "a tensor inside the pass has no address. Wrap the code that needs one in a custom"
             " operator"

@@ -58,4 +58,4 @@ def _needs_moving(handle: Handle) -> bool:
         return False
     if handle.requires_grad and handle.is_leaf:
         return False
-    return private.is_view(handle) or not private.is_only_held_by_python(handle)
+    return not private.is_solitary(handle)

@@ -21,11 +21,15 @@ aten = torch.ops.aten
 
 
 class Mutations(Calls):
+    # Set by `check_overlap` for the `write` that follows, so that eager's own errors come first.
+    _is_defined = True
+
     def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
+        self._is_defined = True
         if len(targets) == 1 and isinstance(targets[0], Tensor):
             storage, node = self.locate(targets[0])
             if node.layout.overlaps_itself:
-                overlap.check_target(policy, node.layout)
+                self._is_defined &= overlap.check_target(policy, node.layout)
             is_one = len(inputs) == 1 and type(inputs[0]) is Handle
             for source in inputs if is_one else tensors_in(inputs):
                 if type(source) is Handle or not is_opaque(source):
@@ -36,7 +40,7 @@ class Mutations(Calls):
         written = [self.locate(target) for target in tensors_in(targets)]
         for _, node in written:
             if node.layout.overlaps_itself:
-                overlap.check_target(policy, node.layout)
+                self._is_defined &= overlap.check_target(policy, node.layout)
         places = [
             *written,
             *(self.locate(t) for t in tensors_in(inputs) if not is_opaque(t)),
@@ -83,6 +87,12 @@ class Mutations(Calls):
         if value.dtype is not layout.dtype:
             checks.check_dtype(value.dtype, layout.dtype, dtype)
             value = aten._to_copy.default(value, dtype=layout.dtype)
+        if not self._is_defined:
+            self._is_defined = True
+            raise checks.Unsupported(
+                "it updates windows that overlap, so eager's result depends on the order of its"
+                " loops. Write to a clone() instead"
+            )
         self.store(target, storage, node, values.conformed(value, layout))
 
     def assign(

@@ -10,17 +10,11 @@ from .aliases import Place, Storage
 from .layout import Layout, same_sizes
 
 
-def check_target(policy: str, layout: Layout) -> None:
-    """For a target that overlaps itself."""
-    if policy == "fill":
-        return
-    if layout.is_broadcast:
+def check_target(policy: str, layout: Layout) -> bool:
+    """For a target that overlaps itself. Whether the write has one right result."""
+    if policy != "fill" and layout.is_broadcast:
         raise checks.self_overlap_error()
-    if policy != "copy":
-        raise checks.Unsupported(
-            "it updates windows that overlap, so eager's result depends on the order of its"
-            " loops. Write to a clone() instead"
-        )
+    return policy in ("fill", "copy")
 
 
 def check_input(policy: str, target: Layout, source: Layout) -> None:

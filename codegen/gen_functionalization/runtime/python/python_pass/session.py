@@ -21,6 +21,7 @@ from .context import Context
 from .externals import External, is_opaque
 from .handle import Handle
 from .kernel_table import KernelTable, has_aliases
+from .leaving import leave
 
 _serials = itertools.count()
 
@@ -71,6 +72,8 @@ class Session(Context):
         self.runs_on_memory = not (self._is_traced or is_borrowing)
         self.lock = threading.RLock()
         self.mode = Mode(self)
+        self.stand_ins: dict[int, Handle] = {}
+        self.has_hooks = False
         self._decomposing: set[Overload] = set()
         self._included = private.included_keys() - private.PYTHON_KEYS
         self._included_with_modes = self._included | private.PYTHON_KEYS
@@ -120,18 +123,33 @@ class Session(Context):
         with private.ExcludeKeys(private.EXPORT_KEYS), host.HostMode(self), self.mode:
             yield
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        """What the program gets for an input.
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The program's arguments. Containers stay the caller's own."""
+        with self.below("functionalize"):
+            return (
+                [self.stand_in(argument) for argument in args],
+                {name: self.stand_in(argument) for name, argument in kwargs.items()},
+            )
 
-        A tensor that autograd follows, or that is more than its data, stays itself and is
-        treated like a captured one. A handle also holds in other threads.
+    def leave(self, outputs: list[Any]) -> list[Any]:
+        return leave(self, outputs)
+
+    def stand_in(self, argument: Any) -> Any:
+        """A handle in place of an input, which also holds in other threads.
+
+        A tensor that is more than its data, to autograd or to Python, stays itself and is
+        treated like a captured one.
         """
-        is_bare = type(tensor) is Tensor and not vars(tensor)
-        if not (is_bare or private.has_python_key(tensor)) or is_opaque(tensor):
-            return tensor
-        if tensor.requires_grad or private.has_tangent(tensor):
-            return tensor
-        return self.handle_of(tensor)
+        is_bare = type(argument) is Tensor and not vars(argument)
+        if not is_bare or is_opaque(argument) or not private.is_solitary(argument):
+            return argument
+        if (
+            argument.requires_grad
+            or argument.grad is not None
+            or private.has_tangent(argument)
+        ):
+            return argument
+        return self.handle_of(argument)
 
     def handle_of(self, tensor: Tensor) -> Handle:
         external: External = self.externals.by_id.get(id(tensor)) or self.externals.add(
@@ -140,6 +158,7 @@ class Session(Context):
         if external.handle is None:
             external.handle = self.handle_like(tensor, external.place, shares=False)
             external.handle.external = external
+            self.stand_ins[id(tensor)] = external.handle
         return external.handle
 
     # Programs inside kernels.
@@ -219,6 +238,14 @@ class Session(Context):
             escaped.assign_data(tensor, source)
             return
         with self.below("Tensor.data"):
+            if torch.nn.parameter.is_lazy(tensor):
+                # A lazy module gives its parameters their shapes, and fills them afterwards.
+                with private.without_modes():
+                    blank = torch.empty(
+                        source.shape, dtype=source.dtype, device=source.device
+                    )
+                private.set_data(tensor, blank)
+                return
             self.locate(tensor)
             if source.device != tensor.device:
                 raise Unsupported(
@@ -252,6 +279,7 @@ class Session(Context):
     def close(self) -> None:
         self.is_active = False
         self.externals.clear()
+        self.stand_ins.clear()
         self.handles = []
 
 

@@ -98,6 +98,11 @@ class Step:
         if self.view.layout == "strides":
             return values.restrided(base, self.base)
         if self.base.dtype is not self.layout.dtype:
+            # PyTorch's scatter operators assert that the storage holds whole elements.
+            if not private.is_transformed(base):
+                rest = base.untyped_storage().nbytes() % self.layout.dtype.itemsize
+                if private.surely(rest != 0):
+                    return values.repacked(base)
             is_eagers = layout_of(base).same_as(self.base)
             return base if is_eagers else values.canonical(base)
         return base if values.has_strides(base, self.base) else values.contiguous(base)
@@ -174,6 +179,14 @@ def _positions(flat: torch.Tensor, layout: Layout) -> Any:
 def _put_window(flat: torch.Tensor, window: torch.Tensor, layout: Layout) -> Any:
     # as_strided_scatter addresses real storage, which vmap and lazy tensors do not have.
     return aten.index_put.default(flat, [_positions(flat, layout)], window)
+
+
+def put_by_index(step: Step, base: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """The inverse of any view that picks elements, with derivatives for every dtype."""
+    numbers = aten.arange.default(step.base.numel, device=base.device)
+    positions = step.outputs(numbers.view(step.base.size), False)
+    flat: torch.Tensor = aten.index_put.default(base.reshape(-1), [positions], view)
+    return flat.view(step.base.size)
 
 
 def merge_overlapping(

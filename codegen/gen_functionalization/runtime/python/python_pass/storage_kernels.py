@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..checks import Unsupported
-from ..library import Signature
+from ..library import signature_of
 from ..torch_private import Overload, surely
 from . import geometry
 from .aliases import Node, Storage
@@ -139,15 +139,16 @@ def _storage_behind(ctx: State, source: Any, like: Tensor) -> Storage:
 
 
 def _lift(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
-    # A tensor over foreign memory, as from_numpy gives, must go on sharing it.
-    if hasattr(tensor, "place") or not tensor.untyped_storage().resizable():
+    # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
+    is_foreign = ctx.runs_on_memory and not tensor.untyped_storage().resizable()
+    if is_foreign or hasattr(tensor, "place"):
         return tensor
     return ctx.fresh(aten.lift_fresh_copy.default(tensor), layout_of(tensor))
 
 
 def _through_default_kernel(ctx: State, op: Overload, *args: Any) -> Any:
     """Above the pass, the default kernel sees eager's strides and storage."""
-    positional, keywords = Signature(op).split(args)
+    positional, keywords = signature_of(op).split(args)
     kernel = private.default_kernel(op)
     if kernel is not None:
         return ctx.inline(kernel, *positional, **keywords)

@@ -20,10 +20,11 @@ from ..checks import Unsupported
 from ..library import View
 from . import custom_functions
 from .aliases import Node, Place, Storage
+from .containers import Containers, holds_no_tensors
 from .externals import is_opaque, is_wrapped_below
 from .handle import Handle
 from .session import Mode, Session
-from .steps import SLICE, Step
+from .steps import SLICE, Step, put_by_index
 
 aten = torch.ops.aten
 
@@ -59,6 +60,11 @@ class _KeepHistory(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         return tangents[0 if ctx.keeps_tangent else 1].clone()
+
+
+def _keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
+    result: Tensor = _KeepHistory.apply(old, new, keeps_tangent)  # type: ignore[no-untyped-call]
+    return result
 
 
 class TransformedSession(Session):
@@ -98,8 +104,23 @@ class TransformedSession(Session):
             finally:
                 self._stack = []
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
-        return tensor if is_opaque(tensor) else self.handle_of(tensor)
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An inner transform would wrap a tensor unseen, so those in containers go too."""
+        inputs, spec = private.tree_flatten((args, kwargs), holds_no_tensors)
+        with self.below("functionalize"):
+            held = private.tree_unflatten([*map(self.stand_in, inputs)], spec)
+        self._containers = Containers((args, kwargs), held)
+        return held
+
+    def leave(self, outputs: list[Any]) -> list[Any]:
+        plain = super().leave([*outputs, *self._containers.leaves()])
+        self._containers.restore(plain[len(outputs) :])
+        del self._containers
+        return plain[: len(outputs)]
+
+    def stand_in(self, argument: Any) -> Any:
+        is_tracked = isinstance(argument, Tensor) and not is_opaque(argument)
+        return self.handle_of(argument) if is_tracked else argument
 
     def is_private(self, storage: Storage) -> bool:
         return False
@@ -127,11 +148,6 @@ class TransformedSession(Session):
             handle.cut = _cut(record, args[record.base])  # type: ignore[attr-defined]
         return result
 
-    def view_in_place(self, record: View, *args: Any) -> Any:
-        if record.inverse == "detach":
-            args[record.base].cut = _DETACHED
-        return super().view_in_place(record, *args)
-
     def read(self, argument: Any) -> Any:
         value = super().read(argument)
         if type(argument) is Handle and argument.place[0].owner is self:
@@ -150,7 +166,14 @@ class TransformedSession(Session):
         if step.view.inverse == "detach":
             return base
         with torch.enable_grad():
+            if self._needs_complex_derivative(step, base):
+                return step.forward(base, False)
             return super().take(step, base)
+
+    def _needs_complex_derivative(self, step: Step, base: Tensor) -> bool:
+        """The copying and scatter forms have none."""
+        is_complex = step.base.dtype.is_complex or step.layout.dtype.is_complex
+        return is_complex and self.is_differentiated_below(base)
 
     def take_all(self, whole: Step, steps: list[Step], base: Tensor) -> list[Tensor]:
         # vmap has no rule for the copying forms that return lists.
@@ -158,7 +181,21 @@ class TransformedSession(Session):
 
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
         with torch.enable_grad():
-            return super().put_back(_with_plain_bounds(step), base, view)
+            if any(
+                self._needs_complex_derivative(step, value) for value in (base, view)
+            ):
+                if step.view.inverse == "scatter" and step.view.name.startswith(
+                    "aten::"
+                ):
+                    return put_by_index(step, base, view)
+                return step.inverse(base, view, False)
+            result = super().put_back(_with_plain_bounds(step), base, view)
+            is_retyped = (
+                step.view.inverse == "reinterpret" and base.dtype is not view.dtype
+            )
+            if is_retyped and self.is_differentiated_below(base):
+                return _keeping_history(base, result, keeps_tangent=True)
+            return result
 
     # Mutations.
 
@@ -194,8 +231,7 @@ class TransformedSession(Session):
             if is_recorded and not cut:
                 self._differentiated.add(storage)
             elif self.is_differentiated_below(old := storage.read(node)):
-                keep: Any = _KeepHistory.apply
-                value = keep(old, value, cut == _DETACHED)
+                value = _keeping_history(old, value, cut == _DETACHED)
             super().store(target, storage, node, value)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
@@ -233,6 +269,7 @@ def _cut(record: View, base: Tensor) -> int:
 
 
 _REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
+_DETACH_IN_PLACE = {Tensor.detach_, torch.detach_, aten.detach_, aten.detach_.default}
 _OF_THE_REAL_TENSOR = {
     vars(Tensor.__base__)[name].__get__ for name in ("grad", "grad_fn", "is_leaf")
 }
@@ -249,7 +286,11 @@ class _StandIns(TorchFunctionMode):
     ) -> Any:
         if func in _OF_THE_REAL_TENSOR:
             return func(*args)
-        args, kwargs = private.tree_map(self._stand_in, (args, kwargs or {}))
+        args, kwargs = private.tree_map(
+            self._stand_in, (args, kwargs or {}), is_leaf=holds_no_tensors
+        )
+        if func in _DETACH_IN_PLACE and type(args[0]) is Handle:
+            args[0].cut = _DETACHED
         if func == _REQUIRES_GRAD and type(args[0]) is Handle and not func(*args):
             with self._session.below("requires_grad"):
                 return self._session.read(args[0]).requires_grad

@@ -41,6 +41,22 @@ def write_data(update: Update) -> None:
     aten.copy_.default(real, update.value)
 
 
+def flush(storage: Storage, external: External) -> None:
+    """Write back early, because the program is about to use the memory itself."""
+    updates = pending_updates(storage) if storage.external is not None else []
+    is_moved = any(u.external.place != (storage, u.node) for u in updates)
+    if is_moved or external.place is not external.origin:
+        raise Unsupported(
+            "the memory of this tensor does not match it until the call ends. Use it afterwards"
+        )
+    for update in updates:
+        write_data(update)
+        update.node.value = update.external.real
+        update.node.stamp += 1
+    storage.written = ()
+    storage.generation += 1
+
+
 def give_layout(real: Tensor, layout: Layout) -> None:
     """On the storage that it has, which grows if it must."""
     if layout.same_as(layout_of(real)):

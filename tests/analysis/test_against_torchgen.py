@@ -11,6 +11,7 @@ from gen_functionalization.analysis import analyze
 from gen_functionalization.analysis.plan import HiddenMutation, Mutation, Refuse
 from gen_functionalization.diagnostics import Diagnostics
 from gen_functionalization.reader import read_inputs
+from support.releases import pinned_torch_only
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +101,13 @@ def test_overlapping_facts_are_kept(ours):
     assert (narrow.kind, narrow.is_view) == ("composite", True)
 
 
-def test_built_in_rules_all_apply(ours):
+@pinned_torch_only
+def test_no_built_in_rule_is_left_over(ours):
     rules = read_inputs([], Diagnostics(), aten=True).rules
     assert [name for name in rules if name.local not in ours] == []
+
+
+def test_built_in_rules_apply(ours):
     assert ours["polygamma_"].kernel.functional.name.local == "polygamma"
     assert ours["native_batch_norm"].hidden_writes == ("running_mean", "running_var")
     derived = [

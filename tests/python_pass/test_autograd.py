@@ -268,6 +268,12 @@ def test_retained_gradient_of_an_output(functionalize):
     assert hidden.grad.tolist() == [5, 5]
 
 
+def test_function_that_the_pass_cannot_meet_is_refused(functionalize):
+    built_in_apply = vars(torch._C._FunctionBase)["apply"].__get__(None, Reversed)
+    with pytest.raises(NotImplementedError, match="custom autograd Function"):
+        grad(total(functionalize(built_in_apply)))(*vector())
+
+
 def test_vmap_may_write_a_batch_into_a_constant(functionalize):
     batch = torch.randn(3, 4)
     want = torch.stack([assign_into_constant(row) for row in batch])

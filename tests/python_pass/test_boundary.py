@@ -287,7 +287,7 @@ def dispatch_state():
         repr(torch._C._dispatch_tls_local_exclude_set()),
         torch._C._functorch.get_dynamic_layer_stack_depth(),
         _python_dispatch.is_in_torch_dispatch_mode(),
-        "apply" in vars(torch.autograd.function._SingleLevelFunction),
+        [vars(cls).get("apply") for cls in torch.autograd.Function.__mro__],
     )
 
 

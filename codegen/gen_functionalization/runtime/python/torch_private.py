@@ -311,8 +311,22 @@ is_batched: Callable[[torch.Tensor], bool] = _functorch.is_batchedtensor
 transform_level: Callable[[torch.Tensor], int] = _functorch.maybe_get_level
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _functorch.unwrap_if_dead
 is_functional_wrapper: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
-function_base: Any = torch.autograd.function._SingleLevelFunction
+forward_ad_is_on: Callable[[], bool] = _C._is_fwd_grad_enabled
 function_apply: Any = vars(_C._FunctionBase)["apply"]
+# The class through which a custom Function reaches that: 2.14 no longer goes through Python.
+_FUNCTION = torch.autograd.Function
+_APPLIES_DIRECTLY = vars(_FUNCTION)["apply"] is function_apply
+
+
+def hook_function_apply(hook: Callable[..., Any] | None) -> None:
+    """`hook(cls, *args)` runs in place of the built-in `apply`, until this gets None."""
+    owner: Any = _FUNCTION if _APPLIES_DIRECTLY else _FUNCTION.__base__
+    if hook is not None:
+        owner.apply = classmethod(hook)
+    elif _APPLIES_DIRECTLY:
+        owner.apply = function_apply
+    elif "apply" in vars(owner):
+        del owner.apply
 
 
 def layers_of(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -401,7 +415,7 @@ def is_ordinary_view(tensor: torch.Tensor) -> bool:
 
 def take_again(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
     """The same view of another base."""
-    return view._view_func_unsafe(base)  # type: ignore[attr-defined, no-any-return]
+    return view._view_func_unsafe(base)  # type: ignore[no-any-return]
 
 
 def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:

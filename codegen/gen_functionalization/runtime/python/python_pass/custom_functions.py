@@ -29,22 +29,23 @@ _hooks: list[Any] = []
 def intercepted() -> Iterator[None]:
     with _lock:
         if not _hooks:
-            private.function_base.apply = classmethod(_apply)
+            private.hook_function_apply(_apply)
         _hooks.append(None)
     try:
         yield
     finally:
         with _lock:
             _hooks.pop()
-            if not _hooks and "apply" in vars(private.function_base):
-                del private.function_base.apply
+            if not _hooks:
+                private.hook_function_apply(None)
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     sessions = [mode.session for mode in private.mode_stack() if isinstance(mode, Mode)]
     lower = getattr(sessions[-1], "lower_function", None) if sessions else None
     # A transform inside the program peels off its own level first, and then comes back.
-    if lower and issubclass(function, torch.autograd.Function):
+    is_custom = issubclass(function, torch.autograd.Function)
+    if lower and is_custom and not private.transforms_depth():
         result = lower(function, args, kwargs)
         if result is not NotImplemented:
             return result

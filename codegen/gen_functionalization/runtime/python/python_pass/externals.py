@@ -192,7 +192,9 @@ def _is_foreign_memory(tensor: torch.Tensor) -> bool:
 def _addressed(tensor: torch.Tensor) -> Layout:
     """Its layout, counted from address zero."""
     layout = layout_of(tensor)
-    return layout.reshaped(*layout.key[:2], tensor.data_ptr() // layout.dtype.itemsize)
+    return layout.reshaped(
+        layout.size, layout.stride, tensor.data_ptr() // layout.dtype.itemsize
+    )
 
 
 def _share_memory(a: Storage, b: Storage) -> bool:

@@ -74,6 +74,7 @@ class TransformedSession(Session):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.runs_on_memory = False
+        self._had_forward_ad = private.forward_ad_is_on()
         self._stack: list[Any] = []
         self._differentiated: set[Storage] = set()
 
@@ -151,8 +152,20 @@ class TransformedSession(Session):
     def read(self, argument: Any) -> Any:
         value = super().read(argument)
         if type(argument) is Handle and argument.place[0].owner is self:
-            return self._cut_off(value, argument.cut)
+            value = self._cut_off(value, argument.cut)
+            if self._is_in_unseen_function() and self.is_differentiated_below(value):
+                raise Unsupported(
+                    "it runs in a custom autograd Function that the transform around the call"
+                    " would not see. Call it as `TheFunction.apply(...)` from Python, or put"
+                    " the transform inside the function"
+                )
         return value
+
+    def _is_in_unseen_function(self) -> bool:
+        """Only a Function's forward, or inference mode, turns off both kinds of autograd."""
+        if not self._had_forward_ad or private.forward_ad_is_on():
+            return False
+        return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
     def _cut_off(self, value: Tensor, cut: int) -> Tensor:
         if not cut or not self.is_differentiated_below(value):

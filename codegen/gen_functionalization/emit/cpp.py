@@ -12,7 +12,9 @@ from ..schema.model import Name
 from .cpp_kernels import (
     build_kernel,
     copy_function,
+    declared_partners,
     has_kernel,
+    partner_record,
     tracked_record,
     variant_record,
 )
@@ -63,7 +65,8 @@ def cpp_kernel_text(
     plan: Plan, operator: Operator, environment: jinja2.Environment
 ) -> str:
     blocks = _blocks(plan, (operator,), environment)
-    return next((text for name, text in blocks if name == operator.name), "")
+    own = (text for name, text in blocks if name == operator.name)
+    return next(own, "") if has_kernel(operator) else ""
 
 
 def _blocks(
@@ -83,6 +86,8 @@ def _blocks(
         variant = plan.variants[name]
         record = variant_record(plan, variant, function)
         yield variant.source.name, str(macros["record"](record))
+    for name, function in function_names(declared_partners(plan)).items():
+        yield name, str(macros["record"](partner_record(name, function)))
 
 
 def _public_header(

@@ -18,7 +18,7 @@ from ..analysis.plan import (
     View,
     ViewCall,
 )
-from ..schema.model import ATEN, Schema
+from ..schema.model import ATEN, Name, Schema
 from .cpp_syntax import argument_names, braces, parameter_type, string
 
 
@@ -172,6 +172,8 @@ def tracked_record(plan: Plan, operator: Operator, name: str) -> Record | None:
     if operator.name.namespace == ATEN:
         return None
     if isinstance(kernel, ViewCall):
+        if plan.views[kernel.view].inverse.method == "detach":
+            return None
         role = "view_in_place" if kernel.in_place else "view"
         arguments = [plan.views[kernel.view].base]
     elif isinstance(kernel, Mutation | HiddenMutation):
@@ -183,6 +185,35 @@ def tracked_record(plan: Plan, operator: Operator, name: str) -> Record | None:
     positions = braces(_position(operator.schema, name) for name in arguments)
     fields = [f"Tracked::{role}", string(str(operator.name)), positions]
     return Record("Tracked", f"tracked_{name}", fields)
+
+
+def declared_partners(plan: Plan) -> list[Name]:
+    """The authors' own operators that kernels call, which may lack a derivative."""
+    names = {
+        name
+        for view in plan.views.values()
+        for name in (view.copy.name, view.inverse.copy)
+    }
+    names |= {
+        v.inverse.operator for v in plan.views.values() if v.inverse.method == "scatter"
+    }
+    for operator in plan.operators:
+        kernel = operator.kernel
+        kernels = (
+            (kernel.then, kernel.otherwise)
+            if isinstance(kernel, HiddenMutation)
+            else (kernel,)
+        )
+        names.update(k.functional.name for k in kernels if isinstance(k, Mutation))
+    return sorted(
+        n for n in names if n and n.namespace != ATEN and n not in plan.variants
+    )
+
+
+def partner_record(partner: Name, name: str) -> Record:
+    return Record(
+        "Tracked", f"partner_{name}", ["Tracked::mutation", string(str(partner)), "{}"]
+    )
 
 
 def copy_function(plan: Plan, variant: Variant, name: str) -> CopyFunction:

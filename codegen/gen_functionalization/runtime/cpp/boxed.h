@@ -10,6 +10,7 @@
 
 #include "supported.h"
 
+#pragma GCC visibility push(hidden)
 namespace GENERATED::detail {
 
 using at::Tensor;
@@ -133,3 +134,4 @@ inline c10::RegistrationHandleRAII register_kernel(c10::OperatorName name, Dispa
 }
 
 }  // namespace GENERATED::detail
+#pragma GCC visibility pop

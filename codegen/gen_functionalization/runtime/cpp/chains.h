@@ -79,14 +79,15 @@ struct Anchor {
     for (depth = chain.size(); depth > 0 && last_step(wrapper); --depth) {
       const Step* step = as_step(chain[depth - 1]);
       if (!step || !step->located || !step->before.strided || step->adds_elements()) break;
-      if (must_read_alike && !step->only_selects()) break;
+      if (must_read_alike && !step->only_selects() && !dynamic_cast<const RowStep*>(step)) break;
       geometry = step->before;
       hides_gradient = hides_gradient || step->hides_gradient;
     }
   }
 
   bool misses(const Geometry& view) const {
-    return geometry.concrete() && view.concrete() && !covers(geometry, view);
+    return geometry.concrete() && view.concrete() &&
+           (may_repeat(geometry) || !covers(geometry, view));
   }
 
   Geometry geometry;
@@ -105,8 +106,9 @@ Tensor base_value(const Tensor& tensor, const Planned& planned) {
 }
 
 // A view of the storage of `tensor` with the given geometry. It has no value yet.
-Planned storage_view(const Tensor& tensor, Geometry geometry) {
-  Planned planned{std::make_shared<StorageStep>(), Tensor(), 0};
+Planned storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = false) {
+  const auto storage_step = std::make_shared<StorageStep>();
+  Planned planned{storage_step, Tensor(), 0};
   Anchor anchor(tensor, /*must_read_alike=*/true);
   if (anchor.misses(geometry)) {
     Anchor wider(tensor, /*must_read_alike=*/false);
@@ -115,6 +117,16 @@ Planned storage_view(const Tensor& tensor, Geometry geometry) {
       planned.lead.push_back(recast);
       anchor = std::move(wider);
       anchor.geometry = recast->after;
+    }
+  }
+  if (!may_grow && anchor.depth == 0 && planned.lead.empty() && anchor.misses(geometry) &&
+      under_transform()) {
+    const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
+    if (has_storage_for(input, anchor.geometry, bytes_of(geometry).second)) {
+      const auto row =
+          std::make_shared<RowStep>(anchor.geometry, end_of(geometry), input, /*grows=*/false);
+      planned.lead.push_back(row);
+      storage_step->writable = std::exchange(anchor.geometry, row->after);
     }
   }
   Step& step = *planned.step;

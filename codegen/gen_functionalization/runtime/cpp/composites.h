@@ -97,7 +97,14 @@ void run_composite(Frame& frame, DispatchKey key) {
   // A composite may hold the sizes of an argument, which lie in its present value.
   std::vector<Tensor> values;
   each_tensor(frame.arguments(), [&](const Tensor& tensor) {
-    if (is_functional(tensor)) values.push_back(wrapper_of(tensor).value());
+    if (!is_functional(tensor)) return;
+    Wrapper& wrapper = wrapper_of(tensor);
+    values.push_back(wrapper.value());
+    // `.data` gives a wrapper of PyTorch's class, which reports the strides of its value.
+    if (is_pytorchs(wrapper) && (!chain_of(wrapper).empty() || notes_of(storage_of(wrapper)))) {
+      if (const Geometry geometry = geometry_of(tensor); !geometry.describes(tensor))
+        present(wrapper, geometry);
+    }
   });
   const size_t below = frame.stack.size() - frame.count;
   try {

@@ -3,6 +3,7 @@
 
 #include "boxed.h"
 
+#pragma GCC visibility push(hidden)
 namespace GENERATED::detail {
 
 inline Tensor fresh_copy(const Tensor& tensor) {
@@ -32,3 +33,4 @@ inline Stack copies_of(std::string_view name, Stack arguments, int base, bool re
 }
 
 }  // namespace GENERATED::detail
+#pragma GCC visibility pop

@@ -14,7 +14,9 @@ struct Original {
   WeakImpl wrapper;
   c10::Storage storage;
   Geometry geometry;
-  const c10::TensorImpl* input;  // known unless it had been written to
+  SharedStorage& shared() const {
+    return *static_cast<SharedStorage*>(storage.unsafeGetStorageImpl());
+  }
 };
 
 thread_local std::vector<Original> originals;
@@ -24,23 +26,23 @@ void forget_dead_originals() {
   originals.erase(std::remove_if(originals.begin(), originals.end(), is_dead), originals.end());
 }
 
-// Only the caller's own tensors have a Python object, unless a tracer has seen them.
-bool may_be_input(const Wrapper& wrapper) {
-  return storage_of(wrapper).generation() > 0 || is_known_to_python(storage_of(wrapper).base());
-}
-
 void remember_if_input(const Tensor& tensor) {
   Wrapper& wrapper = wrapper_of(tensor);
-  if (!under_transform() || typeid(wrapper) != typeid(Wrapper) || !is_strided(tensor)) return;
-  if (!may_be_input(wrapper) || !chain_of(wrapper).empty() || wrapper.was_storage_changed()) return;
+  if (!under_transform() || !is_pytorchs(wrapper) || !is_strided(tensor)) return;
+  if (!possible_input(storage_of(wrapper)).defined() || !chain_of(wrapper).empty() ||
+      wrapper.was_storage_changed())
+    return;
   forget_dead_originals();
   originals.push_back(
-      {WeakImpl(tensor.getIntrusivePtr()), wrapper.unsafe_storage(), geometry_of(tensor),
-       storage_of(wrapper).generation() > 0 ? nullptr : wrapper.value().unsafeGetTensorImpl()});
+      {WeakImpl(tensor.getIntrusivePtr()), wrapper.unsafe_storage(), geometry_of(tensor)});
 }
 
 void move_to(const Tensor& input, const Geometry& geometry) {
   if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
+  const c10::Storage& storage = input.unsafeGetTensorImpl()->unsafe_storage();
+  if (storage && geometry.concrete() && storage.sym_nbytes() < bytes_of(geometry).second) {
+    input.resize__symint(end_of(geometry) - input.sym_storage_offset());
+  }
   const bool keeps_offset = known_equal(geometry.offset, input.sym_storage_offset());
   input.as_strided__symint(geometry.sizes, geometry.strides,
                            keeps_offset ? std::nullopt : std::optional(geometry.offset));
@@ -48,7 +50,7 @@ void move_to(const Tensor& input, const Geometry& geometry) {
 
 void write_back(const Tensor& input, const Original& original, const Tensor& tensor) {
   const BelowThePass guard;
-  auto& storage = *static_cast<SharedStorage*>(original.storage.unsafeGetStorageImpl());
+  SharedStorage& storage = original.shared();
   Wrapper& wrapper = wrapper_of(tensor);
   if (storage.generation() > 0) {
     storage.apply_updates();
@@ -56,16 +58,17 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     input.copy_(storage.base());
   }
   if (&storage != &storage_of(wrapper)) {
+    // It was passed twice, and has been set to itself.
+    if (possible_input(storage_of(wrapper)).is_same(input)) {
+      move_to(input, geometry_of(tensor));
+      input.copy_(wrapper.value());
+      return;
+    }
     input.set_(restrided(wrapper.value(), geometry_of(tensor)));
     return;
   }
   move_to(input, geometry_of(tensor));
-  const Chain& chain = chain_of(wrapper);
-  const auto grows = [](const Link& link) {
-    return as_step(link) && as_step(link)->adds_elements();
-  };
-  if (storage.generation() > 0 && std::any_of(chain.begin(), chain.end(), grows))
-    input.copy_(wrapper.value());
+  if (storage.generation() > 0 && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
 }
 
 // Returns true if the call, on tensors that are not functional, was such a copy.
@@ -78,7 +81,7 @@ bool mend_write_back(const OperatorHandle& op, Stack& stack) {
   for (auto found = originals.begin(); found != originals.end(); ++found) {
     const auto impl = found->wrapper.lock();
     if (!impl || !static_cast<Wrapper&>(*impl).value().is_same(value)) continue;
-    if (found->input && found->input != input.unsafeGetTensorImpl()) continue;
+    if (!possible_input(found->shared()).is_same(input)) continue;
     const Original original = std::move(*found);
     originals.erase(found);
     write_back(input, original, Tensor(impl));

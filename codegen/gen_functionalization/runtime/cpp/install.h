@@ -168,6 +168,7 @@ void install_tracking(const Tracked& tracked) {
   };
   install(DispatchKey::Autograd,
           tracked.role == Tracked::mutation ? mutation_autograd : view_autograd);
+  if (tracked.arguments.empty()) return;
   install(DispatchKey::ADInplaceOrView,
           tracked.role == Tracked::view ? view_aliasing : mutation_version);
 }
@@ -229,7 +230,8 @@ void install() {
   }
   if (all_tracked && define(kNoDerivative, {at::Tag::pt2_compliant_tag})) {
     keep(register_kernel(name_in(kNoDerivative), DispatchKey::CompositeExplicitAutograd,
-                         boxed_kernel(no_derivative), kOrigin));
+                         boxed_kernel([](auto&&... arguments) { no_derivative(arguments...); }),
+                         kOrigin));
   }
   if (!left_out.empty()) warn_of(left_out);
 }

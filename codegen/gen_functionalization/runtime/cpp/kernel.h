@@ -136,6 +136,7 @@ class PositionSet {
  public:
   PositionSet(Positions positions);
   bool has(int position) const;
+  bool empty() const { return count_ == 0; }
 
  private:
   const int* positions_;
@@ -157,7 +158,8 @@ struct Variant {
 };
 
 // A custom operator whose writes or aliases autograd must learn of.
-// `arguments` are those that it mutates, or the base of the view.
+// `arguments` are those that it mutates, or the base of the view. A variant that
+// its author declared counts as a mutation of no argument.
 struct Tracked {
   enum Role { mutation, view, view_in_place };
 

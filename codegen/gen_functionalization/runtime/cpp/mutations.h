@@ -5,6 +5,7 @@
 #include <ATen/ops/expand_copy.h>
 
 #include "overlap.h"
+#include "pointwise.h"
 #include "storage.h"
 
 namespace GENERATED {
@@ -146,7 +147,9 @@ void write_one(const Frame& frame, int position, const Tensor& target, Tensor va
                  target.sym_sizes(), ", which does not match the required output shape ",
                  value.sym_sizes(), ".");
     }
-    resize_for(target, value);
+    resize_for(
+        target, value,
+        frame.op.hasTag(at::Tag::pointwise) ? laid_out_like_inputs(frame, value) : Geometry(value));
   }
   assign(target, value);
 }

@@ -28,23 +28,23 @@ bool chooses_a_format(const Frame& frame) {
 
 // Eager orders the dimensions of the result as those of its first input, of which
 // a vector says nothing. Where that input is broadcast, the result is left as it is.
-void present_like_inputs(const Frame& frame, const Tensor& result) {
-  if (!is_strided(result) || chooses_a_format(frame)) return;
-  for (const Tensor& input : tensors_in(frame.arguments())) {
-    if (input.dim() == 0) continue;
-    const Geometry geometry = geometry_of(input);
-    if (!geometry.concrete()) return;
-    const bool is_whole = known_equal(geometry.sizes, result.sym_sizes());
-    const auto unit_dimensions = std::count(geometry.sizes.begin(), geometry.sizes.end(), 1);
-    if (!is_whole && unit_dimensions + 1 >= input.dim()) continue;
-    if (!is_whole || geometry.is_broadcast()) return;
-    const auto strides = at::infer_dense_strides(C10_AS_INTARRAYREF_SLOW(geometry.sizes),
-                                                 C10_AS_INTARRAYREF_SLOW(geometry.strides));
-    const Geometry own(result);
-    const Geometry wanted = own.moved(own.sizes, c10::fromIntArrayRefSlow(strides), 0);
-    if (!wanted.has_strides_of(result)) present(wrapper_of(result), wanted);
-    return;
+Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
+  const Geometry own(result);
+  if (!own.concrete() || chooses_a_format(frame)) return own;
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (!frame[position].isTensor() || is_written(frame.op.schema().arguments()[position]))
+      continue;
+    const Geometry input = geometry_of(frame[position].toTensor());
+    if (!input.concrete()) break;
+    const bool is_whole = known_equal(input.sizes, own.sizes);
+    const size_t unit_dimensions = std::count(input.sizes.begin(), input.sizes.end(), 1);
+    if (!is_whole && unit_dimensions + 1 >= input.sizes.size()) continue;
+    if (!is_whole || input.is_broadcast()) break;
+    const auto strides = at::infer_dense_strides(C10_AS_INTARRAYREF_SLOW(input.sizes),
+                                                 C10_AS_INTARRAYREF_SLOW(input.strides));
+    return own.moved(own.sizes, c10::fromIntArrayRefSlow(strides), 0);
   }
+  return own;
 }
 
 void pointwise_kernel(Frame& frame) {
@@ -58,7 +58,11 @@ void pointwise_kernel(Frame& frame) {
   });
   call_below(frame, frame.op, stack);
   map_last(stack, 1, wrapped);
-  if (any_disguised && stack[0].isTensor()) present_like_inputs(frame, stack[0].toTensor());
+  if (any_disguised && stack[0].isTensor()) {
+    const Tensor& result = stack[0].toTensor();
+    const Geometry geometry = laid_out_like_inputs(frame, result);
+    if (geometry.strided && !geometry.has_strides_of(result)) present(wrapper_of(result), geometry);
+  }
   frame.give(std::move(stack));
 }
 

@@ -159,7 +159,7 @@ inline void call_refunctionalized(const c10::OperatorHandle& op, torch::jit::Sta
 }
 
 // The typed form, for use inside a backend's own kernel:
-//   return refunctionalized<ATEN_OP(pixel_shuffle)>(self, upscale_factor);
+//   return refunctionalized<at::_ops::pixel_shuffle>(self, upscale_factor);
 template <class Op, class Signature = typename Op::schema>
 struct Refunctionalized;
 

@@ -80,5 +80,11 @@ class Step : public ViewMeta {
 
 Step* as_step(const Link& link) { return dynamic_cast<Step*>(link.get()); }
 
+bool has_grown(const Chain& chain) {
+  return std::any_of(chain.begin(), chain.end(), [](const Link& link) {
+    return as_step(link) && as_step(link)->adds_elements();
+  });
+}
+
 }  // namespace
 }  // namespace GENERATED::detail

@@ -42,7 +42,7 @@ Tensor scattered_by_strides(const Step& step, const Tensor& base, const Tensor& 
   if (after.is_empty()) return base;
   // On fake tensors, as_strided_scatter is right only for a base that fills its storage.
   const bool may_be_fake = base.key_set().has(DispatchKey::Python);
-  if (before.has_strides_of(base) &&
+  if (before.has_strides_of(base) && !has_bits(base) &&
       (!may_be_fake || (before.is_dense() && known_equal(base.sym_storage_offset(), 0)))) {
     return base.as_strided_scatter_symint(view, after.sizes, after.strides,
                                           offset_in(base, before, after));
@@ -54,10 +54,13 @@ Tensor scattered_by_strides(const Step& step, const Tensor& base, const Tensor& 
 // A view that addresses the storage of its base, as as_strided does.
 class StorageStep final : public Step {
  public:
+  // Set where the base is wider than the input, which alone is written back.
+  std::optional<Geometry> writable;
   Tensor take(const Tensor& base) override {
-    if (!before.describes(base)) check_covered("read");
+    const bool is_addressable = reapply || !has_bits(base);
+    if (!is_addressable || !before.describes(base)) check_within(before, "read");
     const Tensor seen = hides_gradient && base.requires_grad() ? detached(base, reapply) : base;
-    if (before.has_strides_of(seen))
+    if (is_addressable && before.has_strides_of(seen))
       return read_from(seen, after, offset_in(seen, before, after), reapply);
     return read_from(as_row(seen, before), after,
                      after.is_empty() ? 0 : after.offset - before.offset, reapply);
@@ -67,7 +70,7 @@ class StorageStep final : public Step {
     return scattered_by_strides(*this, base, view);
   }
 
-  void check_writable() const override { check_covered("write to"); }
+  void check_writable() const override { check_within(writable.value_or(before), "write to"); }
 
   bool repeats() const override { return may_repeat(after); }
 
@@ -76,22 +79,42 @@ class StorageStep final : public Step {
   }
 
  private:
-  void check_covered(const char* action) const {
+  void check_within(const Geometry& known, const char* action) const {
     TORCH_CHECK_NOT_IMPLEMENTED(
-        before.symbolic() || after.symbolic() || covers(before, after), "functionalization cannot ",
+        known.symbolic() || after.symbolic() || covers(known, after), "functionalization cannot ",
         action,
         " an aten::as_strided view that reaches outside "
         "the tensor that it was given. Pass in the tensor that owns the whole storage.");
   }
 };
 
-// The storage of its base as one row, grown by resize_. The base's other views
-// know nothing of the new elements, so those are kept here.
-class GrowthStep final : public Step {
+// Whether the first `bytes` of the storage of a caller's tensor can be read.
+bool has_storage_for(const Tensor& input, const Geometry& geometry, int64_t bytes) {
+  if (!input.defined() || !can_have_strides(input) || has_bits(input) || !geometry.concrete())
+    return false;
+  const c10::Storage& storage = input.unsafeGetTensorImpl()->unsafe_storage();
+  return storage && geometry.describes(input) && storage.sym_nbytes() >= bytes;
+}
+
+// The storage of its base as one row that reaches beyond it. The base's other views
+// know nothing of the further elements, so those are kept here. They start as those
+// around `input`, or as zeros where resize_ adds them.
+class RowStep final : public Step {
  public:
+  RowStep(const Geometry& base, const SymInt& end, Tensor input, bool grows)
+      : input_(std::move(input)), grows_(grows) {
+    before = base;
+    after = base.moved(end.max(base.offset + base.span()), SymInt(1), 0);
+    can_replay = false;
+  }
+
   Tensor take(const Tensor& base) override {
-    if (!row_.defined()) row_ = first_row(base);
-    return laid_into(row_, base, before, 0);
+    if (!row_.defined()) {
+      const bool is_there =
+          after.concrete() && has_storage_for(input_, before, bytes_of(after).second);
+      row_ = is_there ? read_from(input_, after, 0, reapply) : base.new_zeros_symint(after.sizes);
+    }
+    return may_repeat(before) && base.is_same(input_) ? row_ : laid_into(row_, base, before, 0);
   }
 
   Tensor put(const Tensor& base, const Tensor& view) override {
@@ -100,17 +123,11 @@ class GrowthStep final : public Step {
   }
 
   bool only_selects() const override { return false; }
-  bool adds_elements() const override { return true; }
+  bool adds_elements() const override { return grows_; }
 
  private:
-  // An input may be part of a larger storage, whose elements eager then shows.
-  Tensor first_row(const Tensor& base) const {
-    const c10::Storage& storage = base.unsafeGetTensorImpl()->unsafe_storage();
-    const bool holds_row = storage && can_have_strides(base) && after.concrete() &&
-                           before.describes(base) && storage.sym_nbytes() >= bytes_of(after).second;
-    return holds_row ? read_from(base, after, 0, reapply) : base.new_zeros_symint(after.sizes);
-  }
-
+  Tensor input_;
+  bool grows_;
   Tensor row_;
 };
 

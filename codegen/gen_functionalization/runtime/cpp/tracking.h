@@ -61,6 +61,12 @@ void replace_history(const Tensor& tensor, c10::intrusive_ptr<autograd::Node> no
   autograd::impl::rebase_history(tensor, {std::move(node), number});
 }
 
+constexpr const char* kNoForwardMode =
+    " has no forward-mode derivative. Register an Autograd kernel for it.";
+
+// The tensors whose writes the last kernel made with PyTorch's operators.
+thread_local std::vector<const c10::TensorImpl*> seen_by_autograd;
+
 // A kernel that is written with PyTorch's operators records its own history, which
 // is kept. What an opaque kernel wrote gets a history that raises.
 void mutation_autograd(const Tracked& tracked, const OperatorHandle& op, DispatchKeySet keys,
@@ -71,6 +77,7 @@ void mutation_autograd(const Tracked& tracked, const OperatorHandle& op, Dispatc
     return redispatch_below_autograd(op, keys, stack);
 
   struct Before {
+    Tensor tensor;
     Tensor owner;
     c10::intrusive_ptr<autograd::Node> history;
     Tensor tangent;
@@ -81,24 +88,32 @@ void mutation_autograd(const Tracked& tracked, const OperatorHandle& op, Dispatc
     if (!is_differentiable(tensor) || tensor.is_inference()) continue;
     const Tensor owner = owner_of(tensor), tangent = owner._fw_grad(0);
     written.push_back(
-        {owner, owner.grad_fn(), tangent, tangent.defined() ? tangent._version() : 0});
+        {tensor, owner, owner.grad_fn(), tangent, tangent.defined() ? tangent._version() : 0});
   }
   const auto node = any_requires_grad(inputs) ? raising_node(op, inputs) : nullptr;
+  seen_by_autograd.clear();
   redispatch_below_autograd(op, keys, stack);
 
   for (const Before& before : written) {
+    if (std::count(seen_by_autograd.begin(), seen_by_autograd.end(),
+                   before.tensor.unsafeGetTensorImpl()))
+      continue;
     const Tensor& tangent = before.owner._fw_grad(0);
     TORCH_CHECK_NOT_IMPLEMENTED(
         !has_tangents || !tangent.is_same(before.tangent) ||
             (tangent.defined() && tangent._version() != before.tangent_version),
-        "forward-mode AD is not implemented for ", op.operator_name(),
-        ". Register an Autograd kernel for it.");
+        op.operator_name(), kNoForwardMode);
     const bool is_parameter = before.owner.requires_grad() && !before.history;
     if (node && !is_parameter && before.owner.grad_fn() == before.history)
       replace_history(before.owner, node);
   }
   for (const Tensor& output : returned_tensors(op, stack)) {
-    if (node && is_differentiable(output) && !output.requires_grad()) replace_history(output, node);
+    const auto is_output = [&](const Before& before) { return before.tensor.is_same(output); };
+    if (!is_differentiable(output) || std::any_of(written.begin(), written.end(), is_output))
+      continue;
+    TORCH_CHECK_NOT_IMPLEMENTED(!has_tangents || has_tangent(output), op.operator_name(),
+                                kNoForwardMode);
+    if (node && !output.requires_grad()) replace_history(output, node);
   }
 }
 
@@ -110,8 +125,13 @@ void mutation_version(const Tracked& tracked, const OperatorHandle& op, Dispatch
     if (!tensor.is_inference()) versions.emplace_back(tensor, tensor._version());
   }
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+  seen_by_autograd.clear();
   for (const auto& [tensor, version] : versions) {
-    if (tensor._version() == version) autograd::impl::bump_version(tensor);
+    if (tensor._version() == version) {
+      autograd::impl::bump_version(tensor);
+    } else if (!is_functional(tensor) && !tensor.key_set().has(DispatchKey::Python)) {
+      seen_by_autograd.push_back(tensor.unsafeGetTensorImpl());
+    }
   }
 }
 

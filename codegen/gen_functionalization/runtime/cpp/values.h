@@ -38,9 +38,10 @@ Tensor reinterpretable(const Tensor& value) {
   return geometry.is_plain() && !has_unit_dimension ? value : contiguous_copy(value);
 }
 
-Tensor without_bits(const Tensor& value) {
-  return value.is_conj() || value.is_neg() ? value.clone() : value;
-}
+// An operator that is not a view gets a dense copy of a value with a conj or neg bit.
+bool has_bits(const Tensor& value) { return value.is_conj() || value.is_neg(); }
+
+Tensor without_bits(const Tensor& value) { return has_bits(value) ? value.clone() : value; }
 
 Tensor converted(const Tensor& value, const Tensor& like) {
   return at::_to_copy(value, like.options().pinned_memory(std::nullopt));

@@ -34,6 +34,15 @@ std::vector<Tensor> ghost_outputs_if_any(const View& view, Arguments given, bool
   }
 }
 
+// Without views below the pass, an operator such as a convolution may lay its result
+// out otherwise than in eager. An input's layout and a vector's are beyond doubt.
+bool has_certain_layout(const Tensor& tensor) {
+  SharedStorage& storage = storage_of(wrapper_of(tensor));
+  const bool is_input = possible_input(storage).defined() &&
+                        !c10::impl::tls_is_dispatch_key_included(DispatchKey::Python);
+  return under_transform() && (is_input || storage.base().dim() <= 1);
+}
+
 Stack values_of(Arguments given) {
   Stack arguments = given.vec();
   map_last(arguments, arguments.size(),
@@ -50,7 +59,7 @@ Planned plan_storage_view(const View& view, Arguments given) {
   Planned planned = storage_view(base, is_spelled_out ? addressed_by(op, given, before)
                                                       : Geometry(ghost_outputs(view, given)[0]));
 
-  if (is_spelled_out && value_has_eager_storage(base)) {
+  if (is_spelled_out && value_has_eager_storage(base) && (reapplies_views() || !has_bits(base))) {
     Stack stack = values_of(given);
     call_boxed(operator_named(reapplies_views() ? view.view : view.copy), stack);
     planned.value = stack[0].toTensor();
@@ -96,8 +105,9 @@ class ViewCall {
     const bool values_tell = reapply && !view.copy_only && before_.describes(value_);
     located_ = is_located(base_);
     if (!values_tell && !keeps_geometry() && before_.strided && view.inverse != Inverse::none) {
-      const bool is_strict =
-          reapply && located_ && before_.concrete() && view.layout != Layout::strides;
+      const bool is_strict = (reapply || has_certain_layout(base_)) && located_ &&
+                             before_.concrete() && before_.describes(base_) &&
+                             view.layout != Layout::strides;
       ghosts_ = ghost_outputs_if_any(view, given, is_strict);
     }
     knows_geometry_ = values_tell || !ghosts_.empty();
@@ -180,6 +190,12 @@ Tensor last_written_view(const View& view, Arguments given) {
   return again;
 }
 
+// Eager resolves the conj and neg bits for a view whose schema does not admit to it.
+bool is_copied_first(const OperatorHandle& op, const Tensor& base) {
+  return has_bits(base) && !op.schema().hasAnyAliasInfo() &&
+         !op.hasKernelForDispatchKey(DispatchKey::Conjugate);
+}
+
 // The arguments of the call, in the order of the view's own schema.
 Arguments in_order(const Frame& frame, Positions positions, Stack& room) {
   if (std::is_sorted(positions.begin(), positions.end())) return frame.arguments();
@@ -196,6 +212,10 @@ void Call::view(const View& view, Positions arguments) {
   const Arguments given = in_order(frame_, arguments, room);
   const Tensor& base = given[view.base].toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
+  if (is_copied_first(frame_.op, base)) {
+    frame_.stack[frame_.stack.size() - frame_.count + arguments.begin()[view.base]] = base.clone();
+    return this->view(view, arguments);
+  }
   if (const Tensor again = last_written_view(view, given); again.defined())
     return frame_.give(IValue(again));
   frame_.give(take_views(frame_, view, given, [&](const Planned& planned) {

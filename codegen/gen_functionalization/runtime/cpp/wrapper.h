@@ -25,6 +25,7 @@ EXPOSE_FIELD(Wrapper, value_, Tensor, value_of);
 EXPOSE_FIELD(Wrapper, view_metas_, Chain, chain_of);
 EXPOSE_FIELD(Wrapper, generation_, size_t, generation_of);
 EXPOSE_FIELD(Wrapper, has_metadata_mutation_, bool, metadata_changed);
+
 EXPOSE_FIELD(SharedStorage, updates_, Updates, pending_updates);
 EXPOSE_FIELD(SharedStorage, frozen_, bool, is_frozen);
 #undef EXPOSE_FIELD
@@ -37,8 +38,39 @@ Wrapper& wrapper_of(const Tensor& tensor) {
   return *static_cast<Wrapper*>(tensor.unsafeGetTensorImpl());
 }
 
+// Inputs, results and `.data` have PyTorch's own class, and views one derived from it.
+bool is_pytorchs(const Wrapper& wrapper) { return typeid(wrapper) == typeid(Wrapper); }
+
 SharedStorage& storage_of(const Wrapper& wrapper) {
   return *static_cast<SharedStorage*>(wrapper.unsafe_storage().unsafeGetStorageImpl());
+}
+
+// What PyTorch's storage does not record. It has no memory, so the context of its
+// data pointer is free.
+struct Notes {
+  Tensor input;
+  std::optional<Geometry> root;  // eager's, once the value of the root has had another
+  bool has_grown = false;
+};
+
+void delete_notes(void* notes) { delete static_cast<Notes*>(notes); }
+
+// Null if there are none, or if they are another library's.
+Notes* notes_of(SharedStorage& storage, bool create = false) {
+  c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
+  if (create && pointer.get_context() == nullptr) {
+    pointer = c10::DataPtr(nullptr, new Notes, delete_notes, pointer.device());
+  }
+  return pointer.cast_context<Notes>(delete_notes);
+}
+
+// The caller's tensor that the storage began as, if any. Only the caller's tensors
+// have a Python object, unless a tracer has seen the others.
+Tensor possible_input(SharedStorage& storage) {
+  if (storage.generation() == 0)
+    return is_known_to_python(storage.base()) ? storage.base() : Tensor();
+  const Notes* notes = notes_of(storage);
+  return notes ? notes->input : Tensor();
 }
 
 bool share_storage(const Tensor& a, const Tensor& b) {
@@ -111,8 +143,16 @@ class ViewWrapper final : public Wrapper {
 };
 
 Geometry geometry_of(const Tensor& tensor) {
-  const Step* step = is_functional(tensor) ? last_step(wrapper_of(tensor)) : nullptr;
-  return step ? step->after : Geometry(tensor);
+  if (!is_functional(tensor)) return Geometry(tensor);
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (const Step* step = last_step(wrapper)) return step->after;
+  const Notes* notes = chain_of(wrapper).empty() ? notes_of(storage_of(wrapper)) : nullptr;
+  const bool is_noted = notes && notes->root && known_equal(notes->root->sizes, tensor.sym_sizes());
+  return is_noted ? *notes->root : Geometry(tensor);
+}
+
+void note_root(SharedStorage& storage, const Geometry& geometry) {
+  if (Notes* notes = notes_of(storage, /*create=*/true)) notes->root = geometry;
 }
 
 // Whether geometry_of(tensor) can be compared with that of the tensor's aliases.
@@ -127,6 +167,8 @@ bool is_located(const Tensor& tensor) {
 // until PyTorch next brings it up to date.
 void present(Wrapper& wrapper, const Geometry& geometry) {
   if (!geometry.strided) return;
+  if (chain_of(wrapper).empty() && !geometry.describes(wrapper.value()))
+    note_root(storage_of(wrapper), geometry);
   wrapper.set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset);
   bool uses_own_fields = serves_in_place_views && !geometry.describes(wrapper.value());
   if (auto* view = dynamic_cast<ViewWrapper*>(&wrapper)) {

@@ -99,7 +99,7 @@ void count_mutation(Wrapper& wrapper) {
 
 void write_to_root(const Tensor& tensor, Tensor value) {
   Wrapper& wrapper = wrapper_of(tensor);
-  const Geometry geometry(tensor);
+  const Geometry geometry = geometry_of(tensor);
   const Tensor& old = root_value(wrapper);
   if (!c10::GradMode::is_enabled() && under_transform()) {
     value = with_history_of(old, value, reapplies_views());
@@ -116,6 +116,7 @@ void keep_root_layout(Wrapper& view) {
   const Step* first = as_step(chain_of(view)[0]);
   if (first == nullptr || !first->root || !first->before.concrete() || first->before.is_plain())
     return;
+  note_root(storage_of(view), first->before);
   if (auto impl = first->root->lock()) {
     const Tensor root(std::move(impl));
     if (&storage_of(wrapper_of(root)) == &storage_of(view)) synced(root);
@@ -149,6 +150,10 @@ void assign(const Tensor& tensor, const Tensor& value) {
   const BelowThePass guard;
   Wrapper& wrapper = wrapper_of(tensor);
   const Tensor old = wrapper.value();
+  if (SharedStorage& storage = storage_of(wrapper);
+      storage.generation() == 0 && under_transform() && possible_input(storage).defined()) {
+    if (Notes* notes = notes_of(storage, /*create=*/true)) notes->input = possible_input(storage);
+  }
   if (chain_of(wrapper).empty()) {
     write_to_root(tensor, value);
   } else {

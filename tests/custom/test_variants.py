@@ -160,9 +160,7 @@ def test_a_graph_raises_while_its_variant_is_undone(generated):
 def test_undo_keeps_the_other_overloads_of_a_name(generated):
     module = generated("Sibling", "- func: sibling::f_(Tensor! x) -> ()")
     library = torch.library.Library("sibling", "FRAGMENT")
-    library.impl(
-        library.define("f_functional.own(Tensor x) -> Tensor"), torch.neg, "CPU"
-    )
+    library.define("f_functional.own(Tensor x) -> Tensor")
     own = torch.ops.sibling.f_functional.own
     module.register().undo()
     assert torch.ops.sibling.f_functional.overloads() == ["own"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from . import torch_private as private
 from .torch_private import Overload, surely
+
+_ON_LIST_ITEMS = re.compile(r"Tensor\(([\w$|]+)[^()]*\)\??\[\d*\](?!\()")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -47,22 +50,25 @@ def as_result(items: Sequence[Any]) -> Any:
     return tuple(items) if len(items) > 1 else next(iter(items), None)
 
 
-def returned_arguments(schema: Any, order: Sequence[int]) -> list[int | None]:
-    """For each return, the position of the mutated argument that it is, if any.
+def returned_arguments(schema: Any) -> list[int | None]:
+    """For each return, the position of the mutated argument that it is, if any."""
+    before, _, after = str(schema).rpartition(") -> ")
+    sets = _alias_sets(schema.arguments, before)
+    written = {sets[i]: i for i, a in enumerate(schema.arguments) if a.is_write}
+    return [written.get(each) for each in _alias_sets(schema.returns, after)]
 
-    Python is not shown the sets of `Tensor(a!)[]`, so such lists are taken in `order`.
-    """
-    sets = {
-        position: schema.arguments[position].alias_info.before_set
-        for position in order
-        if schema.arguments[position].is_write
-    }
-    found: list[int | None] = []
-    for result in schema.returns:
-        wanted = result.alias_info.before_set if result.alias_info else None
-        fits = (at for at in sets if sets[at] == wanted and (wanted or at not in found))
-        found.append(next(fits, None))
-    return found
+
+def _alias_sets(items: Sequence[Any], text: str) -> list[frozenset[str] | None]:
+    """Python is not shown the sets of `Tensor(a!)[]`, so those are read from the text."""
+    labels = iter(_ON_LIST_ITEMS.findall(text))
+    return [
+        (
+            frozenset(item.alias_info.before_set or next(labels, "").split("|"))
+            if item.alias_info
+            else None
+        )
+        for item in items
+    ]
 
 
 def is_differentiable(tensor: Tensor) -> bool:

@@ -6,6 +6,7 @@ wraps none that has a Functionalize kernel. So a twin without one stands in for 
 
 from __future__ import annotations
 
+import keyword
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +32,7 @@ class Twin(Op):
 
     @cached_property
     def returned(self) -> list[int | None]:
-        return returned_arguments(self._served.schema, self._served.writes)
+        return returned_arguments(self._served.schema)
 
     @cached_property
     def _fresh(self) -> list[int]:
@@ -46,8 +47,7 @@ class Twin(Op):
     def is_possible(self) -> bool:
         """`auto_functionalized` takes no other results than single tensors."""
         returns = self._served.schema.returns
-        lists = sum(a.alias_info is not None and "List" in str(a.type) for a in returns)
-        return lists < 2 and all(str(returns[i].type) == "Tensor" for i in self._fresh)
+        return all(str(returns[i].type) == "Tensor" for i in self._fresh)
 
     @cached_property
     def _schema(self) -> str:
@@ -65,7 +65,7 @@ class Twin(Op):
             tags = definitions.inherited_tags(served.name)
             library = definitions.define(self._schema, tags)
             compute = definitions.taking_values(self, self._compute)
-            if served.kernel.hidden or any(at is not None for at in self.returned):
+            if not self._inductor_can_call_operator():
                 library.impl(self.name, compute, "CompositeExplicitAutograd")
                 fake = definitions.taking_values(self, self._fake)
                 torch.library.register_fake(self.name, fake, lib=library)
@@ -73,6 +73,16 @@ class Twin(Op):
                 # Inductor's code then calls the operator itself, with no Python between.
                 library.impl(self.name, compute, "CompositeImplicitAutograd")
             return True
+
+    def _inductor_can_call_operator(self) -> bool:
+        served = self._served
+        arguments = served.schema.arguments
+        annotated = [i for i, argument in enumerate(arguments) if argument.alias_info]
+        return (
+            annotated == served.declared_writes == served.writes
+            and all(at is None for at in self.returned)
+            and not any(keyword.iskeyword(argument.name) for argument in arguments)
+        )
 
     def _compute(self, values: list[Any]) -> Any:
         served = self._served
@@ -160,15 +170,19 @@ class Rule:
         if kernel.decomposition is not None:
             with mode:
                 return kernel.decomposition(*values)
-        if self._stays_in_place(self.served.targets(values)):
+        if self._stays_in_place(values):
             return self.twin.call(mode, values)
         # The mode refuses an operator that returns both fresh and aliased tensors.
         if len({at is None for at in self.twin.returned}) < 2:
             return NotImplemented
         return kernel.function(_ModeContext(mode), *values)
 
-    def _stays_in_place(self, targets: list[torch.Tensor]) -> bool:
+    def _stays_in_place(self, values: list[Any]) -> bool:
         """An exported graph holds the variant, and an empty target may be resized."""
+        targets = self.served.targets(values)
+        lists = [values[at] for at in self.served.writes if type(values[at]) is list]
+        if any(item is None for items in lists for item in items):
+            return False  # auto_functionalized fails on it
         if not targets or not self.twin.is_possible or torch.compiler.is_exporting():
             return False
         return all(

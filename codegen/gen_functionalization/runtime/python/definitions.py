@@ -74,9 +74,10 @@ def define(schema: str, tags: Sequence[Any]) -> torch.library.Library:
     return library
 
 
-def undefine(name: str) -> None:
+def undefine(name: str, define_again: Callable[[], object]) -> None:
+    """An operator that a loaded library has come to use stays defined."""
     if library := _libraries.pop(name, None):
-        internals.undefine(library, private.find(name))
+        internals.undefine(library, private.find(name), define_again)
 
 
 def taking_values(op: Op, function: Function) -> Function:

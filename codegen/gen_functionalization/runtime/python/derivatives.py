@@ -161,7 +161,8 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 # Stands where a tensor was, so that a history holds tensors only as saved ones.
-_SLOT = torch.empty(0, device="meta")
+with private.silently(), private.NoTorchFunction(), internals.below_functionalization():
+    _SLOT = torch.empty(0, device="meta")
 
 
 class _Call:
@@ -185,7 +186,7 @@ class _Call:
         return tensors_in(results)
 
 
-class _Recorded(private.function_base):  # type: ignore[misc]
+class _Recorded(internals.SingleLevelFunction):  # type: ignore[misc]
     """Takes a call, its tensors, and then the copies of them to keep."""
 
     @staticmethod
@@ -230,7 +231,7 @@ def mark_underivable(name: str, tensor: Tensor, inputs: Sequence[Tensor]) -> Non
     internals.apply_at_this_level(_Underivable, tensor, name, *others)
 
 
-class _Underivable(private.function_base):  # type: ignore[misc]
+class _Underivable(internals.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, *inputs: Tensor) -> Tensor:
         ctx.operator = name

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class Registration:
         self._define_variants({served.name for served in custom})
         self._undo.callback(registrations.undo)
         with overriding():
-            for served in (*custom, *aten):
+            for served in (*filter(_needs_kernel, custom), *aten):
                 origin = internals.kernel_origin(served.name, "Functionalize")
                 if origin is None or _may_replace(served, origin):
                     registrations.add(served.name, "Functionalize", _kernel(served))
@@ -83,18 +84,19 @@ class Registration:
             else:
                 is_wanted = source in custom and _is_known(variant.source)
             if is_wanted:
-                self._own(variant.name, variants.define(variant))
+                self._define(variant.name, partial(variants.define, variant))
                 derivative = variants.implementation_of(variant).derivative
-                self._own(derivative.op.name, derivative.ensure_defined())
+                self._define(derivative.op.name, derivative.ensure_defined)
 
     def _define_derivative(self, tracker: tracking.MutationTracker) -> None:
         if _is_known(tracker.served.kernel.schema):
             derivative = tracker.functional.derivative
-            self._own(derivative.op.name, derivative.ensure_defined())
+            self._define(derivative.op.name, derivative.ensure_defined)
 
-    def _own(self, name: str, is_new: bool) -> None:
-        if is_new:
-            self._undo.callback(definitions.undefine, name)
+    def _define(self, name: str, define: Callable[[], bool]) -> None:
+        """Only whoever defined an operator undoes it."""
+        if define():
+            self._undo.callback(definitions.undefine, name, define)
 
     def _add_compile_rule(self, served: Served, registrations: Registrations) -> None:
         name, kind, mode = served.name, served.kernel.kind, internals.CompilerMode
@@ -107,7 +109,7 @@ class Registration:
         rule, library = Rule(served), registrations.library_for(name)
         torch.library.register_torch_dispatch(name, mode, rule, lib=library)
         if kind == "mutation" and _is_known(served.kernel.schema):
-            self._own(rule.twin.name, rule.twin.ensure_defined())
+            self._define(rule.twin.name, rule.twin.ensure_defined)
 
     def _tag_compile_caches(self) -> None:
         """Their keys leave out kernels, so a graph traced with others would be served."""
@@ -129,6 +131,13 @@ def register(library: Library) -> Registration:
                 raise
             _active[library] = registration
         return _active[library]
+
+
+def _needs_kernel(served: Served) -> bool:
+    """A composite without aliases runs on current values, and export may keep it."""
+    if served.kernel.kind != "composite" or not _is_known(served.kernel.schema):
+        return True
+    return any(argument.alias_info for argument in served.schema.arguments)
 
 
 def _may_replace(served: Served, origin: str) -> bool:

@@ -44,18 +44,26 @@ class _Undefined(torch._ops.OpOverload):
         return private.find(self._name)(*args, **kwargs)
 
 
-def undefine(library: torch.library.Library, op: Overload) -> None:
-    """Destroy the library that defines `op` alone."""
+def undefine(
+    library: torch.library.Library, op: Overload, define_again: Callable[[], object]
+) -> None:
+    """Destroy the library that defines `op` alone, unless something else holds `op`.
+
+    The dispatcher's entries point at their Python objects without owning them, and
+    PyTorch forgets the whole packet here. So what has an entry still is put back.
+    """
     packet, overload = op.overloadpacket, op._overloadname
     private.destroy(library)
     # Once collected, it would forget the packet again, whoever has defined it since.
     torch.library._defs.difference_update(library._op_defs)
     library._op_defs.clear()
-    op.__class__ = _Undefined
-    # PyTorch has forgotten the packet, but the dispatcher points at its other overloads.
-    if _C._jit_get_schemas_for_operator(op._schema.name):
+    if _C._dispatch_has_kernel(op._name):
+        define_again()
+    else:
+        op.__class__ = _Undefined
         vars(packet).pop(overload, None)
         packet._dir[:] = [name for name in packet._dir if name != overload]
+    if _C._jit_get_schemas_for_operator(op._schema.name):
         torch._ops._refresh_packet(packet)
         setattr(getattr(torch.ops, op.namespace), packet.__name__, packet)
 
@@ -100,6 +108,7 @@ def takes_numbers_as_tensors(op: Overload) -> bool:
 
 # Autograd.
 
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 below_autograd = _C._AutoDispatchBelowAutograd
 forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
@@ -138,7 +147,7 @@ def share_version(first: Tensor, second: Tensor) -> bool:
 
 
 def apply_at_this_level(function: Any, *args: Any) -> Any:
-    """Apply a `private.function_base` from an Autograd kernel, also under torch.func."""
+    """Apply a `SingleLevelFunction` from an Autograd kernel, also under torch.func."""
     was_allowed = _functorch.get_single_level_autograd_function_allowed()
     _functorch.set_single_level_autograd_function_allowed(True)
     try:

@@ -117,7 +117,7 @@ class Functional(Implementation):
 
     @cached_property
     def returned(self) -> list[int | None]:
-        return returned_arguments(self.schema, self.mutated)
+        return returned_arguments(self.schema)
 
     @cached_property
     def places(self) -> list[int | None]:

@@ -12,7 +12,7 @@ from . import checks, wrapper_overlap
 from . import torch_private as private
 from . import torch_private_registration as internals
 from .arguments import as_list, as_result, map_tensors, returned_arguments, tensors_in
-from .library import Signature, View
+from .library import View, signature_of
 from .torch_private import Overload
 
 aten = torch.ops.aten
@@ -104,10 +104,9 @@ class WrapperContext(InlineContext):
                 "it was declared with a CompositeImplicitAutograd kernel, but has none."
                 " Register one, or take that key out of its entry and generate again"
             )
-        args, kwargs = Signature(op).split(values)
+        args, kwargs = signature_of(op).split(values)
         results = as_list(op, composite(*args, **kwargs))
-        written = [i for i, a in enumerate(op._schema.arguments) if a.is_write]
-        for index, at in enumerate(returned_arguments(op._schema, written)):
+        for index, at in enumerate(returned_arguments(op._schema)):
             # Given a wrapper, some kernels return a new tensor and leave `out` alone.
             if at is not None and isinstance(values[at], Tensor):
                 if results[index] is not values[at]:

@@ -13,6 +13,9 @@ from support.isolation import isolated
 from support.purity import QuietMode
 from support.tensors import tensors_in
 
+# Under a compiler, the C++ alone has no gradient for a mutation or an in-place view.
+CPP_WITHOUT_GRADIENTS = [n for n in SAMPLES if "functional" in n or "swap_axes" in n]
+
 
 def test_every_variant_has_a_sample(decomposed):
     assert {f"shapes::{name}" for name in SAMPLES} == set(decomposed.library.variants)
@@ -28,8 +31,7 @@ def test_opcheck(registered, name):
 def test_opcheck_of_the_cpp(plain, shapes_library):
     def run():
         torch.ops.load_library(shapes_library)
-        # Under a compiler, the C++ has no gradient for a mutation.
-        return [opcheck(name, "functional" not in name) for name in SAMPLES]
+        return [opcheck(name, name not in CPP_WITHOUT_GRADIENTS) for name in SAMPLES]
 
     assert len(isolated(run)) == len(SAMPLES)
 

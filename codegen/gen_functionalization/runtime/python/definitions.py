@@ -105,6 +105,21 @@ def add_kernels(
     library.impl(op.name, taking_values(op, autograd), "Autograd")
     batched = taking_values(op, lambda values: _once_per_sample(op, values))
     library.impl(op.name, batched, "FuncTorchBatched")
+    if not any(str(a.type) == "Tensor" for a in op.overload._schema.arguments):
+        without = _also_without_tensors(op, taking_values(op, compute))
+        library.impl(op.name, without, "BackendSelect", with_keyset=True)
+
+
+def _also_without_tensors(op: Op, kernel: Function) -> Function:
+    """A call with only optional tensors may give the dispatcher no device to go by."""
+
+    def select(keys: private.KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        keys = internals.device_keys_in(keys)
+        if keys.highestPriorityTypeId() == private.DispatchKey.Undefined:
+            return kernel(*args, **kwargs)
+        return op.overload.redispatch(keys, *args, **kwargs)
+
+    return select
 
 
 def _once_per_sample(op: Op, values: list[Any]) -> Any:

@@ -118,6 +118,10 @@ def after_autograd(keys: KeySet) -> KeySet:
     return keys & _C._after_autograd_keyset
 
 
+def device_keys_in(keys: KeySet) -> KeySet:
+    return keys & _C._dispatch_keyset_full_after(private.DispatchKey.BackendSelect)
+
+
 def backend_keys(device: torch.device) -> KeySet:
     return private.key_set([_C._dispatch_key_for_device(device.type)])
 

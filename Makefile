@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 GENERATE := $(BIN)/gen-functionalization
 ATEN := --aten -o generated/aten
-EXAMPLE := --yaml yaml/native_functions.yaml --name example_functionalization -o generated/example
+EXAMPLE := --yaml yaml/native_functions.yaml -o generated/example
 LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
 HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
 

@@ -92,8 +92,8 @@ def fault(cases: list[Case], backend: Backend) -> str | None:
             direction = "backward" if backward else "forward"
             try:
                 want = _run(case, CPU, backward)
-            except Exception:
-                if backward:
+            except Exception as error:
+                if backward and "fork" not in str(error):
                     continue
                 raise
             try:

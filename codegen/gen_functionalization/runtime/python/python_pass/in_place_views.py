@@ -56,6 +56,7 @@ def _needs_moving(handle: Handle) -> bool:
     owner = handle.place[0].owner
     if not (owner.is_active and owner.has_autograd_above and torch.is_grad_enabled()):
         return False
-    if handle.requires_grad and handle.is_leaf:
+    # Eager has its own way with a leaf, and with some of these on a conj or neg bit.
+    if (handle.requires_grad and handle.is_leaf) or handle.is_conj() or handle.is_neg():
         return False
     return not private.is_solitary(handle)

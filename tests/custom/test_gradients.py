@@ -14,8 +14,12 @@ from support.tensors import describe, difference, tensors_in
 
 # These use a kernel that works on memory, and that has no formula.
 OPAQUE = {"returns_nothing", "returns_none", "on_view", "hidden_write"}
-# What PyTorch refuses, or gets from the author, is tested on its own below.
-LEFT_OUT = {"declared_variant", "optional", "out_resized", "view_in_place"}
+LEFT_OUT = {
+    "declared_variant",  # torch.func refuses the formula of register_autograd; see below
+    "optional",  # its kernel keeps a buffer out of autograd; see below
+    "out_resized",  # Dynamo refuses it
+    "view_in_place",  # where views are replayed, autograd fails on t_() of a view too
+}
 DIFFERENTIABLE = set(PROGRAMS) - OPAQUE - LEFT_OUT
 
 

@@ -81,12 +81,14 @@ def test_a_result_may_have_a_shape_that_depends_on_data(generated):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_vmap_matches_a_loop(registered, name):
     op, arguments = SAMPLES[name]()
-    first, others = arguments[0], arguments[1:]
-    if not isinstance(first, torch.Tensor):
-        pytest.skip("its first argument is no tensor")
-    batch = torch.stack([first, first * 2, first - 1], dim=1)
-    got = tensors_in(torch.vmap(lambda t: tensors_in(op(t, *others)), in_dims=1)(batch))
-    rows = [tensors_in(op(t.contiguous(), *others)) for t in batch.unbind(1)]
+    at = next(i for i, a in enumerate(arguments) if isinstance(a, torch.Tensor))
+
+    def call(tensor):
+        return tensors_in(op(*arguments[:at], tensor, *arguments[at + 1 :]))
+
+    batch = torch.stack([arguments[at] * factor for factor in (1, 2, -1)], dim=1)
+    got = torch.vmap(call, in_dims=1)(batch)
+    rows = [call(sample.contiguous()) for sample in batch.unbind(1)]
     assert_close(got, [torch.stack(column) for column in zip(*rows, strict=True)])
 
 

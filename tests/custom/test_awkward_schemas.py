@@ -30,6 +30,9 @@ KERNELS = {
     "with_holes(Tensor(a!)?[] targets, int amount) -> ()": add_to,
     "maybe_list(Tensor(a!)[]? targets, int amount) -> ()": add_to,
     "maybe_(Tensor(a!)? x) -> Tensor(a!)?": lambda x: x if x is None else x.add_(1),
+    "lookup(Tensor x, Tensor(b!)? out=None) -> Tensor(b!)": (
+        lambda x, out=None: x * 2 if out is None else out.copy_(x * 2)
+    ),
     "counted(Tensor! x) -> (Tensor, int)": lambda x: (x.add_(1) * 2, 3),
     "bounds(Tensor x, *, Tensor(a!) low, Tensor(b!) high) -> (Tensor(b!), Tensor(a!))": (
         lambda x, *, low, high: (high.copy_(x + 1), low.copy_(x - 1))
@@ -42,6 +45,7 @@ PROGRAMS = {
     "with_holes": lambda x, y: ops.with_holes([x, None, y], 1),
     "maybe_list": lambda x, y: (ops.maybe_list(None, 1), ops.maybe_list([x], 1)),
     "maybe_": lambda x, y: (ops.maybe_(x), ops.maybe_(None)),
+    "lookup": lambda x, y: (ops.lookup(x).add_(1), ops.lookup(x, y)),
     "counted": lambda x, y: ops.counted(x)[0],
     "bounds": lambda x, y: ops.bounds(x * 2, low=x, high=y)[0].add_(1),
     "keywords": lambda x, y: ops.keywords(x, 2, torch.int8, sizes=[x.shape[0]]),

@@ -173,7 +173,10 @@ class Rule:
         if self._stays_in_place(values):
             return self.twin.call(mode, values)
         # The mode refuses an operator that returns both fresh and aliased tensors.
-        if len({at is None for at in self.twin.returned}) < 2:
+        # It would also return None for an absent argument, in place of the fresh tensor.
+        given = [values[at] for at in self.twin.returned if at is not None]
+        is_mixed = 0 < len(given) < len(self.twin.returned)
+        if not is_mixed and all(value is not None for value in given):
             return NotImplemented
         return kernel.function(_ModeContext(mode), *values)
 
@@ -183,6 +186,8 @@ class Rule:
         lists = [values[at] for at in self.served.writes if type(values[at]) is list]
         if any(item is None for items in lists for item in items):
             return False  # auto_functionalized fails on it
+        if any(at is not None and values[at] is None for at in self.twin.returned):
+            return False  # it returns a fresh tensor in place of that argument
         if not targets or not self.twin.is_possible or torch.compiler.is_exporting():
             return False
         return all(

@@ -216,7 +216,7 @@ class MutationTracker(Tracker):
 
         recorded = functional.derivative.record(values, results)
         written = {id(t) for t in targets if histories.can_record(t)}
-        for at, item in zip(functional.places, recorded, strict=True):
+        for at, item in zip(functional.places_in(values), recorded, strict=True):
             if at is None:
                 continue
             for target, new in zip(
@@ -224,7 +224,7 @@ class MutationTracker(Tracker):
             ):
                 if id(target) in written:
                     target.copy_(new)
-        pairs = zip(functional.returned, recorded, strict=False)
+        pairs = zip(functional.returned_in(values), recorded, strict=False)
         return as_result([item if at is None else values[at] for at, item in pairs])
 
 

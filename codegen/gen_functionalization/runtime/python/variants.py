@@ -119,15 +119,21 @@ class Functional(Implementation):
     def returned(self) -> list[int | None]:
         return returned_arguments(self.schema)
 
-    @cached_property
-    def places(self) -> list[int | None]:
+    def returned_in(self, arguments: list[Any]) -> list[int | None]:
+        """In place of an optional argument that is absent, a kernel returns what it likes."""
+        return [
+            None if at is None or arguments[at] is None else at for at in self.returned
+        ]
+
+    def places_in(self, arguments: list[Any]) -> list[int | None]:
         """For each result, the argument that it is the new value of, if any."""
-        return [*self.returned, *(at for at in self.mutated if at not in self.returned)]
+        others = [at for at in self.mutated if at not in self.returned]
+        return [*self.returned_in(arguments), *others]
 
     def fake(self, values: list[Any]) -> Any:
         targets = tensors_in([values[position] for position in self.mutated])
         is_empty = any(surely(target.numel() == 0) for target in targets)
-        if needs_fake_call(self.source.overload, self.returned, is_empty):
+        if needs_fake_call(self.source.overload, self.returned_in(values), is_empty):
             return self.compute(values)
         return self._results(values, lambda _: as_result([None] * len(self.returned)))
 
@@ -142,7 +148,7 @@ class Functional(Implementation):
         items = as_list(self.source.overload, returns)
         return [
             items[index] if at is None else arguments[at]
-            for index, at in enumerate(self.places)
+            for index, at in enumerate(self.places_in(arguments))
         ]
 
     def _call_recorded(self, arguments: list[Any]) -> Any:

@@ -27,6 +27,8 @@ SCHEMAS = """\
 - func: lib::halve_(Tensor(a!) x) -> Tensor(a!)
 - func: lib::halve(Tensor x) -> Tensor
 - func: lib::observe(Tensor x, Tensor! seen) -> Tensor
+- func: lib::double(Tensor x, Tensor(a!)? out=None) -> Tensor(a!)
+- func: lib::clear(Tensor(a!)? x) -> int
 - func: lib::queue(__torch__.torch.classes.lib.Queue queue, Tensor! x) -> ()
 - func: aten::nonesuch_(Tensor(a!) self) -> Tensor(a!)
 - func: aten::neg_(Tensor(a!) self, int extra) -> Tensor(a!)
@@ -62,6 +64,10 @@ def define():
         "halve_(Tensor(a!) x) -> Tensor(a!)": lambda x: x.div_(2),
         "halve(Tensor x) -> Tensor": lambda x: torch.from_numpy(x.detach().numpy() / 2),
         "observe(Tensor x, Tensor! seen) -> Tensor": observe,
+        "clear(Tensor(a!)? x) -> int": lambda x: 0 if x is None else x.zero_().numel(),
+        "double(Tensor x, Tensor(a!)? out=None) -> Tensor(a!)": lambda x, out=None: torch.mul(
+            x, 2, out=out
+        ),
     }
     define.library = torch.library.Library("lib", "DEF")
     for schema, kernel in kernels.items():
@@ -92,9 +98,9 @@ def across_libraries(x):
     return lib.tail(x).t_() * 1
 
 
-def test_any_order_of_loading_and_defining(
-    library, shapes_library, aten_library
-):
+def test_any_order_of_loading_and_defining(request, library, aten_library):
+    second = request.getfixturevalue("shapes_library")
+
     def run_after(steps):
         for step in steps:
             step() if callable(step) else torch.ops.load_library(step)
@@ -107,7 +113,7 @@ def test_any_order_of_loading_and_defining(
 
     steps = (
         library,
-        shapes_library,
+        second,
         aten_library,
         lambda: (define(), custom_shapes.define()),
     )
@@ -187,3 +193,16 @@ def test_a_buffer_that_the_kernel_keeps_out_of_autograd_stays_out(defined):
         return x.grad.item(), seen.requires_grad
 
     assert defined(work) == (2, False)
+
+
+def test_a_returned_optional_argument_may_be_left_out(defined):
+    def fn(x):
+        fresh = lib.double(x)
+        lib.double(fresh, x).neg_()
+        return fresh.item(), x.item()
+
+    assert defined(lambda: functionalize(fn)(torch.ones(1))) == (2, -4)
+
+
+def test_a_call_with_no_tensor(defined):
+    assert defined(lambda: functionalize(lib.clear)(None)) == 0

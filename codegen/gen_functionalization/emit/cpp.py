@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jinja2
 
@@ -91,7 +91,7 @@ def _blocks(
 
 
 def _public_header(
-    plan: Plan, common: dict[str, object], environment: jinja2.Environment
+    plan: Plan, common: Mapping[str, object], environment: jinja2.Environment
 ) -> str:
     copies = [name for name, v in plan.variants.items() if v.role == "copy"]
     leaks = [

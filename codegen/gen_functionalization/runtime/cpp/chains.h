@@ -49,6 +49,7 @@ Tensor wrap_view(const Tensor& base, const Planned& planned) {
   Tensor view =
       at::detail::make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.step);
   Wrapper& wrapper = wrapper_of(view);
+  // The constructor has put the step after the whole chain of the base.
   chain_of(wrapper).pop_back();
   extend(chain_of(wrapper), base, planned);
   mark_up_to_date(wrapper);

@@ -23,6 +23,8 @@ struct Frame {
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, count); }
   const c10::IValue& operator[](size_t position) const { return arguments()[position]; }
 
+  c10::IValue& at(size_t position) { return stack[stack.size() - count + position]; }
+
   void give(c10::ArrayRef<c10::IValue> returns) {
     torch::jit::drop(stack, count);
     stack.insert(stack.end(), returns.begin(), returns.end());

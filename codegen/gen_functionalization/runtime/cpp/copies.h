@@ -27,6 +27,9 @@ inline Stack copies_of(std::string_view name, Stack arguments, int base, bool re
   const auto view = find_operator(name);
   TORCH_CHECK(view, "the view ", name, " is not defined. Load the library that defines it.");
   if (reshapes) arguments[base] = fresh_copy(arguments[base].toTensor());
+  // Autograd refuses an in-place view of a leaf.
+  Tensor& tensor = arguments[base].toTensor();
+  if (tensor.requires_grad() && view->schema().is_mutable()) tensor = tensor.clone();
   Stack outputs = views_of(*view, std::move(arguments), base);
   if (!reshapes) map_last(outputs, outputs.size(), fresh_copy);
   return outputs;

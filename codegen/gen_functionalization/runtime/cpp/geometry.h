@@ -43,8 +43,12 @@ struct Geometry {
 
   Geometry() = default;
 
-  explicit Geometry(const Tensor& tensor)
-      : dtype(tensor.scalar_type()), strided(is_strided(tensor)) {
+  explicit Geometry(const Tensor& tensor) { read(tensor); }
+
+  // Fills in an empty geometry.
+  void read(const Tensor& tensor) {
+    dtype = tensor.scalar_type();
+    strided = is_strided(tensor);
     if (!strided) return;
     const auto new_sizes = tensor.sym_sizes(), new_strides = tensor.sym_strides();
     sizes.append(new_sizes.begin(), new_sizes.end());

@@ -74,6 +74,20 @@ std::vector<at::Tag> tags_for(const Variant& variant) {
   return tags;
 }
 
+// With only optional tensors, a call may have no device to dispatch on.
+void serve_calls_without_tensors(const Variant& variant, const OperatorHandle& op) {
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    if (argument.type()->kind() == c10::TypeKind::TensorType) return;
+  }
+  const auto kernel = [&variant](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
+    if (tensors_in(arguments_of(op, stack)).empty()) return run_variant(variant, op, stack, false);
+    op.redispatchBoxed(
+        keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), &stack);
+  };
+  keep(register_kernel(op.operator_name(), DispatchKey::BackendSelect, boxed_kernel(kernel),
+                       kOrigin));
+}
+
 void define_variant(const Variant& variant) {
   const c10::OperatorName name = name_in(variant.schema);
   if (find_operator(variant.schema) || (is_aten(name) && !find_operator(variant.source))) return;
@@ -85,6 +99,7 @@ void define_variant(const Variant& variant) {
     };
     keep(register_kernel(name, key, boxed_kernel(kernel), kOrigin));
   }
+  serve_calls_without_tensors(variant, *find_operator(variant.schema));
   const auto kernel = [&variant](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
     variant_autograd(variant, op, keys, stack);
   };
@@ -269,7 +284,14 @@ bool PositionSet::has(int position) const {
 
 EndOfPart::EndOfPart(int parts) {
   static int loaded = 0;
-  if (++loaded == parts) detail::install();
+  if (++loaded != parts) return;
+  try {
+    detail::install();
+  } catch (const c10::Error& error) {
+    // An exception cannot leave the loader, and would end the process.
+    TORCH_WARN("GENERATED_NAME could not install all of its kernels: ",
+               error.what_without_backtrace());
+  }
 }
 
 }  // namespace GENERATED

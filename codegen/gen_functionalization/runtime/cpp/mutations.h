@@ -258,6 +258,11 @@ void Call::write(int target, int result, Dtype dtype, Shape shape) {
       write_one(frame_, target, tensor.toTensor(), value.toTensor(), dtype, shape);
     }
   };
+  // An operator that returns an optional argument makes a new tensor where none is given.
+  if (targets.isNone()) {
+    frame_.at(target) = map_tensors(values, wrapped);
+    return;
+  }
   if (!targets.isList() || !values.isList()) return write_pair(targets, values);
   const auto tensors = targets.toListRef(), items = values.toListRef();
   TORCH_CHECK(tensors.size() == items.size(), frame_.op.operator_name(), " expected ", items.size(),

@@ -194,6 +194,8 @@ void view_autograd(const Tracked& tracked, const OperatorHandle& op, DispatchKey
   const bool needs_history = any_requires_grad({base});
   const Geometry geometry = needs_history ? Geometry(base) : Geometry();
   if (in_place) autograd::check_inplace(base, needs_history);
+  // An in-place view changes the shape that the history of its base expects.
+  const auto edges = needs_history ? autograd::collect_next_edges(base) : autograd::edge_list();
   {
     const at::AutoDispatchBelowAutograd guard;
     redispatch_below_autograd(op, keys, stack);
@@ -209,16 +211,13 @@ void view_autograd(const Tracked& tracked, const OperatorHandle& op, DispatchKey
     if (!needs_history) continue;
     const bool is_one_to_one = is_true_view(output, base) && !may_repeat(Geometry(output));
     const auto node = backward_node(
-        op, {base},
+        op, {},
         [view_of = ViewAgain(tracked, arguments, i), geometry,
          is_one_to_one](const Tensors& gradients) {
           return Tensors{view_gradient(view_of, geometry, gradients[0], is_one_to_one)};
         });
-    if (in_place) {
-      replace_history(output, node);
-    } else {
-      autograd::set_history(output, node);
-    }
+    node->set_next_edges(autograd::edge_list(edges));
+    autograd::set_history(output, node);
   }
 }
 

@@ -24,10 +24,12 @@ Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) 
   }
   std::vector<std::optional<size_t>> returned;
   for (const auto& item : schema.returns()) returned.push_back(returned_argument(schema, item));
+  const auto is_given = [&](std::optional<size_t> position) {
+    return position && !arguments[*position].isNone();
+  };
 
   // Without a Meta kernel, the clones already have the right shapes.
-  const bool all_are_arguments =
-      std::find(returned.begin(), returned.end(), std::nullopt) == returned.end();
+  const bool all_are_arguments = std::all_of(returned.begin(), returned.end(), is_given);
   Stack results = arguments;
   if (on_meta && all_are_arguments && !source.hasKernelForDispatchKey(DispatchKey::Meta)) {
     results.resize(returned.size());
@@ -35,7 +37,7 @@ Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) 
     call_boxed(source, results);
   }
   for (size_t i = 0; i < returned.size(); ++i) {
-    if (returned[i]) results[i] = arguments[*returned[i]];
+    if (is_given(returned[i])) results[i] = arguments[*returned[i]];
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     const bool is_returned = std::find(returned.begin(), returned.end(), i) != returned.end();

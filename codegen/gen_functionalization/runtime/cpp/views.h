@@ -43,10 +43,13 @@ bool has_certain_layout(const Tensor& tensor) {
   return under_transform() && (is_input || storage.base().dim() <= 1);
 }
 
+Tensor value_for_view(const Tensor& tensor) {
+  return is_functional(tensor) ? synced(tensor) : tensor;
+}
+
 Stack values_of(Arguments given) {
   Stack arguments = given.vec();
-  map_last(arguments, arguments.size(),
-           [](const Tensor& tensor) { return is_functional(tensor) ? synced(tensor) : tensor; });
+  map_last(arguments, arguments.size(), value_for_view);
   return arguments;
 }
 
@@ -77,6 +80,14 @@ bool holds_symbols(const IValue& value) {
   return value.isTensor() || (value.isSymInt() && value.toSymInt().is_symbolic());
 }
 
+Stack without_base(const View& view, Arguments given) {
+  Stack others(given.size());
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (static_cast<int>(i) != view.base) others[i] = map_tensors(given[i], value_for_view);
+  }
+  return others;
+}
+
 // The outputs of one call of a view, and what is known of their geometry in eager.
 class ViewCall {
  public:
@@ -84,15 +95,13 @@ class ViewCall {
       : view_(view),
         base_(given[view.base].toTensor()),
         before_(geometry_of(base_)),
-        outputs_(values_of(given)) {
+        others_(without_base(view, given)) {
     const bool reapply = reapplies_views();
-    Tensor& argument = outputs_[view.base].toTensor();
     const bool may_change_dtype =
         view.inverse == Inverse::view || view.inverse == Inverse::reinterpret;
-    if (may_change_dtype && !before_.conj && !before_.neg) argument = without_bits(argument);
-    value_ = std::move(argument);
-    outputs_[view.base] = IValue();
-    others_ = outputs_;
+    value_ = synced(base_);
+    if (may_change_dtype && !before_.conj && !before_.neg) value_ = without_bits(value_);
+    outputs_ = others_;
     outputs_[view.base] = value_;
     const OperatorHandle& op =
         OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
@@ -116,9 +125,14 @@ class ViewCall {
   // Replaces each output by what `finish` makes of its plan.
   Stack finished(Finish finish) && {
     is_multi_output_ = outputs_.size() > 1 || outputs_[0].isList();
-    size_t number = 0;
-    map_last(outputs_, outputs_.size(),
-             [&](const Tensor& output) { return finish(planned(output, number++)); });
+    if (!is_multi_output_) {
+      Tensor& output = outputs_[0].toTensor();
+      output = finish(planned(output, 0));
+    } else {
+      size_t number = 0;
+      map_last(outputs_, outputs_.size(),
+               [&](const Tensor& output) { return finish(planned(output, number++)); });
+    }
     return std::move(outputs_);
   }
 
@@ -140,8 +154,12 @@ class ViewCall {
     const bool can_replay = std::none_of(others_.begin(), others_.end(), holds_symbols);
     auto step =
         std::make_shared<OperatorStep>(view_, is_multi_output_ ? others_ : std::move(others_));
-    step->before = before_;
-    step->after = keeps_geometry() ? before_ : Geometry(witness);
+    if (keeps_geometry()) {
+      step->after = before_;
+    } else {
+      step->after.read(witness);
+    }
+    step->before = is_multi_output_ ? before_ : std::move(before_);
     step->located = located_ && (knows_geometry_ || keeps_geometry());
     step->can_replay = can_replay;
     step->is_multi_output = is_multi_output_;
@@ -155,9 +173,9 @@ class ViewCall {
 
   const View& view_;
   const Tensor& base_;
-  const Geometry before_;
-  Stack outputs_;
+  Geometry before_;
   Stack others_;
+  Stack outputs_;
   Tensor value_;
   Tensors ghosts_;
   bool located_ = false;
@@ -213,7 +231,7 @@ void Call::view(const View& view, Positions arguments) {
   const Tensor& base = given[view.base].toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
   if (is_copied_first(frame_.op, base)) {
-    frame_.stack[frame_.stack.size() - frame_.count + arguments.begin()[view.base]] = base.clone();
+    frame_.at(arguments.begin()[view.base]) = base.clone();
     return this->view(view, arguments);
   }
   if (const Tensor again = last_written_view(view, given); again.defined())

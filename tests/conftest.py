@@ -5,11 +5,20 @@ import os
 import sys
 from pathlib import Path
 
+import filelock
 import pytest
+import torch
 
+from gen_functionalization import Config, build, generate
+
+torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A cached graph would hide what the kernels under test do.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+# Autograd refuses to run in a fork if it has started device threads. It decides that at
+# its first use, so this comes before anything that announces a device.
+torch.ones((), requires_grad=True).backward()
 
 NAME = "RegisterFunctionalizationEverything"
 ROOT = Path(__file__).resolve().parent.parent
@@ -17,8 +26,6 @@ ROOT = Path(__file__).resolve().parent.parent
 
 @pytest.fixture(scope="session")
 def aten_dir(tmp_path_factory):
-    from gen_functionalization import Config, generate
-
     directory = tmp_path_factory.mktemp("aten")
     generate(Config(aten=True, output=directory))
     return directory
@@ -38,11 +45,6 @@ def aten_module(aten_dir):
 @pytest.fixture(scope="session")
 def aten_library():
     """Kept under build/, so that test processes share it and a second run compiles nothing."""
-    import filelock
-    import torch
-
-    from gen_functionalization import Config, build
-
     directory = ROOT / "build" / f"test-aten-{torch.__version__}"
     directory.parent.mkdir(exist_ok=True)
     with filelock.FileLock(f"{directory}.lock"):

@@ -4,9 +4,12 @@ import pytest
 from tools import dtype_rules, leak_rules, overlap_rules
 from tools.derive_rules import FILES, derive, stale_rows
 
+from support.releases import pinned_torch_only
+
 SHARES = {"dtypes": 0.15, "overlaps": 0.3, "leaks": 1.0, "primitives": 0.3}
 
 
+@pinned_torch_only
 @pytest.mark.parametrize("name", FILES)
 def test_rows_are_current(name):
     stale = stale_rows(FILES[name], SHARES[name])

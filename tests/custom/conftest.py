@@ -15,10 +15,6 @@ from support.command import ROOT
 
 SCHEMAS = [custom_shapes.FOLDER / "shapes.yaml"]
 
-# Autograd refuses to run in a fork if it has started device threads. It decides that at
-# its first use, so this comes before anything that announces a device.
-torch.ones((), requires_grad=True).backward()
-
 
 @pytest.fixture(scope="session")
 def generated(tmp_path_factory):

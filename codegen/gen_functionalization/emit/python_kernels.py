@@ -151,8 +151,7 @@ class KernelBuilder:
             result = _result(mutation.functional, write.result)
             writes.append(call(method, local[write.argument], result, *options))
         returns = [
-            local[item] if isinstance(item, str) else _result(mutation.functional, item)
-            for item in mutation.returns
+            self._returned(mutation, *pair) for pair in enumerate(mutation.returns)
         ]
         return MutationSteps(
             must_split,
@@ -161,6 +160,21 @@ class KernelBuilder:
             self._compute(mutation, on_values),
             writes,
             Group("(", returns, ")") if len(returns) > 1 else next(iter(returns), None),
+        )
+
+    def _returned(
+        self, mutation: Mutation, position: int, item: str | int
+    ) -> Expression:
+        result = _result(mutation.functional, position)
+        argument = self._schema.argument(item) if isinstance(item, str) else None
+        if argument is None:
+            return result
+        name = self._local[argument.name]
+        # Where the caller gives no tensor to write to, the operator makes its own.
+        return (
+            call("runtime.given_or", name, result)
+            if argument.type.is_optional
+            else name
         )
 
     def _compute(self, mutation: Mutation, on_values: bool) -> Expression:

@@ -1,4 +1,4 @@
-"""The tensors among an operator's arguments and results, and the memory that they cover."""
+"""The tensors among an operator's arguments and results."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import torch_private as private
-from .torch_private import Overload, surely
+from .layout import layout_of
+from .torch_private import Overload
 
 _ON_LIST_ITEMS = re.compile(r"Tensor\(([\w$|]+)[^()]*\)\??\[\d*\](?!\()")
 
@@ -75,84 +75,11 @@ def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def is_broadcast(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and any(
-        surely(stride == 0) and surely(size > 1) and surely(tensor.numel() > 0)
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-
-
-def may_repeat(tensor: Tensor) -> bool:
-    """False if the strides alone show that no two elements share memory."""
-    steps = [
-        (stride, size)
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        if not surely(size <= 1)
-    ]
-    reach = 0
-    while steps:
-        least = next(
-            (s for s in steps if all(surely(s[0] <= other[0]) for other in steps)), None
-        )
-        if least is None or not surely(least[0] > reach):
-            return True
-        steps = [step for step in steps if step is not least]
-        reach += least[0] * (least[1] - 1)
-    return False
-
-
-def repeats_elements(tensor: Tensor) -> bool:
-    if not tensor.numel() or not may_repeat(tensor):
-        return False
-    with private.silently():
-        marks = torch.zeros(_span(tensor)[1], dtype=torch.bool, device="cpu")
-        _bytes_of(tensor, marks).fill_(True)
-        return bool(marks.sum() < tensor.numel() * tensor.element_size())
-
-
-def share_elements(first: Tensor, second: Tensor) -> bool:
-    """For tensors on one storage."""
-    if surely(first.numel() == 0) or surely(second.numel() == 0):
-        return False
-    (start, end), (other_start, other_end) = _span(first), _span(second)
-    if end <= other_start or other_end <= start:
-        return False
-    if first.is_contiguous() and second.is_contiguous():
-        return True
-    with private.silently():
-        marks = torch.zeros(int(max(end, other_end)), dtype=torch.bool, device="cpu")
-        _bytes_of(first, marks).fill_(True)
-        return bool(_bytes_of(second, marks).any())
-
-
-def _span(tensor: Tensor) -> tuple[Any, Any]:
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    first, width = tensor.storage_offset(), tensor.element_size()
-    return first * width, (first + 1 + sum((n - 1) * s for n, s in pairs)) * width
-
-
-def _bytes_of(tensor: Tensor, storage: Tensor) -> Tensor:
-    width = tensor.element_size()
-    return storage.as_strided(
-        [*map(int, tensor.shape), width],
-        [*(int(stride) * width for stride in tensor.stride()), 1],
-        int(tensor.storage_offset()) * width,
-    )
-
-
 def clone_with_strides(tensor: Tensor) -> Tensor:
     """A kernel may depend on the strides of what it is given, gaps included."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         return tensor.clone()
-    if _is_surely_contiguous(tensor) or may_repeat(tensor):
+    layout = layout_of(tensor)
+    if layout.contiguous or layout.may_overlap_itself:
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-
-
-def _is_surely_contiguous(tensor: Tensor) -> bool:
-    expected = 1
-    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
-        if not (surely(stride == expected) or surely(size == 1)):
-            return False
-        expected *= size
-    return True

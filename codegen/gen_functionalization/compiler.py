@@ -8,11 +8,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from importlib.util import find_spec
 from pathlib import Path
 
 from .emit.cpp import source_files
 from .emit.options import EmitOptions
+from .reader.installed import torch_dir
 
 COMPILE_FLAGS = (
     *("-std=c++20", "-O1", "-fPIC", "-Wall", "-Wextra"),
@@ -74,7 +74,9 @@ def _run_showing_progress(command: list[str], folder: Path) -> int:
 
 
 def _ninja_script(sources: list[str], library: str) -> str:
-    torch = _torch_dir()
+    torch = torch_dir()
+    if torch is None:
+        raise BuildError("PyTorch is not installed, and the C++ needs its headers")
     compile_flags = [*COMPILE_FLAGS, "-isystem", str(torch / "include")]
     no_undefined = "-undefined,error" if sys.platform == "darwin" else "--no-undefined"
     link_flags = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", f"-Wl,{no_undefined}"]
@@ -123,10 +125,3 @@ def _ninja() -> str:
     if found is None:
         raise BuildError("ninja was not found; install it with `pip install ninja`")
     return found
-
-
-def _torch_dir() -> Path:
-    spec = find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise BuildError("PyTorch is not installed, and the C++ needs its headers")
-    return Path(spec.origin).parent

@@ -18,11 +18,11 @@ from .arguments import (
     as_result,
     clone_with_strides,
     map_tensors,
-    repeats_elements,
     returned_arguments,
     tensors_in,
 )
 from .derivatives import Derivative
+from .layout import layout_of
 from .library import Op, Variant, name_in
 from .torch_private import Overload, surely
 
@@ -229,7 +229,7 @@ class Scatter(_OfView):
             raise RuntimeError(
                 f"cannot scatter into {name}, which returns a copy for these strides."
             )
-        if repeats_elements(view):
+        if layout_of(view).overlaps_itself:
             raise RuntimeError(
                 f"cannot scatter into {name}, whose elements overlap here. Give it the"
                 " rule `inverse: elements`, or write to a clone."

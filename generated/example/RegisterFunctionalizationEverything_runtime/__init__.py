@@ -9,7 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .kernel_helpers import by_item, copy_of_reshape, copy_of_view, dtype_or, writes_any
+from .kernel_helpers import (
+    by_item,
+    copy_of_reshape,
+    copy_of_view,
+    dtype_or,
+    given_or,
+    writes_any,
+)
 from .library import Library
 from .torch_private import find
 
@@ -22,6 +29,7 @@ __all__ = [
     "dtype_or",
     "find",
     "functionalize",
+    "given_or",
     "refunctionalize",
     "register",
     "writes_any",

@@ -19,6 +19,10 @@ def dtype_or(dtype: torch.dtype | None, target: torch.Tensor) -> torch.dtype:
     return target.dtype if dtype is None else dtype
 
 
+def given_or(argument: Any, result: Any) -> Any:
+    return result if argument is None else argument
+
+
 def by_item(
     ctx: Any, kernel: Callable[..., Any], arguments: list[Any], lists: Sequence[int]
 ) -> None:

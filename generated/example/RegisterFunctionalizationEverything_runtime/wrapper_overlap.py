@@ -13,7 +13,8 @@ from torch import Tensor
 from . import checks
 from . import torch_private as private
 from . import torch_private_registration as internals
-from .arguments import is_broadcast, share_elements, tensors_in
+from .arguments import tensors_in
+from .layout import layout_of
 from .torch_private import surely
 
 # Below these, parts of a view that are apart may still be one element of the base.
@@ -23,7 +24,9 @@ _LEAVING = ("as_strided", "as_strided_", "_reshape_alias", "resize_", "slice_inv
 
 def check_overlap(policy: str, targets: list[Any], inputs: list[Any]) -> None:
     written = tensors_in(targets)
-    if policy != "fill" and any(map(is_broadcast, written)):
+    if policy != "fill" and any(
+        t.layout is torch.strided and layout_of(t).is_broadcast for t in written
+    ):
         raise checks.self_overlap_error()
     sources = [] if policy in ("unchecked", "fill") else tensors_in(inputs)
     tensors = [*written, *sources]
@@ -77,7 +80,7 @@ def _check_targets(first: Tensor, second: Tensor) -> None:
                 " each its own memory, or cut them apart along one dimension, with indices"
                 " of one sign"
             )
-    if share_elements(_value(first), _value(second)):
+    if layout_of(_value(first)).shares_elements(layout_of(_value(second))):
         raise checks.Unsupported(
             "two of the tensors that it writes to overlap. Give each its own memory"
         )
@@ -89,7 +92,7 @@ def _check_input(policy: str, target: Tensor, source: Tensor) -> None:
     is_dense = torch.Tensor.is_contiguous
     if not (internals.share_memory(target, source) and is_dense(target)):
         return
-    if is_dense(source) and share_elements(target, source):
+    if is_dense(source) and layout_of(target).shares_elements(layout_of(source)):
         is_same = target.storage_offset() == source.storage_offset()
         if policy == "disjoint" or not (is_same and target.numel() == source.numel()):
             raise checks.input_overlap_error()

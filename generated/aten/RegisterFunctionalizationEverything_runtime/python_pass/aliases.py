@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import torch_private as private
-from .layout import Layout
+from ..layout import Layout
 from .steps import Step
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..arguments import tensors_in
+from ..layout import Layout, layout_of, same_sizes
 from . import strides, values
 from .externals import is_opaque
 from .handle import (
     Handle,
 )
-from .layout import Layout, layout_of, same_sizes
 from .state import State, map_items
 
 aten = torch.ops.aten

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..layout import layout_of
 from . import values
 from .aliases import Node, Place, Storage
 from .handle import Handle, attributes_of, make_handle
-from .layout import layout_of
 
 aten = torch.ops.aten
 

@@ -11,11 +11,11 @@ import torch
 
 from .. import torch_private as private
 from ..checks import Unsupported
+from ..layout import Layout, layout_of
 from ..torch_private import surely
 from . import geometry, steps, values
 from .aliases import Node, Place, Storage
 from .handle import Handle
-from .layout import Layout, layout_of
 
 if TYPE_CHECKING:
     from .state import State

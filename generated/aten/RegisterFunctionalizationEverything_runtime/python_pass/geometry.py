@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ..checks import Unsupported
+from ..layout import Layout, make_layout
 from ..library import View
 from ..torch_private import surely
 from . import steps
 from .aliases import Node, Storage
-from .layout import Layout, make_layout
 
 aten = torch.ops.aten
 

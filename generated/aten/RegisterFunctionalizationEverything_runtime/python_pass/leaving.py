@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..layout import Layout, layout_of
 from . import escaped, write_back
 from .aliases import Place
 from .exports import Exports, has_history
 from .externals import External
 from .handle import Handle
-from .layout import Layout, layout_of
 
 if TYPE_CHECKING:
     from .session import Session

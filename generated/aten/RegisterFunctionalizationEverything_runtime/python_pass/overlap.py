@@ -6,9 +6,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from .. import checks
+from ..layout import Layout, same_sizes
 from ..torch_private import surely
 from .aliases import Place, Storage
-from .layout import Layout, same_sizes
 
 
 def check_target(policy: str, layout: Layout) -> bool:

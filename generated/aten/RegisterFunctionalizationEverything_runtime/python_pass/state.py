@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
+from ..layout import Layout, layout_of
 from . import geometry, values
 from .aliases import Node, Place, Storage
 from .externals import Externals, check_supported, is_opaque
@@ -22,7 +23,6 @@ from .handle import (
     make_own_handle,
     make_zero_handle,
 )
-from .layout import Layout, layout_of
 from .steps import Step
 
 aten = torch.ops.aten

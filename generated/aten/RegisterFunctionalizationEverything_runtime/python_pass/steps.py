@@ -10,9 +10,9 @@ import torch
 
 from .. import torch_private as private
 from ..checks import Unsupported
+from ..layout import CACHE_LIMIT, Layout, layout_of
 from ..library import Op, View
 from . import values
-from .layout import CACHE_LIMIT, Layout, layout_of
 
 aten = torch.ops.aten
 

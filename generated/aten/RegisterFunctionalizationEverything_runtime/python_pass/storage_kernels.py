@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..checks import Unsupported
+from ..layout import Layout, contiguous_strides, layout_of, same_sizes
 from ..library import signature_of
 from ..torch_private import Overload, surely
 from . import geometry
 from .aliases import Node, Storage
-from .layout import Layout, contiguous_strides, layout_of, same_sizes
 
 if TYPE_CHECKING:
     from .state import State

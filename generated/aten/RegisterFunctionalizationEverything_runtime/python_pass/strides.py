@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import torch_private as private
-from .layout import CACHE_LIMIT, Layout, layout_of
+from ..layout import CACHE_LIMIT, Layout, layout_of
 
 _known: dict[Any, list[Layout] | None] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import torch
 
-from .layout import Layout, contiguous_strides, same_sizes
+from ..layout import Layout, contiguous_strides, same_sizes
 
 aten = torch.ops.aten
 

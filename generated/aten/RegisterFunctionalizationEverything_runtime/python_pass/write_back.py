@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..checks import Unsupported
+from ..layout import Layout, layout_of, same_sizes
 from ..torch_private import surely
 from .aliases import Node, Storage
 from .externals import External
-from .layout import Layout, layout_of, same_sizes
 
 aten = torch.ops.aten
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_private as private
-from ..torch_private import surely
+from . import torch_private as private
+from .torch_private import surely
 
 CACHE_LIMIT = 4096
 
@@ -81,15 +81,18 @@ class Layout:
         return not self.contiguous and any(surely(s == 0) for s, _ in self._dims)
 
     @cached_property
-    def overlaps_itself(self) -> bool:
-        if self.dense:
-            return False
+    def may_overlap_itself(self) -> bool:
+        """False if the strides alone show that no two elements share memory."""
         reach = 0
-        for stride, size in self._inner_first:
+        for stride, size in () if self.dense else self._inner_first:
             if not surely(stride > reach):
-                break
+                return True
             reach += stride * (size - 1)
-        else:
+        return False
+
+    @cached_property
+    def overlaps_itself(self) -> bool:
+        if not self.may_overlap_itself:
             return False
         if self.is_broadcast or surely(self.numel > self.extent):
             return True

@@ -136,13 +136,14 @@ rules:
   - ops:
       - _foreach_zero_
       - fill_.Scalar
-      - fill_.Tensor
       - index_fill_.int_Scalar
       - index_fill_.int_Tensor
       - masked_fill_.Scalar
       - masked_fill_.Tensor
       - zero_
     overlap: fill
+  - op: fill_.Tensor
+    overlap: store
 
   # Eager takes a wider out for complex inputs only, which no policy can say.
   - op: abs.out

@@ -6046,7 +6046,7 @@ FUNCTIONALIZE(aten_fill__Scalar, "aten::fill_.Scalar(Tensor(a!) self, Scalar val
 
 FUNCTIONALIZE(aten_fill__Tensor, "aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)") {
   enum { self, value };
-  call.check(Overlap::fill, {self});
+  call.check(Overlap::store, {self});
   call.compute("aten::fill.Tensor", {self, value});
   call.write(self, result(0), Dtype::same, Shape::fixed);
   call.finish({self});

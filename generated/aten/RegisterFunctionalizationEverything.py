@@ -13525,7 +13525,7 @@ def fill__Scalar(ctx, self, value):
 
 @library.mutation("aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)")
 def fill__Tensor(ctx, self, value):
-    ctx.check_overlap("fill", [self], [value])
+    ctx.check_overlap("store", [self], [value])
     result = ctx.compute(aten.fill.Tensor, self, value)
     ctx.write(self, result, "same")
     return self

@@ -130,6 +130,17 @@ def test_results_have_eagers_strides(agrees, view):
     agrees(program, matrix)
 
 
+def test_assigning_a_number_to_repeated_elements(agrees, functionalize):
+    def assign(view):
+        view[:2] = 7
+
+    agrees(lambda x: assign(x.view(6).unfold(0, 3, 1)), matrix)
+    agrees(lambda x: x.fill_(x[0, 1]), matrix)
+    agrees(lambda x: (view := x.expand(2, 2, 3)).copy_(view) + 0, matrix)
+    with pytest.raises(RuntimeError, match="more than one element"):
+        functionalize(lambda x: assign(x.expand(2, 2, 3)))(*matrix())
+
+
 def test_unwritten_input_keeps_its_version(functionalize):
     x, y = torch.ones(2), torch.ones(2)
     functionalize(lambda x, y: x.add_(y))(x, y)

@@ -48,6 +48,7 @@ OverlapPolicy = Literal[
     "elementwise",  # also refuses an input that overlaps the target partly
     "disjoint",  # also refuses an input that overlaps the target at all
     "fill",  # refuses nothing: it stores values that do not depend on the target's
+    "store",  # as fill, but refuses a target with a zero stride
     "copy",  # as elementwise, but it does not read the target either
 ]
 

@@ -20,7 +20,7 @@ enum class Dtype { same, cast, any };
 enum class Shape { fixed, resized };
 
 // What eager refuses when a written tensor overlaps itself or an input.
-enum class Overlap { unchecked, elementwise, disjoint, fill, copy };
+enum class Overlap { unchecked, elementwise, disjoint, fill, store, copy };
 
 // What a view asks of the layout of its base.
 enum class Layout { any, contiguous, strides };

@@ -102,6 +102,7 @@ void Call::check(Overlap policy, Positions targets) {
     if (policy == Overlap::copy && frame_[1].isTensor() && target.is_same(frame_[1].toTensor()))
       continue;
     check_distinct_elements(target);
+    if (policy == Overlap::store) continue;
     if (policy != Overlap::copy) refuse_windows(frame_.op, target);
     if (policy == Overlap::unchecked) continue;
     for (size_t position = 0; position < frame_.count; ++position) {

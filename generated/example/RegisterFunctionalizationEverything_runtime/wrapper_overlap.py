@@ -28,7 +28,7 @@ def check_overlap(policy: str, targets: list[Any], inputs: list[Any]) -> None:
         t.layout is torch.strided and layout_of(t).is_broadcast for t in written
     ):
         raise checks.self_overlap_error()
-    sources = [] if policy in ("unchecked", "fill") else tensors_in(inputs)
+    sources = [] if policy in ("unchecked", "fill", "store") else tensors_in(inputs)
     tensors = [*written, *sources]
     for first, second in sharing_storage(tensors):
         if second < len(written):

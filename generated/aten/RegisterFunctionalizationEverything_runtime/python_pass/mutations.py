@@ -29,7 +29,10 @@ class Mutations(Calls):
         self._is_defined = True
         if len(targets) == 1 and isinstance(targets[0], Tensor):
             storage, node = self.locate(targets[0])
-            if node.layout.overlaps_itself:
+            # Eager returns at once from a copy onto itself.
+            if node.layout.overlaps_itself and not (
+                policy == "copy" and any(source is targets[0] for source in inputs)
+            ):
                 self._is_defined &= overlap.check_target(policy, node.layout)
             is_one = len(inputs) == 1 and type(inputs[0]) is Handle
             for source in inputs if is_one else tensors_in(inputs):

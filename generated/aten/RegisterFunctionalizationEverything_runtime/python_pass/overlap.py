@@ -15,12 +15,12 @@ def check_target(policy: str, layout: Layout) -> bool:
     """For a target that overlaps itself. Whether the write has one right result."""
     if policy != "fill" and layout.is_broadcast:
         raise checks.self_overlap_error()
-    return policy in ("fill", "copy")
+    return policy in ("fill", "store", "copy")
 
 
 def check_input(policy: str, target: Layout, source: Layout) -> None:
     """For an input on the target's storage. Eager only compares tensors without gaps."""
-    if policy in ("unchecked", "fill"):
+    if policy in ("unchecked", "fill", "store"):
         return
     if not (target.dense and source.dense and target.shares_elements(source)):
         return

@@ -47,7 +47,8 @@ def test_python_example(aten_dir, monkeypatch):
 
 def test_links_lead_somewhere():
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(
-            r"\]\(([^)#:]+)(?:#[^)]*)?\)", path.read_text("utf-8")
-        ):
+        prose = re.sub(
+            r"```.*?```|`[^`]*`", "code", path.read_text("utf-8"), flags=re.S
+        )
+        for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose):
             assert (path.parent / target).exists(), f"{path.name} links to {target}"

@@ -24,8 +24,11 @@ STATEMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     "y[1].add_(1)": lambda x, y: y[1].add_(1),
     "y.view(16)": lambda x, y: y.view(16),
     "y.add(x)": lambda x, y: y.add(x),
+    # Our kernels reuse the view that was last written. Here they cannot.
+    "y[1].add_(1), y[2].add_(1)": lambda x, y: (y[1].add_(1), y[2].add_(1)),
 }
-CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (1, 0.8), (1, 0.8))
+CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (1, 0.8), (1, 0.8), ())
+PYTHON_TARGETS = (*[(0.25, 0.1)] * 4, ())
 
 
 def _microseconds(functionalize: Functionalize) -> list[float]:
@@ -80,7 +83,8 @@ def python(settings: Settings) -> Iterator[Row]:
         lambda: under(name, _microseconds),
         lambda: isolated(lambda: _microseconds(_with_functional_tensor_mode)),
     )
-    for source, ours, peer in zip(STATEMENTS, *figures, strict=True):
-        yield Row(
-            f"Python `{source}`; FunctionalTensorMode", "µs", ours, peer, 0.25, 0.1
-        )
+    for source, ours, peer, targets in zip(
+        STATEMENTS, *figures, PYTHON_TARGETS, strict=True
+    ):
+        what = f"Python `{source}`; FunctionalTensorMode"
+        yield Row(what, "µs", ours, peer, *targets)

@@ -43,6 +43,8 @@ class OperatorStep final : public Step {
 
   SymInt start = 0;  // of a slice_piece
 
+  const Stack& arguments() const { return arguments_; }
+
   // Lays the base out as the view needs, and returns the view or its copying form.
   static const OperatorHandle& prepare(const View& view, Tensor& base, const Geometry& geometry,
                                        bool reapply) {

@@ -76,7 +76,8 @@ Planned plan_storage_view(const View& view, Arguments given) {
 bool holds_symbols(const IValue& value) {
   if (value.isList()) {
     const auto items = value.toListRef();
-    return std::any_of(items.begin(), items.end(), holds_symbols);
+    return std::any_of(items.begin(), items.end(),
+                       [](const IValue& item) { return !item.isInt() && holds_symbols(item); });
   }
   return value.isTensor() || (value.isSymInt() && value.toSymInt().is_symbolic());
 }
@@ -95,8 +96,15 @@ class ViewCall {
   ViewCall(const Frame& frame, const View& view, Arguments given)
       : view_(view),
         base_(given[view.base].toTensor()),
-        before_(geometry_of(base_)),
-        others_(without_base(view, given)) {
+        first_(std::make_shared<OperatorStep>(view, without_base(view, given))),
+        before_(first_->before),
+        others_(first_->arguments()) {
+    // Filled in where it stays: moving a geometry costs as much as reading it.
+    if (const Geometry* recorded = recorded_geometry(base_)) {
+      first_->before = *recorded;
+    } else {
+      first_->before.read(base_);
+    }
     const bool reapply = reapplies_views();
     const bool may_change_dtype =
         view.inverse == Inverse::view || view.inverse == Inverse::reinterpret;
@@ -153,14 +161,13 @@ class ViewCall {
     const Tensor& witness = ghosts_.empty() ? output : ghosts_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
     const bool can_replay = std::none_of(others_.begin(), others_.end(), holds_symbols);
-    auto step =
-        std::make_shared<OperatorStep>(view_, is_multi_output_ ? others_ : std::move(others_));
+    auto step = number == 0 ? first_ : std::make_shared<OperatorStep>(view_, others_);
+    if (number > 0) step->before = before_;
     if (keeps_geometry()) {
       step->after = before_;
     } else {
       step->after.read(witness);
     }
-    step->before = is_multi_output_ ? before_ : std::move(before_);
     step->located = located_ && (knows_geometry_ || keeps_geometry());
     step->can_replay = can_replay;
     step->is_multi_output = is_multi_output_;
@@ -174,8 +181,9 @@ class ViewCall {
 
   const View& view_;
   const Tensor& base_;
-  Geometry before_;
-  Stack others_;
+  const std::shared_ptr<OperatorStep> first_;  // the step of the first output
+  const Geometry& before_;
+  const Stack& others_;
   Stack outputs_;
   Tensor value_;
   Tensors ghosts_;

@@ -143,13 +143,19 @@ class ViewWrapper final : public Wrapper {
   mutable Tensor ghost_;
 };
 
-Geometry geometry_of(const Tensor& tensor) {
-  if (!is_functional(tensor)) return Geometry(tensor);
+// Eager's geometry of the tensor, or null if it is what the tensor reports.
+const Geometry* recorded_geometry(const Tensor& tensor) {
+  if (!is_functional(tensor)) return nullptr;
   Wrapper& wrapper = wrapper_of(tensor);
-  if (const Step* step = last_step(wrapper)) return step->after;
+  if (const Step* step = last_step(wrapper)) return &step->after;
   const Notes* notes = chain_of(wrapper).empty() ? notes_of(storage_of(wrapper)) : nullptr;
   const bool is_noted = notes && notes->root && known_equal(notes->root->sizes, tensor.sym_sizes());
-  return is_noted ? *notes->root : Geometry(tensor);
+  return is_noted ? &*notes->root : nullptr;
+}
+
+Geometry geometry_of(const Tensor& tensor) {
+  const Geometry* recorded = recorded_geometry(tensor);
+  return recorded ? *recorded : Geometry(tensor);
 }
 
 void note_root(SharedStorage& storage, const Geometry& geometry) {

@@ -1,6 +1,7 @@
 """Seeded shares of the broad comparisons with eager. `make sweep` and `make fuzz` run all."""
 
 import pytest
+import torch
 from hypothesis import given, settings
 
 from support import faults, opinfo_sweep, random_programs
@@ -8,8 +9,10 @@ from support import faults, opinfo_sweep, random_programs
 GAPS = {
     "normal out_wider": "eager draws in the dtype of out, which is another random stream",
     "normal* out_empty": "eager raises by mistake, and the pass gives the result",
-    "torch._scaled_mm* out_wider": "its out_dtype argument and out are checked in another order",
+    "torch._scaled_mm out_wider": "eager takes its dtype from out, and ignores out_dtype",
 }
+if torch.__version__ < "2.14":
+    GAPS["torch._scaled_mm_v2 out_wider"] = "eager's error is a ValueError"
 
 # Eager's own gradient of a foreach call is wrong when members of its lists alias each other.
 WITH_SOUND_GRADIENTS = random_programs.DIFFERENTIABLE - {"foreach"}

@@ -171,6 +171,7 @@ def test_graph_does_not_write_to_its_constants(traces):
     traces(lambda x: torch.from_numpy(numpy.ones((4, 4), "f")).add_(x), matrix)
 
 
+@pytest.mark.filterwarnings("error:NotImplemented should not")
 def test_export_records_below_the_pass(functionalize, remove):
     exported = torch.export.export(AsModule(functionalize(many_shapes)), matrix(5))
     assert not impurities(exported.graph_module, remove)

@@ -201,7 +201,8 @@ def make_layout(key: tuple[Any, ...]) -> Layout:
 
 
 def contiguous_strides(size: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
+    strides = []
+    step: Any = 1  # or a SymInt
     for length in reversed(size):
         strides.append(step)
         step = step * torch.sym_max(length, 1)

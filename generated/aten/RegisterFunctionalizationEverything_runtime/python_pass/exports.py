@@ -120,7 +120,7 @@ class Exports:
             else:
                 plain = escaped.twin(real)
         with torch.enable_grad():
-            result: Tensor = _Export.apply(handle, [plain])  # type: ignore[no-untyped-call]
+            result: Tensor = _Export.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
         if handle.retains_grad:
             retain = partial(_retain, weakref.ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]

@@ -64,7 +64,7 @@ class _KeepHistory(torch.autograd.Function):
 
 
 def _keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
-    result: Tensor = _KeepHistory.apply(old, new, keeps_tangent)  # type: ignore[no-untyped-call]
+    result: Tensor = _KeepHistory.apply(old, new, keeps_tangent)  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 

@@ -385,12 +385,13 @@ ZERO_KEYS = key_set(["ZeroTensor"])
 forbid_raw_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"].__get__
+data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     # Export's tracer would answer PyTorch's type check with NotImplemented.
     with ExcludeKeys(_C.DispatchKeySet(DispatchKey.PreDispatch)):
-        vars(_C.TensorBase)["data"].__set__(tensor, data)
+        data_setter(tensor, data)
 
 
 def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:

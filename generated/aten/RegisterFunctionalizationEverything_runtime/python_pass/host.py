@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .aliases import Node, Storage
     from .session import Session
 
-_GET_DATA, _SET_DATA = private.get_data, private.set_data
+_GET_DATA, _SET_DATA = private.get_data, private.data_setter
 _READS = {
     Tensor.__array__,
     Tensor.__format__,

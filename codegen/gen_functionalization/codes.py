@@ -48,6 +48,7 @@ WARNINGS = frozenset(
         "returns-nothing",
         "unsupported",
         "unused-accept",
+        "unused-ops",
         "unused-template",
     }
 )

@@ -84,6 +84,9 @@ def test_annotation_without_effect(analysed):
         "f(Tensor(a) x) -> (Tensor(a), Tensor)",
         "f(Tensor(a) x, Tensor(b) y) -> (Tensor(a), Tensor(b))",
         "f(Tensor(a) x, Tensor! y) -> Tensor(a)",
+        "f(Tensor(a) x, Tensor(a) y) -> Tensor(a)",
+        "f(Tensor(a) x) -> Tensor(a!)",
+        "f(Tensor(a -> *) x) -> Tensor[]",
     ],
 )
 def test_what_cannot_be_done_is_said_twice(analysed, schema):

@@ -54,6 +54,15 @@ def test_json_and_github_formats():
     assert (usage["code"], usage["file"]) == ("bad-option", None)
 
 
+def test_a_pattern_that_matches_nothing_is_pointed_out(ops):
+    errors = gen("--yaml", ops, "--ops", "*", "misspelt").stderr
+    assert "warning[unused-ops]: no operator matches --ops misspelt" in errors
+
+
+def test_a_near_miss_of_an_operator_with_overloads():
+    assert "did you mean `aten::select`" in gen("explain", "selct", status=2).stderr
+
+
 def test_keep_going_passes_over_entries_but_not_over_files(ops):
     ops.write_text(FAULTY + LIBRARY)
     result = gen("--yaml", ops, "--keep-going", "--stamp", "stamp", status=1)

@@ -53,6 +53,7 @@ def test_a_misplaced_template_is_pointed_out():
         ("python/module.py.jinja", "{{ absent }}", "'absent' is undefined"),
         ("python/module.py.jinja", "def (", "invalid Python"),
         ("python/kernel.py.jinja", "", "kernel"),
+        ("cpp/source.cpp.jinja", '{{ "\\ud800" }}', "UnicodeEncodeError"),
         ("cpp/source.cpp.jinja", "{{ 1 / 0 }}", "source.cpp.jinja:1:1: error"),
     ],
 )

@@ -122,6 +122,7 @@ def test_reserved_words_are_the_dispatchers():
         "a::f(Device d='cuda:1', str s='Device d=cpu ($0! -> )', complex c=2j) -> ()",
         "a::f(int[2] k=1, float e=1e-5, str q='\"\\'\\\\') -> ((int, int))",
         "a::f(Tensor(a -> *) x) -> Tensor(a)[] parts",
+        "a::f(Tensor(a!)?[] x, Tensor!?[] y, Tensor(b)?[]? z, Tensor?[](c!) w) -> ()",
     ],
 )
 def test_what_the_dispatcher_prints_is_read_back(text):

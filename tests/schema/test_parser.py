@@ -124,3 +124,9 @@ def test_changes_that_break_callers(new, reason):
     old = parse_schema("f(Tensor x, int[] d=[], *, float a=1) -> Tensor")
     found = breaking_difference(old, parse_schema(f"f{new}"))
     assert found is None if reason is None else reason in found
+
+
+def test_swapping_named_returns_breaks_callers():
+    old = parse_schema("f() -> (Tensor low, Tensor high)")
+    new = parse_schema("f() -> (Tensor high, Tensor low)")
+    assert breaking_difference(old, new) == "its return `low` has moved"

@@ -9,11 +9,11 @@ from pathlib import Path
 from ..diagnostics import Diagnostics
 from ..reader.declarations import Inputs, Rule
 from ..resources import resource_dir
-from ..schema.model import ATEN, Name
+from ..schema.model import ATEN, Name, Schema
 from .catalog import NO_RULE, Catalog, Entry, RuleError
 from .classify import Facts, classify
 from .decompositions import checked_decomposition
-from .mutations import Decision, plan_mutation
+from .mutations import Decision, plan_mutation, refusal
 from .plan import (
     BuiltinCall,
     Decompose,
@@ -50,6 +50,8 @@ def analyze(inputs: Inputs, diagnostics: Diagnostics, ops: Sequence[str] = ()) -
         operator = _plan_or_report(entry, inputs, catalog, views, sink)
         if operator is not None and is_chosen:
             operators.append(operator)
+    if operators:
+        _warn_of_unused_globs(ops, list(catalog.declared), diagnostics)
     used = {op.view.schema.name: op.view for op in operators if op.view}
     variants = {v.schema.name: v for op in operators for v in op.variants}
     called = {
@@ -81,6 +83,15 @@ def _called(operator: Operator) -> list[Name]:
 def _matches(name: Name, globs: Sequence[str]) -> bool:
     spellings = (str(name), name.local, f"{name.namespace}::{name.base}", name.base)
     return any(fnmatchcase(text, glob) for glob in globs for text in spellings)
+
+
+def _warn_of_unused_globs(
+    globs: Sequence[str], names: list[Name], diagnostics: Diagnostics
+) -> None:
+    for glob in globs:
+        if not any(_matches(name, [glob]) for name in names):
+            message = f"no operator matches --ops {glob}"
+            diagnostics.warning("unused-ops", message, "`list` shows their names")
 
 
 def _plan_or_report(
@@ -169,11 +180,23 @@ def _decide(
     if facts.mutated or rule.mutates:
         return plan_mutation(entry, rule, catalog)
     _reject_keys(entry, rule, _MUTATION_KEYS, "a mutation")
+    if base := _base_of_unmarked_returns(schema):
+        why = f"its returns may be views of {base}, but have no alias annotation"
+        return refusal(schema, why)
     if has_aliases(schema):
         return Decision(
             PassThrough(), "its alias annotations have no effect on tensors"
         )
     return Decision(None, "it needs none: a functional operator runs on current values")
+
+
+def _base_of_unmarked_returns(schema: Schema) -> str | None:
+    """`Tensor(a -> *)` says that any tensor may alias the argument afterwards."""
+    if any(result.type.holds_tensors for result in schema.returns):
+        for argument in schema.arguments:
+            if argument.alias and "*" in argument.alias.sets_after:
+                return argument.name
+    return None
 
 
 def _reject_keys(entry: Entry, rule: Rule, keys: Sequence[str], what: str) -> None:

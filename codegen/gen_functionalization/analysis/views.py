@@ -159,6 +159,14 @@ def _shape(schema: Schema) -> tuple[Argument, Outputs]:
         raise Unsupported("its returns are not all views of one argument")
     if base.type != TENSOR:
         raise Unsupported(f"it is a view of {base.name}, which is a {base.type}")
+    marks = [result.alias for result in schema.returns if result.alias]
+    if any(mark.is_write for mark in marks):
+        raise Unsupported(f"a return is marked as written, and {base.name} is not")
+    sets = {name for mark in marks for name in mark.sets}
+    for other in schema.arguments:
+        is_tensor = other is not base and other.type.holds_tensors
+        if is_tensor and other.alias and sets.intersection(other.alias.sets):
+            raise Unsupported(f"it may be a view of {base.name} or of {other.name}")
     types = [result.type for result in schema.returns]
     if types == [Type("Tensor", ("[]",))]:
         return base, "list"

@@ -86,7 +86,10 @@ def _find(text: str, plan: Plan, config: Config) -> list[Operator]:
         found = [op for space in sorted(spaces) for op in find_in(space)]
     if found:
         return found
-    names = {op.name.local: str(op.name) for op in plan.operators}
+    overloads = [op.name for op in plan.operators]
+    if not wanted.overload:
+        overloads = [name._replace(overload="") for name in overloads]
+    names = {name.local: str(name) for name in overloads}
     remedy = "`list` shows the operators; give --yaml for those of a library"
     remedy = suggest(wanted.local, names, remedy)
     for local, qualified in names.items():

@@ -22,6 +22,9 @@ def render(plan: Plan, options: EmitOptions) -> dict[str, str]:
             from .cpp import render_cpp
 
             files |= render_cpp(plan, options, environment)
+        if options.templates is not None:
+            for text in files.values():
+                text.encode()  # a template can write half of a surrogate pair
     return dict(sorted(files.items()))
 
 

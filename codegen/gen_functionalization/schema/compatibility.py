@@ -27,7 +27,13 @@ def breaking_difference(old: Schema, new: Schema) -> str | None:
     for now in new.arguments:
         if old.argument(now.name) is None and now.default is None:
             return f"the new argument `{now.name}` has no default"
-    return None if _results(old) == _results(new) else "its returns differ"
+    if _results(old) != _results(new):
+        return "its returns differ"
+    names = [result.name for result in new.returns]
+    for number, result in enumerate(old.returns):
+        if result.name and result.name in names and names[number] != result.name:
+            return f"its return `{result.name}` has moved"
+    return None
 
 
 def _argument_difference(was: Argument, now: Argument) -> str | None:

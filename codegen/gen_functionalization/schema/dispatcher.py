@@ -9,7 +9,7 @@ from .parser import parse_schema
 
 _UNREADABLE = re.compile(
     r"""(?P<string>"(?:[^"\\]|\\.)*")
-      | (?P<write>\(\$\d+!\ ->\ \))
+      | (?P<optional>\?(?=\([^()]*\)\[))?(?P<alias>\((?:\$\d+!\ ->\ |[\w|*!\ >-]+)\))
       | (?P<device>\bDevice\??\ \w+=)(?!None\b)(?P<value>[a-z]\w*(?::\d+)?)
       | (?<==)-?0\.(?:\+|(?=-))(?P<imaginary>[-+.\de]+j)""",
     re.VERBOSE,
@@ -22,8 +22,8 @@ def parse_printed(text: str) -> Schema:
 
 
 def _repaired(match: re.Match[str]) -> str:
-    if match["write"]:
-        return "!"
+    if alias := match["alias"]:
+        return ("!" if "$" in alias else alias) + (match["optional"] or "")
     if match["device"]:
         return f'{match["device"]}"{match["value"]}"'
     return match["string"] or match["imaginary"]

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import pytest
@@ -49,6 +50,28 @@ def aten_library():
     directory.parent.mkdir(exist_ok=True)
     with filelock.FileLock(f"{directory}.lock"):
         return build(Config(aten=True, output=directory)).library
+
+
+@pytest.fixture(scope="session")
+def compiled():
+    """Builds a library under build/, so that a second run compiles nothing."""
+
+    def compiled(name, schemas):
+        directory = ROOT / "build" / f"test-{name.lower()}-{torch.__version__}"
+        directory.parent.mkdir(exist_ok=True)
+        with (
+            filelock.FileLock(f"{directory}.lock"),
+            mock.patch.dict(os.environ, CXXFLAGS="-O0"),
+        ):
+            return build(Config(yaml=schemas, output=directory, name=name)).library
+
+    return compiled
+
+
+@pytest.fixture(scope="session")
+def shapes_library(compiled):
+    """The C++ of custom/shapes.yaml."""
+    return compiled("Shapes", [ROOT / "tests" / "custom" / "shapes.yaml"])
 
 
 @pytest.fixture(params=["mutations", "mutations_and_views"])

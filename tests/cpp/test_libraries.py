@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.func import functionalize
 
-from custom.conftest import shapes_library  # noqa: F401
 from gen_functionalization import Config, build
 from support import custom_shapes
 from support.command import run, times, touched
@@ -98,9 +97,7 @@ def across_libraries(x):
     return lib.tail(x).t_() * 1
 
 
-def test_any_order_of_loading_and_defining(request, library, aten_library):
-    second = request.getfixturevalue("shapes_library")
-
+def test_any_order_of_loading_and_defining(library, shapes_library, aten_library):
     def run_after(steps):
         for step in steps:
             step() if callable(step) else torch.ops.load_library(step)
@@ -113,7 +110,7 @@ def test_any_order_of_loading_and_defining(request, library, aten_library):
 
     steps = (
         library,
-        second,
+        shapes_library,
         aten_library,
         lambda: (define(), custom_shapes.define()),
     )

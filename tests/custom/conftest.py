@@ -1,17 +1,12 @@
 """Two outputs for shapes.yaml: as it is, and with decompositions for its views."""
 
 import importlib
-import os
 import sys
-from unittest import mock
 
-import filelock
 import pytest
-import torch
 
-from gen_functionalization import Config, build, generate
+from gen_functionalization import Config, generate
 from support import custom_shapes
-from support.command import ROOT
 
 SCHEMAS = [custom_shapes.FOLDER / "shapes.yaml"]
 
@@ -54,15 +49,3 @@ def decomposed(generated):
 def registered(decomposed):
     with decomposed.register() as registration:
         yield registration
-
-
-@pytest.fixture(scope="session")
-def shapes_library():
-    """The C++ of `plain`. Kept under build/, so that a second run compiles nothing."""
-    directory = ROOT / "build" / f"test-shapes-{torch.__version__}"
-    directory.parent.mkdir(exist_ok=True)
-    with (
-        filelock.FileLock(f"{directory}.lock"),
-        mock.patch.dict(os.environ, CXXFLAGS="-O0"),
-    ):
-        return build(Config(yaml=SCHEMAS, output=directory, name="Shapes")).library

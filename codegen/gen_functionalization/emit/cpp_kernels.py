@@ -184,6 +184,9 @@ def tracked_record(plan: Plan, operator: Operator, name: str) -> Record | None:
         return None
     positions = braces(_position(operator.schema, name) for name in arguments)
     fields = [f"Tracked::{role}", string(str(operator.name)), positions]
+    if flag := operator.hidden_flag:
+        hidden = [_position(operator.schema, name) for name in operator.hidden_writes]
+        fields += [braces(hidden), str(_position(operator.schema, flag))]
     return Record("Tracked", f"tracked_{name}", fields)
 
 

@@ -41,7 +41,8 @@ class OperatorStep final : public Step {
     hides_gradient = view.inverse == Inverse::detach;
   }
 
-  SymInt start = 0;  // of a slice_piece
+  SymInt start = 0;         // of a slice_piece
+  bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
 
   const Stack& arguments() const { return arguments_; }
 
@@ -79,6 +80,12 @@ class OperatorStep final : public Step {
     // The base may be a tensor of positions, which must keep its dtype.
     if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype) return base;
     if (view_.inverse == Inverse::detach) return detached(base, reapply);
+    if (by_strides && before.has_strides_of(base)) {
+      std::optional<SymInt> offset;
+      if (!known_equal(before.offset, after.offset))
+        offset = base.sym_storage_offset() + after.offset - before.offset;
+      return base.as_strided_symint(after.sizes, after.strides, offset);
+    }
     Stack arguments = arguments_;
     arguments[view_.base] = before.dtype == after.dtype ? base : without_bits(base);
     call_boxed(prepare(view_, arguments[view_.base].toTensor(), before, reapply), arguments);

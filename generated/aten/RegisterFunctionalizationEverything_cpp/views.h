@@ -4,36 +4,13 @@
 
 #include "chains.h"
 #include "composites.h"
+#include "ghosts.h"
 #include "operator_step.h"
 #include "writes.h"
 
 namespace gen_functionalization::RegisterFunctionalizationEverything {
 namespace detail {
 namespace {
-
-// Runs the view on meta tensors with eager's geometry. The last item is the base.
-std::vector<Tensor> ghost_outputs(const View& view, Arguments given) {
-  Stack stack = given.vec();
-  map_last(stack, stack.size(), [](const Tensor& tensor) { return geometry_of(tensor).ghost(); });
-  const Tensor base = stack[view.base].toTensor();
-  const Unobserved guard;
-  call_boxed(operator_named(view.view), stack);
-  std::vector<Tensor> outputs = view.copy_only ? std::vector{base} : tensors_in(stack);
-  outputs.push_back(base);
-  return outputs;
-}
-
-// The same, or nothing where the view cannot run there. Without `is_strict`, that
-// includes a layout that eager refuses: the base's is then only an estimate.
-std::vector<Tensor> ghost_outputs_if_any(const View& view, Arguments given, bool is_strict) {
-  if (!operator_named(view.view).hasComputedKernelForDispatchKey(DispatchKey::Meta)) return {};
-  try {
-    return ghost_outputs(view, given);
-  } catch (const std::exception&) {
-    if (is_strict) throw;
-    return {};
-  }
-}
 
 // Without views below the pass, an operator such as a convolution may lay its result
 // out otherwise than in eager. An input's layout and a vector's are beyond doubt.
@@ -111,7 +88,9 @@ class ViewCall {
     value_ = synced(base_);
     if (may_change_dtype && !before_.conj && !before_.neg) value_ = without_bits(value_);
     outputs_ = others_;
-    outputs_[view.base] = value_;
+    // A custom view may return its base, which a compiler would then take for the result.
+    const bool hides_base = view.layout == Layout::strides && under_compiler();
+    outputs_[view.base] = hides_base ? value_.alias() : value_;
     const OperatorHandle& op =
         OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
     {
@@ -176,7 +155,12 @@ class ViewCall {
       step->start = next_start_;
       next_start_ += output.sym_size(others_[view_.dim].toInt());
     }
-    return {std::move(step), on_device_of(value_, output), chain_of(wrapper_of(base_)).size()};
+    const size_t depth = chain_of(wrapper_of(base_)).size();
+    // A compiler gives an input the strides of its last value.
+    step->by_strides = view_.copy_only && depth == 0 && under_compiler() && step->located &&
+                       before_.reads_like(step->after);
+    Tensor value = step->by_strides ? step->take(value_) : on_device_of(value_, output);
+    return {std::move(step), std::move(value), depth};
   }
 
   const View& view_;

@@ -20,7 +20,7 @@ from .arguments import as_list, as_result, map_tensors, returned_arguments
 from .library import Op
 from .served import Served, is_from_our_cpp, is_from_our_python
 from .torch_private import Overload, surely
-from .variants import needs_fake_call
+from .variants import check_returned, needs_fake_call
 from .wrapper_context import WrapperContext
 
 
@@ -90,6 +90,7 @@ class Twin(Op):
         targets = served.targets(values)
         shapes = [target.shape for target in targets]
         returns = as_list(served.overload, served(*values))
+        check_returned(served.name, returns, self.returned, values)
         if any(t.shape != shape for t, shape in zip(targets, shapes, strict=True)):
             raise RuntimeError(
                 f"{served.name} resizes a tensor that has elements, which torch.compile"
@@ -146,17 +147,21 @@ class Rule:
     def __call__(
         self, mode: Any, op: Overload, types: Any, args: Any, kwargs: Any
     ) -> Any:
-        served, result = self.served, NotImplemented
-        if all(kind is internals.CompilerTensor for kind in types) and self._applies(
-            op
-        ):
-            values = list(served.signature.flatten(tuple(args), kwargs))
-            try:
-                result = self._call(mode, values)
-            except checks.Unsupported as why:
-                raise why.naming(served.name) from None
-        if result is NotImplemented:
+        is_compiled = all(kind is internals.CompilerTensor for kind in types)
+        if not (is_compiled and self._applies(op)):
             return mode.__torch_dispatch__(op, types, args, kwargs)
+        served = self.served
+        values = list(served.signature.flatten(tuple(args), kwargs))
+        try:
+            result = self._call(mode, values)
+        except checks.Unsupported as why:
+            raise why.naming(served.name) from None
+        if result is NotImplemented:
+            result = mode.__torch_dispatch__(op, types, args, kwargs)
+        # The compiler would take the write for one under no_grad, and drop its gradient.
+        if internals.is_inside_function_forward():
+            for target in served.targets(values):
+                internals.count_recorded_write(target)
         return result
 
     def _applies(self, op: Overload) -> bool:

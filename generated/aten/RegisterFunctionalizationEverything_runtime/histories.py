@@ -39,6 +39,19 @@ def _count_writes(versions: list[tuple[Tensor, int]]) -> None:
         torch.autograd.graph.increment_version(uncounted)
 
 
+class _History:
+    """What autograd knows of a tensor, backward and forward."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._node = tensor.grad_fn
+        self._tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
+        self._version = None if self._tangent is None else self._tangent._version
+
+    def is_still_that_of(self, tensor: Tensor) -> bool:
+        now = _History(tensor)
+        return now._node is self._node and now._version == self._version
+
+
 def call_mutation(
     name: str,
     run: Callable[[], Any],
@@ -52,7 +65,7 @@ def call_mutation(
     """
     owners = {id(o): o for o in map(internals.owner_of, targets) if can_record(o)}
     versions = _versions(targets)
-    before = [(owner, owner.grad_fn, owner._version) for owner in owners.values()]
+    before = [(owner, _History(owner), owner._version) for owner in owners.values()]
     results = run()
     counted = {id(owner) for owner, _, version in before if owner._version != version}
     _count_writes(versions)
@@ -62,7 +75,7 @@ def call_mutation(
         for tensor in tensors_in(results)
         if is_differentiable(tensor) and not any(tensor is t for t in inputs)
     ]
-    unchanged = [o for o, history, _ in before if o.grad_fn is history]
+    unchanged = [o for o, history, _ in before if history.is_still_that_of(o)]
     has_recorded = len(unchanged) < len(before) or any(
         needs_history([tensor]) for tensor in fresh
     )
@@ -117,7 +130,7 @@ def geometry_after(name: str, run: Callable[[Tensor], Any], base: Tensor) -> Geo
             f"{name} changes more than the sizes and strides of a tensor that requires"
             " grad. Register an Autograd kernel for it, or call it on a detached tensor."
         )
-    return _geometry(probe)
+    return geometry_of(probe)
 
 
 def _is_recorded(base: Tensor, view: Tensor) -> bool:
@@ -137,12 +150,12 @@ def _reads_like(base: Tensor, view: Tensor) -> bool:
     return reading(base) == reading(view)
 
 
-def _geometry(tensor: Tensor) -> Geometry:
+def geometry_of(tensor: Tensor) -> Geometry:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
-    geometry = _geometry(view)
+    geometry = geometry_of(view)
     is_observed = private.mode_count() or private.has_python_key(base)
     if private.is_transformed(base) or not is_observed:
         return base.as_strided(*geometry)

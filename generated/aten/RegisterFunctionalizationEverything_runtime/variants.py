@@ -147,6 +147,7 @@ class Functional(Implementation):
     def results_of(self, arguments: list[Any], returns: Any) -> list[Any]:
         """The variant's results, from the source's returns and its arguments afterwards."""
         items = as_list(self.source.overload, returns)
+        check_returned(self.source.name, items, self.returned, arguments)
         return [
             items[index] if at is None else arguments[at]
             for index, at in enumerate(self.places_in(arguments))
@@ -243,6 +244,31 @@ class Scatter(_OfView):
 
 def _contiguous_clone(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def check_returned(
+    name: str, items: list[Any], returned: list[int | None], arguments: list[Any]
+) -> None:
+    """A pass gives the caller the mutated argument itself, in place of such a return."""
+    for item, at in zip(items, returned, strict=True):
+        if at is not None and _is_another_view(item, arguments[at], arguments):
+            raise NotImplementedError(
+                f"{name} returns another view than the argument that it mutates. Split"
+                " it into a mutation and a view, or give it a `decomposition` rule."
+            )
+
+
+def _is_another_view(result: Any, target: Any, arguments: list[Any]) -> bool:
+    if result is target or not (type(result) is Tensor and type(target) is Tensor):
+        return False
+    # A fake kernel may return anything that has the right shape.
+    if result.is_meta or private.has_python_key(private.layers_of(result)[-1]):
+        return False
+    if result.shape != target.shape:
+        return True
+    if internals.share_memory(result, target):
+        return histories.geometry_of(result) != histories.geometry_of(target)
+    return any(internals.share_memory(result, t) for t in tensors_in(arguments))
 
 
 def require_schema(op: Overload, schema: str) -> None:

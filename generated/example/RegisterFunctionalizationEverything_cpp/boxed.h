@@ -44,6 +44,10 @@ void each_tensor(const IValue& value, const Visit& visit) {
     if (value.toTensor().defined()) visit(value.toTensor());
   } else if (value.isList()) {
     for (const IValue& item : value.toListRef()) each_tensor(item, visit);
+  } else if (value.isTuple()) {
+    for (const IValue& item : value.toTupleRef().elements()) each_tensor(item, visit);
+  } else if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) each_tensor(entry.value(), visit);
   }
 }
 
@@ -60,11 +64,25 @@ inline std::vector<Tensor> tensors_in(c10::ArrayRef<IValue> values) {
 
 using TensorMap = c10::function_ref<Tensor(const Tensor&)>;
 
-// Lists are rebuilt, because the caller may still hold them.
+inline IValue map_tensors(const IValue& value, TensorMap map);
+
+inline IValue map_tuple_or_dict(const IValue& value, TensorMap map) {
+  if (value.isTuple()) {
+    Stack items = value.toTupleRef().elements().vec();
+    for (IValue& item : items) item = map_tensors(item, map);
+    return c10::ivalue::Tuple::create(std::move(items));
+  }
+  const auto entries = value.toGenericDict().copy();
+  for (const auto& entry : entries) entry.setValue(map_tensors(entry.value(), map));
+  return entries;
+}
+
+// Containers are rebuilt, because the caller may still hold them.
 inline IValue map_tensors(const IValue& value, TensorMap map) {
   if (value.isTensor()) {
     return value.toTensor().defined() ? IValue(map(value.toTensor())) : value;
   }
+  if (value.isTuple() || value.isGenericDict()) return map_tuple_or_dict(value, map);
   if (!value.isList()) return value;
   const auto items = value.toListRef();
   if (items.empty() || items[0].isInt() || items[0].isSymInt()) return value;
@@ -77,7 +95,7 @@ inline IValue map_tensors(const IValue& value, TensorMap map) {
 // Maps the tensors of the last `count` values in place.
 inline void map_last(Stack& stack, size_t count, TensorMap map) {
   for (size_t i = stack.size() - count; i < stack.size(); ++i) {
-    if (stack[i].isTensor() || stack[i].isList()) {
+    if (stack[i].isTensor() || stack[i].isList() || stack[i].isTuple() || stack[i].isGenericDict()) {
       stack[i] = map_tensors(stack[i], map);
     }
   }

@@ -218,7 +218,10 @@ void Call::compute(const char* functional, std::initializer_list<Source> sources
     stack.push_back(argument_from(source, frame_, wanted.at(position)));
   }
   std::optional<WithoutAutocast> guard;
-  if (is_autocasting()) {
+  const bool is_custom = !frame_.is_outermost && !is_aten(op.operator_name());
+  // Inside a custom kernel autocast is on, as in eager.
+  if (is_autocasting() &&
+      (!is_custom || op.hasKernelForAnyDispatchKey(c10::autocast_dispatch_keyset))) {
     if (const Tensor target = first_target(frame_); has_autocast(target)) guard.emplace(target);
   }
   if (decomposes_above(op)) {
@@ -227,8 +230,13 @@ void Call::compute(const char* functional, std::initializer_list<Source> sources
   }
   const bool saves = records_history(frame_);
   map_last(stack, stack.size(), [&](const Tensor& tensor) {
-    return saves && shares_storage_with_target(frame_, tensor) ? safe_to_save(tensor)
-                                                               : current(tensor);
+    Tensor value = saves && shares_storage_with_target(frame_, tensor) ? safe_to_save(tensor)
+                                                                       : current(tensor);
+    if (!is_custom) return value;
+    // Nothing says how a custom kernel treats strides, so it gets eager's.
+    const Geometry geometry = geometry_of(tensor);
+    const BelowThePass below;
+    return restrided(value, geometry);
   });
   call_below(frame_, op, stack);
 }

@@ -16,6 +16,23 @@ Tensor clone_with_strides(const Tensor& tensor) {
   return tensor.new_empty_strided_symint(geometry.sizes, geometry.strides).copy_(tensor);
 }
 
+// The pass gives the caller the argument itself in place of such a return.
+void check_returns_itself(const OperatorHandle& source, const IValue& returned,
+                          const IValue& argument, Arguments all) {
+  if (!returned.isTensor() || !argument.isTensor()) return;
+  const Tensor &result = returned.toTensor(), &target = argument.toTensor();
+  if (result.is_same(target) || !result.defined() || !is_strided(result)) return;
+  const auto is_alias = [&](const Tensor& tensor) { return result.is_alias_of(tensor); };
+  const Tensors tensors = tensors_in(all);
+  const bool is_elsewhere = is_alias(target)
+                                ? !Geometry(target).describes(result)
+                                : std::any_of(tensors.begin(), tensors.end(), is_alias);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      result.sym_sizes() == target.sym_sizes() && !is_elsewhere, source.operator_name(),
+      " returns another view than the argument that it mutates. Split it into a mutation and a "
+      "view, or give it a `decomposition` rule and use the Python module.");
+}
+
 // The operator's returns, then the mutated arguments that it does not return.
 Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) {
   const OperatorHandle& source = operator_named(variant.source);
@@ -38,7 +55,9 @@ Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) 
     call_boxed(source, results);
   }
   for (size_t i = 0; i < returned.size(); ++i) {
-    if (is_given(returned[i])) results[i] = arguments[*returned[i]];
+    if (!is_given(returned[i])) continue;
+    if (!on_meta) check_returns_itself(source, results[i], arguments[*returned[i]], arguments);
+    results[i] = arguments[*returned[i]];
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     const bool is_returned = std::find(returned.begin(), returned.end(), i) != returned.end();
@@ -73,7 +92,12 @@ Stack scatter_result(const Variant& variant, Stack arguments, bool on_meta) {
   TORCH_CHECK(!may_repeat(Geometry(view)), "cannot scatter into ", variant.source,
               ", whose elements "
               "overlap here. Give it the rule `inverse: elements`, or write to a clone.");
-  view.copy_(changed);
+  // Autograd refuses a write to one of several outputs.
+  const Tensor target =
+      view.requires_grad() && view.dtype() == result.dtype() && view.is_view()
+          ? result.as_strided_symint(view.sym_sizes(), view.sym_strides(), view.sym_storage_offset())
+          : view;
+  target.copy_(changed);
   return {result};
 }
 

@@ -105,8 +105,10 @@ class ViewWrapper final : public Wrapper {
     return lasting(stand_in().strides(), sizes_and_strides_.strides_arrayref());
   }
   c10::SymIntArrayRef sym_strides_custom() const override {
-    return is_symbolic_now() ? stand_in().sym_strides()
-                             : c10::fromIntArrayRefKnownNonNegative(strides_custom());
+    // A view of fixed size has symbolic strides in eager, although its copy has none.
+    return is_symbolic_now() || stand_in().has_symbolic_sizes_strides()
+               ? stand_in().sym_strides()
+               : c10::fromIntArrayRefKnownNonNegative(strides_custom());
   }
   int64_t storage_offset_custom() const override { return stand_in().storage_offset(); }
   SymInt sym_storage_offset_custom() const override { return stand_in().sym_storage_offset(); }

@@ -93,7 +93,10 @@ Tensor current(const Tensor& tensor) {
 
 void count_mutation(Wrapper& wrapper) {
   wrapper.mark_mutation();
-  if (!c10::GradMode::is_enabled() || c10::InferenceMode::is_enabled()) {
+  // The forward of an autograd Function turns both modes off, and then records its writes.
+  const bool is_unrecorded =
+      !c10::GradMode::is_enabled() && c10::AutogradState::get_tls_state().get_fw_grad_mode();
+  if (is_unrecorded || c10::InferenceMode::is_enabled()) {
     wrapper.mark_mutation_during_no_grad_or_inference_mode();
   }
 }

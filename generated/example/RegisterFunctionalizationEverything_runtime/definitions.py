@@ -46,10 +46,10 @@ def inherited_tags(source: str) -> list[Any]:
 
 
 def derived_name(name: str, suffix: str) -> str:
-    """Names that begin with an underscore and end like this are the runtime's own."""
+    """These names are the runtime's own. Inductor's code cannot call one that begins `__`."""
     namespace, _, local = name.partition("::")
     base, dot, overload = local.partition(".")
-    return f"{namespace}::_{base}_generated_{suffix}{dot}{overload}"
+    return f"{namespace}::_generated_{base}_{suffix}{dot}{overload}"
 
 
 def is_defined(schema: str) -> bool:

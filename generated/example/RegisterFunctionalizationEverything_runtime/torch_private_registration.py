@@ -115,6 +115,12 @@ forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 
 
+def is_inside_function_forward() -> bool:
+    """An autograd Function turns both modes off there, and no_grad only one."""
+    is_off = not (torch.is_grad_enabled() or is_forward_ad_enabled())
+    return is_off and not torch.is_inference_mode_enabled()
+
+
 def after_autograd(keys: KeySet) -> KeySet:
     return keys & _C._after_autograd_keyset
 
@@ -211,6 +217,15 @@ def replace_value(wrapper: Tensor, value: Tensor) -> None:
     torch._functionalize_replace(wrapper, value)
     torch._functionalize_commit_update(wrapper)
     torch._functionalize_sync(wrapper)
+
+
+def count_recorded_write(tensor: Tensor) -> None:
+    """Tell the compiler that autograd has seen a write to the tensor."""
+    if (wrapper := wrapper_in(tensor)) is not None:
+        with private.NoTorchFunction(), torch.enable_grad():
+            torch._functionalize_replace(
+                wrapper, torch._from_functional_tensor(wrapper)
+            )
 
 
 def view_chain(wrapper: Tensor) -> list[tuple[Any, ...]] | None:

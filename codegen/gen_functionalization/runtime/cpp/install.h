@@ -9,6 +9,7 @@
 #include "mutations.h"
 #include "pointwise.h"
 #include "tracking.h"
+#include "view_tracking.h"
 
 namespace GENERATED {
 namespace detail {
@@ -268,10 +269,12 @@ Variant::Variant(Role role, const char* schema, const char* source, Positions ar
       arguments(arguments),
       next(std::exchange(detail::all_variants, this)) {}
 
-Tracked::Tracked(Role role, const char* name, Positions arguments)
+Tracked::Tracked(Role role, const char* name, Positions arguments, Positions conditional, int flag)
     : role(role),
       name(name),
       arguments(arguments),
+      conditional(conditional),
+      flag(flag),
       next(std::exchange(detail::all_tracked, this)) {}
 
 PositionSet::PositionSet(Positions positions)

@@ -159,15 +159,19 @@ struct Variant {
 
 // A custom operator whose writes or aliases autograd must learn of.
 // `arguments` are those that it mutates, or the base of the view. A variant that
-// its author declared counts as a mutation of no argument.
+// its author declared counts as a mutation of no argument. Those that are also
+// `conditional` are mutated only where the argument `flag` is true.
 struct Tracked {
   enum Role { mutation, view, view_in_place };
 
-  Tracked(Role role, const char* name, Positions arguments);
+  Tracked(Role role, const char* name, Positions arguments, Positions conditional = {},
+          int flag = 0);
 
   Role role;
   const char* name;
   PositionSet arguments;
+  PositionSet conditional;
+  int flag;
   const Tracked* next;
 };
 

@@ -226,6 +226,17 @@ def silently() -> Any:
     return ExcludeKeys(_OBSERVER_KEYS)
 
 
+def with_callers_autocast(op: Overload) -> Any:
+    """A guard for a mode to call `op` under, so that its kernel meets autocast as in eager."""
+    nesting = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    if not nesting or op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS):
+        return nullcontext()
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = AUTOCAST_KEYS - excluded_keys()
+    return ForceKeys(included_keys(), excluded_keys() - enabled)
+
+
 def has_python_key(tensor: torch.Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(DispatchKey.Python))
 

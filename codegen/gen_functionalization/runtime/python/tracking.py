@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import checks, definitions, histories, variants
@@ -137,6 +138,12 @@ class Tracker:
 
 
 class ViewTracker(Tracker):
+    def _must_decompose(self, inputs: list[Tensor]) -> bool:
+        """Of the in-place views, the Python pass can follow only `as_strided_` from here."""
+        if self.served.declared_writes and any(map(_is_of_the_pass, inputs)):
+            return False
+        return super()._must_decompose(inputs)
+
     def _call(
         self, redispatch: Redispatch, values: list[Any], inputs: list[Tensor]
     ) -> Any:
@@ -144,7 +151,7 @@ class ViewTracker(Tracker):
         if not served.declared_writes:
             return histories.call_view(served.name, lambda: redispatch(values), inputs)
         at = served.declared_writes[0]
-        if not needs_history([values[at]]):
+        if not (needs_history([values[at]]) or _may_be_replayed(values[at])):
             return redispatch(values)
         geometry = histories.geometry_after(
             served.name,
@@ -187,7 +194,8 @@ class MutationTracker(Tracker):
 
         if not needs_history(inputs):
             return run()
-        if not (_is_intercepted(inputs) or any(map(internals.has_tangent, inputs))):
+        has_formula = self._variant is None and any(map(internals.has_tangent, inputs))
+        if not (_is_intercepted(inputs) or has_formula):
             # Where the kernel counts a write itself, autograd has seen that write.
             counter = internals.kernel_origin(name, "ADInplaceOrView")
             is_ours = counter is not None and is_from_our_cpp(counter)
@@ -244,6 +252,18 @@ class _WithFormula(InlineContext):
         if not (internals.has_derivative(op, device) or private.composite_kernel(op)):
             raise _NoFormula
         return op(*args, **kwargs)
+
+
+def _is_of_the_pass(tensor: Tensor) -> bool:
+    """A library's module has no copy of the pass, and so not its class."""
+    return private.has_python_key(tensor) and hasattr(tensor, "place")
+
+
+def _may_be_replayed(tensor: Tensor) -> bool:
+    """A later write makes autograd take a view of the Python pass again, from its base."""
+    return (
+        _is_of_the_pass(tensor) and torch.is_grad_enabled() and private.is_view(tensor)
+    )
 
 
 def _is_intercepted(inputs: list[Tensor]) -> bool:

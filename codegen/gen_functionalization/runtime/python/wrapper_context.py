@@ -12,6 +12,7 @@ from . import checks, wrapper_overlap
 from . import torch_private as private
 from . import torch_private_registration as internals
 from .arguments import as_list, as_result, map_tensors, returned_arguments, tensors_in
+from .layout import layout_of, same_sizes
 from .library import View, signature_of
 from .torch_private import Overload
 
@@ -56,10 +57,13 @@ class WrapperContext(InlineContext):
     """Kernels run on the Functionalize key, and take and return its wrappers."""
 
     def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_tensors(_read, (args, kwargs))
+        is_custom = op.namespace != "aten"
+        args, kwargs = map_tensors(
+            _read_restrided if is_custom else _read, (args, kwargs)
+        )
         with internals.below_functionalization():
             results = op(*args, **kwargs)
-            return _on_device_of(args, results) if op.namespace != "aten" else results
+            return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
         return map_tensors(_wrap, self.compute(op, *args, **kwargs))
@@ -90,7 +94,10 @@ class WrapperContext(InlineContext):
             if (value.dtype, value.device) != (target.dtype, target.device):
                 with internals.below_functionalization():
                     value = value.to(target.device, target.dtype)
-            internals.replace_value(target, value)
+            if torch.is_grad_enabled() or not internals.under_func_functionalize():
+                internals.replace_value(target, value)
+            else:
+                _replace_keeping_history(target, value)
 
     def assign(
         self, targets: Any, results: Any, dtype: str, resizes: bool = False
@@ -132,6 +139,35 @@ def _read(tensor: Tensor) -> Tensor:
     return private.from_functional_wrapper(tensor) if is_wrapper else tensor
 
 
+def _read_restrided(tensor: Tensor) -> Tensor:
+    """Nothing says how a custom kernel treats strides, so it gets the wrapper's."""
+    value = _read(tensor)
+    if value is tensor or value.layout is not torch.strided or _is_lazy(value):
+        return value
+    if value.is_nested or same_sizes(value.stride(), tensor.stride()):
+        return value
+    if layout_of(tensor).may_overlap_itself:
+        return value
+    with internals.below_functionalization():
+        blank = value.new_empty_strided(tensor.shape, tensor.stride())
+        return blank.slice_scatter(value)
+
+
+def _replace_keeping_history(target: Tensor, value: Tensor) -> None:
+    """In eager, a write under no_grad leaves the tensor's history as it was."""
+    old = _read(target)
+    if old.grad_fn is None or old.shape != value.shape:
+        return internals.replace_value(target, value)
+    with torch.enable_grad():
+        with internals.below_functionalization():
+            value = value.detach() - (old.detach() - old).nan_to_num()
+        internals.replace_value(target, value)
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return tensor.device.type in ("lazy", "xla")
+
+
 def _wrap(value: Tensor) -> Tensor:
     is_wrapper = private.is_functional_wrapper(value)
     return value if is_wrapper else private.to_functional_wrapper(value)
@@ -139,7 +175,7 @@ def _wrap(value: Tensor) -> Tensor:
 
 def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
-    lazy = [t.device for t in tensors_in(args) if t.device.type in ("lazy", "xla")]
+    lazy = [t.device for t in tensors_in(args) if _is_lazy(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
 
 

@@ -49,7 +49,10 @@ class Calls(State):
             return self.run_aten(op, args, kwargs)
         # Nothing says how a custom kernel treats strides, so it gets eager's.
         read = self._read_restrided
-        return self._wrap(op(*map(read, args), **read(kwargs or {})), None)
+        args, kwargs = [*map(read, args)], read(kwargs or {})
+        with private.with_callers_autocast(op):
+            result = op(*args, **kwargs)
+        return self._wrap(result, None)
 
     def run_aten(self, op: private.Overload, args: Any, kwargs: Any) -> Any:
         is_contiguous = True

@@ -41,6 +41,12 @@ class Handle(torch.Tensor):
     def _on_host(self, method: Any, *args: Any, **kwargs: Any) -> Any:
         return self.place[0].owner.on_host(self, method, *args, **kwargs)
 
+    def as_strided_(self, *args: Any, **kwargs: Any) -> Any:
+        """The Autograd kernel of a custom in-place view calls this, unseen by HostMode."""
+        from .in_place_views import apply
+
+        return apply(torch.Tensor.as_strided_, (self, *args), kwargs)
+
     def tolist(self) -> Any:
         return self._on_host(torch.Tensor.tolist)
 

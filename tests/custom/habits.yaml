@@ -18,6 +18,7 @@
   functionalize: {decomposition: x.reshape(-1)}
 - func: habits::corner(Tensor(a) x) -> Tensor(a)
   functionalize: {decomposition: "x.diagonal()[:2]"}
+- func: habits::negated(Tensor(a) x) -> Tensor(a)
 - func: habits::rows(Tensor(a) x) -> Tensor(a)[]
 - func: habits::turn_(Tensor(a!) x) -> Tensor(a!)
   functionalize: {inplace_view: true, decomposition: x.t_()}

@@ -77,6 +77,7 @@ KERNELS = {
     "itself": lambda x: x,
     "flat": lambda x: x.reshape(-1),
     "corner": lambda x: x.as_strided((2,), (x.stride(0) + x.stride(1),)),
+    "negated": torch._neg_view,
     "rows": lambda x: list(x.unbind()),
     "turn_": lambda x: x.t_(),
 }
@@ -177,6 +178,11 @@ def test_the_gradient_of_a_write_to_one_of_several_views(served):
         scattered, lambda *pair: ops.rows_scatter(*pair, output=1)
     )
     assert served(lambda: difference(found(), wanted)) is None
+
+
+def test_the_gradient_of_a_write_through_a_negating_view(served):
+    found = functools.partial(gradient, lambda x: ops.negated_scatter(x, x * 3))
+    assert served(lambda: difference(found(), gradient(lambda x: x * -3))) is None
 
 
 @pytest.mark.parametrize("needs_grad_first", [True, False])

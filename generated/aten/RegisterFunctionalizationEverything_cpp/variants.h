@@ -93,10 +93,11 @@ Stack scatter_result(const Variant& variant, Stack arguments, bool on_meta) {
               ", whose elements "
               "overlap here. Give it the rule `inverse: elements`, or write to a clone.");
   // Autograd refuses a write to one of several outputs.
+  const Geometry place(view);
+  const bool is_recorded =
+      view.requires_grad() && view.is_view() && place.reads_like(Geometry(result));
   const Tensor target =
-      view.requires_grad() && view.dtype() == result.dtype() && view.is_view()
-          ? result.as_strided_symint(view.sym_sizes(), view.sym_strides(), view.sym_storage_offset())
-          : view;
+      is_recorded ? result.as_strided_symint(place.sizes, place.strides, place.offset) : view;
   target.copy_(changed);
   return {result};
 }

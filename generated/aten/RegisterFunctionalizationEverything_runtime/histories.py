@@ -110,7 +110,7 @@ def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
         base = next((t for t in inputs if internals.share_memory(t, output)), None)
         if base is not None and _is_recorded(base, output):
             return output
-        if base is not None and _reads_like(base, output):
+        if base is not None and reads_like(base, output):
             return _as_view_of(base, output)
         sources = inputs if base is None else [base]
         is_known = not is_differentiable(output) or needs_history([output])
@@ -125,7 +125,7 @@ def geometry_after(name: str, run: Callable[[Tensor], Any], base: Tensor) -> Geo
     """What the in-place view `run` would make of `base`, as arguments of `as_strided`."""
     probe = base.detach()
     run(probe)
-    if not _reads_like(base, probe):
+    if not reads_like(base, probe):
         raise NotImplementedError(
             f"{name} changes more than the sizes and strides of a tensor that requires"
             " grad. Register an Autograd kernel for it, or call it on a detached tensor."
@@ -143,7 +143,7 @@ def _is_recorded(base: Tensor, view: Tensor) -> bool:
     return not is_cut_off
 
 
-def _reads_like(base: Tensor, view: Tensor) -> bool:
+def reads_like(base: Tensor, view: Tensor) -> bool:
     def reading(tensor: Tensor) -> tuple[Any, ...]:
         return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 

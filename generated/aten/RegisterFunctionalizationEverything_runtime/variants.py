@@ -235,7 +235,7 @@ class Scatter(_OfView):
                 f"cannot scatter into {name}, whose elements overlap here. Give it the"
                 " rule `inverse: elements`, or write to a clone."
             )
-        if view.requires_grad and view.dtype == result.dtype:
+        if view.requires_grad and histories.reads_like(result, view):
             # Autograd refuses a write to one of several outputs.
             view = result.as_strided(view.shape, view.stride(), view.storage_offset())
         view.copy_(changed)

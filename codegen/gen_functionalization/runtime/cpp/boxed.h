@@ -94,9 +94,9 @@ inline IValue map_tensors(const IValue& value, TensorMap map) {
 // Maps the tensors of the last `count` values in place.
 inline void map_last(Stack& stack, size_t count, TensorMap map) {
   for (size_t i = stack.size() - count; i < stack.size(); ++i) {
-    if (stack[i].isTensor() || stack[i].isList() || stack[i].isTuple() || stack[i].isGenericDict()) {
-      stack[i] = map_tensors(stack[i], map);
-    }
+    IValue& value = stack[i];
+    if (value.isTensor() || value.isList() || value.isTuple() || value.isGenericDict())
+      value = map_tensors(value, map);
   }
 }
 

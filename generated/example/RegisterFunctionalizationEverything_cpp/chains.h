@@ -18,7 +18,7 @@ struct Planned {
   Chain lead = {};  // further steps, which come before it
 };
 
-using Finish = c10::function_ref<Tensor(const Planned&)>;
+using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
 
 // AOTAutograd rebuilds an output that aliases an input from the output's strides,
 // unless it may replay the chain. That is right only for an unwritten, plain input
@@ -34,13 +34,17 @@ void allow_replay_if_needed(const Chain& chain, bool was_written) {
   }
 }
 
-// Puts the step on `chain`, which is a copy of the base's or the base's own.
-void extend(Chain& chain, const Tensor& base, const Planned& planned) {
-  const Step* first = chain.empty() ? nullptr : as_step(chain[0]);
-  auto root = chain.empty() ? WeakImpl(base.getIntrusivePtr()) : first ? first->root : std::nullopt;
-  chain.resize(planned.kept);
-  chain.insert(chain.end(), planned.lead.begin(), planned.lead.end());
-  chain.push_back(planned.step);
+// `chain` is the base's with the planned step after it. Puts the step in its place.
+void settle(Chain& chain, const Tensor& base, const Planned& planned) {
+  std::optional<WeakImpl> root;
+  if (chain.size() == 1) {
+    root.emplace(base.getIntrusivePtr());
+  } else if (const Step* first = planned.kept == 0 ? as_step(chain[0]) : nullptr) {
+    root = first->root;
+  }
+  chain.erase(chain.begin() + planned.kept, chain.end() - 1);
+  if (!planned.lead.empty())
+    chain.insert(chain.end() - 1, planned.lead.begin(), planned.lead.end());
   if (planned.kept == 0) static_cast<Step&>(*chain[0]).root = std::move(root);
   if (!under_transform())
     allow_replay_if_needed(chain, storage_of(wrapper_of(base)).generation() > 0);
@@ -50,9 +54,7 @@ Tensor wrap_view(const Tensor& base, const Planned& planned) {
   Tensor view =
       at::detail::make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.step);
   Wrapper& wrapper = wrapper_of(view);
-  // The constructor has put the step after the whole chain of the base.
-  chain_of(wrapper).pop_back();
-  extend(chain_of(wrapper), base, planned);
+  settle(chain_of(wrapper), base, planned);
   mark_up_to_date(wrapper);
   const Geometry& geometry = planned.step->after;
   // A lazy value fills in the fields that the wrapper copies only when asked for them.
@@ -66,7 +68,8 @@ void turn_into_view(const Tensor& tensor, const Planned& planned) {
   Wrapper& wrapper = wrapper_of(tensor);
   remember_if_input(tensor);
   value_of(wrapper) = planned.value;
-  extend(chain_of(wrapper), tensor, planned);
+  chain_of(wrapper).push_back(planned.step);
+  settle(chain_of(wrapper), tensor, planned);
   mark_up_to_date(wrapper);
   metadata_changed(wrapper) = true;
   present(wrapper, planned.step->after);

@@ -49,7 +49,7 @@ Tensor converted(const Tensor& value, const Tensor& like) {
 }
 
 // A backend's CPU fallback leaves lists of results on the CPU.
-Tensor on_device_of(const Tensor& home, const Tensor& value) {
+Tensor on_device_of(const Tensor& home, Tensor value) {
   if (value.key_set().has(DispatchKey::Python) || !value.is_cpu() || home.is_cpu()) return value;
   return at::_to_copy(value, value.options().device(home.device()));
 }

@@ -70,12 +70,13 @@ Stack without_base(const View& view, Arguments given) {
 // The outputs of one call of a view, and what is known of their geometry in eager.
 class ViewCall {
  public:
-  ViewCall(const Frame& frame, const View& view, Arguments given)
+  ViewCall(const Frame& frame, const View& view, Stack given)
       : view_(view),
-        base_(given[view.base].toTensor()),
+        base_(std::move(given[view.base]).toTensor()),
         first_(std::make_shared<OperatorStep>(view, without_base(view, given))),
         before_(first_->before),
-        others_(first_->arguments()) {
+        others_(first_->arguments()),
+        outputs_(std::move(given)) {
     // Filled in where it stays: moving a geometry costs as much as reading it.
     if (const Geometry* recorded = recorded_geometry(base_)) {
       first_->before = *recorded;
@@ -87,7 +88,7 @@ class ViewCall {
         view.inverse == Inverse::view || view.inverse == Inverse::reinterpret;
     value_ = synced(base_);
     if (may_change_dtype && !before_.conj && !before_.neg) value_ = without_bits(value_);
-    outputs_ = others_;
+    map_last(outputs_, outputs_.size(), value_for_view);
     // A custom view may return its base, which a compiler would then take for the result.
     const bool hides_base = view.layout == Layout::strides && under_compiler();
     outputs_[view.base] = hides_base ? value_.alias() : value_;
@@ -105,7 +106,9 @@ class ViewCall {
       const bool is_strict = (reapply || has_certain_layout(base_)) && located_ &&
                              before_.concrete() && before_.describes(base_) &&
                              view.layout != Layout::strides;
-      ghosts_ = ghost_outputs_if_any(view, given, is_strict);
+      Stack arguments = others_;
+      arguments[view.base] = base_;
+      ghosts_ = ghost_outputs_if_any(view, arguments, is_strict);
     }
     knows_geometry_ = values_tell || !ghosts_.empty();
   }
@@ -115,11 +118,12 @@ class ViewCall {
     is_multi_output_ = outputs_.size() > 1 || outputs_[0].isList();
     if (!is_multi_output_) {
       Tensor& output = outputs_[0].toTensor();
-      output = finish(planned(output, 0));
+      output = finish(base_, planned(std::move(output), 0));
     } else {
       size_t number = 0;
-      map_last(outputs_, outputs_.size(),
-               [&](const Tensor& output) { return finish(planned(output, number++)); });
+      map_last(outputs_, outputs_.size(), [&](const Tensor& output) {
+        return finish(base_, planned(output, number++));
+      });
     }
     return std::move(outputs_);
   }
@@ -136,11 +140,14 @@ class ViewCall {
            share_storage(base, base) && !share_storage(witness, base);
   }
 
-  Planned planned(const Tensor& output, size_t number) {
+  Planned planned(Tensor output, size_t number) {
     const Tensor& witness = ghosts_.empty() ? output : ghosts_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
     const bool can_replay = std::none_of(others_.begin(), others_.end(), holds_symbols);
-    auto step = number == 0 ? first_ : std::make_shared<OperatorStep>(view_, others_);
+    // With one output the step is given away, and outlives this call in its chain.
+    auto step = !is_multi_output_ ? std::move(first_)
+                : number == 0     ? first_
+                                  : std::make_shared<OperatorStep>(view_, others_);
     if (number > 0) step->before = before_;
     if (keeps_geometry()) {
       step->after = before_;
@@ -159,13 +166,13 @@ class ViewCall {
     // A compiler gives an input the strides of its last value.
     step->by_strides = view_.copy_only && depth == 0 && under_compiler() && step->located &&
                        before_.reads_like(step->after);
-    Tensor value = step->by_strides ? step->take(value_) : on_device_of(value_, output);
-    return {std::move(step), std::move(value), depth};
+    if (step->by_strides) output = step->take(value_);
+    return {std::move(step), on_device_of(value_, std::move(output)), depth};
   }
 
   const View& view_;
-  const Tensor& base_;
-  const std::shared_ptr<OperatorStep> first_;  // the step of the first output
+  const Tensor base_;
+  std::shared_ptr<OperatorStep> first_;  // the step of the first output
   const Geometry& before_;
   const Stack& others_;
   Stack outputs_;
@@ -177,10 +184,11 @@ class ViewCall {
   SymInt next_start_ = 0;
 };
 
-Stack take_views(const Frame& frame, const View& view, Arguments given, Finish finish) {
+Stack take_views(const Frame& frame, const View& view, Stack given, Finish finish) {
   const BelowThePass guard;
-  if (view.inverse == Inverse::storage) return {finish(plan_storage_view(view, given))};
-  return ViewCall(frame, view, given).finished(finish);
+  if (view.inverse == Inverse::storage)
+    return {finish(given[view.base].toTensor(), plan_storage_view(view, given))};
+  return ViewCall(frame, view, std::move(given)).finished(finish);
 }
 
 // If the newest write went through the very view that is asked for, as in
@@ -207,11 +215,26 @@ bool is_copied_first(const OperatorHandle& op, const Tensor& base) {
          !op.hasKernelForDispatchKey(DispatchKey::Conjugate);
 }
 
-// The arguments of the call, in the order of the view's own schema.
-Arguments in_order(const Frame& frame, Positions positions, Stack& room) {
-  if (std::is_sorted(positions.begin(), positions.end())) return frame.arguments();
-  for (const int position : positions) room.push_back(frame[position]);
+// Takes the arguments off the caller's stack, in the order of the view's own schema.
+// The stack itself is reused if it can be, because allocating is much of a view's cost.
+Stack take_arguments(Frame& frame, Positions positions) {
+  if (frame.stack.size() == frame.count && std::is_sorted(positions.begin(), positions.end()))
+    return std::exchange(frame.stack, {});
+  Stack given;
+  for (const int position : positions) given.push_back(frame[position]);
+  torch::jit::drop(frame.stack, frame.count);
+  return given;
+}
+
+Stack only(Stack room, Tensor result) {
+  room.clear();
+  room.emplace_back(std::move(result));
   return room;
+}
+
+void put_returns(Frame& frame, Stack returns) {
+  if (frame.stack.empty()) return frame.stack.swap(returns);
+  for (IValue& value : returns) frame.stack.push_back(std::move(value));
 }
 
 }  // namespace
@@ -219,36 +242,32 @@ Arguments in_order(const Frame& frame, Positions positions, Stack& room) {
 
 void Call::view(const View& view, Positions arguments) {
   using namespace detail;
-  Stack room;
-  const Arguments given = in_order(frame_, arguments, room);
-  const Tensor& base = given[view.base].toTensor();
+  Tensor& base = frame_.at(arguments.begin()[view.base]).toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
-  if (is_copied_first(frame_.op, base)) {
-    frame_.at(arguments.begin()[view.base]) = base.clone();
-    return this->view(view, arguments);
-  }
-  if (const Tensor again = last_written_view(view, given); again.defined())
-    return frame_.give(IValue(again));
-  frame_.give(take_views(frame_, view, given, [&](const Planned& planned) {
+  if (is_copied_first(frame_.op, base)) base = base.clone();
+  Stack given = take_arguments(frame_, arguments);
+  if (Tensor again = last_written_view(view, given); again.defined())
+    return put_returns(frame_, only(std::move(given), std::move(again)));
+  const auto wrap = [](const Tensor& base, const Planned& planned) {
     return planned.step ? wrap_view(base, planned) : wrapped(planned.value);
-  }));
+  };
+  put_returns(frame_, take_views(frame_, view, std::move(given), wrap));
 }
 
 void Call::view_in_place(const View& view, Positions arguments) {
   using namespace detail;
-  Stack room;
-  const Arguments given = in_order(frame_, arguments, room);
-  const Tensor& base = given[view.base].toTensor();
+  const Tensor base = frame_[arguments.begin()[view.base]].toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
-  take_views(frame_, view, given, [&](const Planned& planned) {
+  const auto turn = [](const Tensor& base, const Planned& planned) {
     if (planned.step) {
       turn_into_view(base, planned);
     } else {
       start_afresh(wrapper_of(base), planned.value);
     }
     return base;
-  });
-  frame_.give(Stack(frame_.op.schema().returns().size(), base));
+  };
+  take_views(frame_, view, take_arguments(frame_, arguments), turn);
+  put_returns(frame_, Stack(frame_.op.schema().returns().size(), base));
 }
 
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything

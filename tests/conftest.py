@@ -43,27 +43,26 @@ def aten_module(aten_dir):
     return importlib.import_module(f"aten_output.{NAME}")
 
 
-@pytest.fixture(scope="session")
-def aten_library():
+def build_shared(label, **options):
     """Kept under build/, so that test processes share it and a second run compiles nothing."""
-    directory = ROOT / "build" / f"test-aten-{torch.__version__}"
+    directory = ROOT / "build" / f"test-{label}-{torch.__version__}"
     directory.parent.mkdir(exist_ok=True)
     with filelock.FileLock(f"{directory}.lock"):
-        return build(Config(aten=True, output=directory)).library
+        return build(Config(output=directory, **options)).library
+
+
+@pytest.fixture(scope="session")
+def aten_library():
+    return build_shared("aten", aten=True)
 
 
 @pytest.fixture(scope="session")
 def compiled():
-    """Builds a library under build/, so that a second run compiles nothing."""
+    """Builds a custom library, unoptimised to save time."""
 
     def compiled(name, schemas):
-        directory = ROOT / "build" / f"test-{name.lower()}-{torch.__version__}"
-        directory.parent.mkdir(exist_ok=True)
-        with (
-            filelock.FileLock(f"{directory}.lock"),
-            mock.patch.dict(os.environ, CXXFLAGS="-O0"),
-        ):
-            return build(Config(yaml=schemas, output=directory, name=name)).library
+        with mock.patch.dict(os.environ, CXXFLAGS="-O0"):
+            return build_shared(name.lower(), yaml=schemas, name=name)
 
     return compiled
 

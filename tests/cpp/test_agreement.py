@@ -9,14 +9,9 @@ from support.isolation import isolated
 
 pytestmark = pytest.mark.slow
 
-GAPS = {
+GAPS = opinfo_sweep.GAPS | {
     "as_strided.partial_views write_through": "it writes outside its input, which is refused",
-    "normal out_wider": "eager draws in the dtype of out, which is another random stream",
-    "normal* out_empty": "eager raises by mistake, and the pass gives the result",
-    "torch._scaled_mm out_wider": "eager takes its dtype from out, and ignores out_dtype",
 }
-if torch.__version__ < "2.14":
-    GAPS["torch._scaled_mm_v2 out_wider"] = "eager's error is a ValueError"
 
 # torch.func.functionalize wraps each input by itself, and sees none of the storage
 # around it. Those programs are held only to what PyTorch's kernels get right.

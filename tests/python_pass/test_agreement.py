@@ -1,18 +1,9 @@
 """Seeded shares of the broad comparisons with eager. `make sweep` and `make fuzz` run all."""
 
 import pytest
-import torch
 from hypothesis import given, settings
 
 from support import faults, opinfo_sweep, random_programs
-
-GAPS = {
-    "normal out_wider": "eager draws in the dtype of out, which is another random stream",
-    "normal* out_empty": "eager raises by mistake, and the pass gives the result",
-    "torch._scaled_mm out_wider": "eager takes its dtype from out, and ignores out_dtype",
-}
-if torch.__version__ < "2.14":
-    GAPS["torch._scaled_mm_v2 out_wider"] = "eager's error is a ValueError"
 
 # Eager's own gradient of a foreach call is wrong when members of its lists alias each other.
 WITH_SOUND_GRADIENTS = random_programs.DIFFERENTIABLE - {"foreach"}
@@ -25,7 +16,7 @@ def test_known_faults(aten_module):
 @pytest.mark.slow
 def test_opinfo_share(aten_module):
     report = opinfo_sweep.sweep(aten_module.functionalize, share=0.35)
-    report.check(GAPS)
+    report.check(opinfo_sweep.GAPS)
     assert report.agreement >= 0.995
 
 

@@ -237,7 +237,7 @@ class Scatter(_OfView):
             )
         if view.requires_grad and histories.reads_like(result, view):
             # Autograd refuses a write to one of several outputs.
-            view = result.as_strided(view.shape, view.stride(), view.storage_offset())
+            view = result.as_strided(*histories.geometry_of(view))
         view.copy_(changed)
         return result
 

@@ -39,17 +39,10 @@ def _count_writes(versions: list[tuple[Tensor, int]]) -> None:
         torch.autograd.graph.increment_version(uncounted)
 
 
-class _History:
-    """What autograd knows of a tensor, backward and forward."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._node = tensor.grad_fn
-        self._tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
-        self._version = None if self._tangent is None else self._tangent._version
-
-    def is_still_that_of(self, tensor: Tensor) -> bool:
-        now = _History(tensor)
-        return now._node is self._node and now._version == self._version
+def _history_of(tensor: Tensor) -> tuple[object, int | None]:
+    """What autograd knows of a tensor: its node, and the version of its tangent."""
+    tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
+    return tensor.grad_fn, None if tangent is None else tangent._version
 
 
 def call_mutation(
@@ -65,7 +58,7 @@ def call_mutation(
     """
     owners = {id(o): o for o in map(internals.owner_of, targets) if can_record(o)}
     versions = _versions(targets)
-    before = [(owner, _History(owner), owner._version) for owner in owners.values()]
+    before = [(owner, _history_of(owner), owner._version) for owner in owners.values()]
     results = run()
     counted = {id(owner) for owner, _, version in before if owner._version != version}
     _count_writes(versions)
@@ -75,7 +68,7 @@ def call_mutation(
         for tensor in tensors_in(results)
         if is_differentiable(tensor) and not any(tensor is t for t in inputs)
     ]
-    unchanged = [o for o, history, _ in before if history.is_still_that_of(o)]
+    unchanged = [o for o, history, _ in before if _history_of(o) == history]
     has_recorded = len(unchanged) < len(before) or any(
         needs_history([tensor]) for tensor in fresh
     )

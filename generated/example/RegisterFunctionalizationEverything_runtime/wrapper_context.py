@@ -143,9 +143,11 @@ def _read(tensor: Tensor) -> Tensor:
 def _read_restrided(tensor: Tensor) -> Tensor:
     """Nothing says how a custom kernel treats strides, so it gets the wrapper's."""
     value = _read(tensor)
-    if value is tensor or value.layout is not torch.strided or _is_lazy(value):
+    if value is tensor or value.layout is not torch.strided or value.is_nested:
         return value
-    if value.is_nested or same_sizes(value.stride(), tensor.stride()):
+    if internals.is_on_lazy_device(value) or same_sizes(
+        value.stride(), tensor.stride()
+    ):
         return value
     if layout_of(tensor).may_overlap_itself:
         return value
@@ -165,10 +167,6 @@ def _replace_keeping_history(target: Tensor, value: Tensor) -> None:
         internals.replace_value(target, value)
 
 
-def _is_lazy(tensor: Tensor) -> bool:
-    return tensor.device.type in ("lazy", "xla")
-
-
 def _wrap(value: Tensor) -> Tensor:
     is_wrapper = private.is_functional_wrapper(value)
     return value if is_wrapper else private.to_functional_wrapper(value)
@@ -176,7 +174,7 @@ def _wrap(value: Tensor) -> Tensor:
 
 def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
-    lazy = [t.device for t in tensors_in(args) if _is_lazy(t)]
+    lazy = [t.device for t in tensors_in(args) if internals.is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
 
 

@@ -224,7 +224,7 @@ def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
     """Copying out of a lazy device is how its values reach ordinary tensors."""
     if not targets or any(map(private.is_functional_wrapper, targets)):
         return False
-    return all(wrapper.device.type in ("lazy", "xla") for wrapper in wrappers)
+    return all(map(internals.is_on_lazy_device, wrappers))
 
 
 def _numbers_as_tensors(

@@ -400,7 +400,7 @@ data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     # Export's tracer would answer PyTorch's type check with NotImplemented.
-    with ExcludeKeys(_C.DispatchKeySet(DispatchKey.PreDispatch)):
+    with ExcludeKeys(EXPORT_KEYS):
         data_setter(tensor, data)
 
 

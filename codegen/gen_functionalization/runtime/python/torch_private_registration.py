@@ -245,12 +245,15 @@ def view_chain(wrapper: Tensor) -> list[tuple[Any, ...]] | None:
     return chain
 
 
+def is_on_lazy_device(tensor: Tensor) -> bool:
+    return tensor.device.type in ("lazy", "xla")
+
+
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Looks through functorch's wrappers. Lazy tensors have no memory to share."""
     first, second = private.layers_of(first)[-1], private.layers_of(second)[-1]
     return all(
-        t.device.type not in ("lazy", "xla") and t.layout is torch.strided
-        for t in (first, second)
+        not is_on_lazy_device(t) and t.layout is torch.strided for t in (first, second)
     ) and private.is_alias_of(first, second)
 
 

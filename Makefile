@@ -67,14 +67,14 @@ library: $(READY)
 sweep: library
 	@for pass in stock python:$(dir $(LIBRARY)) cpp:$(LIBRARY); do \
 		echo "== $$pass"; \
-		$(HARNESS) support.opinfo_sweep $$pass; \
-		$(HARNESS) support.random_programs $$pass --show 0 | tail -n 1; \
-		$(HARNESS) support.faults $$pass | tail -n 1; \
+		$(HARNESS) harness.opinfo_sweep $$pass; \
+		$(HARNESS) harness.random_programs $$pass --show 0 | tail -n 1; \
+		$(HARNESS) harness.faults $$pass | tail -n 1; \
 	done
 
 fuzz: $(READY)
 	$(GENERATE) --aten --lang python -o build/fuzz
-	$(HARNESS) support.random_programs python:build/fuzz --count 50000
+	$(HARNESS) harness.random_programs python:build/fuzz --count 50000
 
 # Rewrites the rules that are derived by running eager.
 rules: $(READY)

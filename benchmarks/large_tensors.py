@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from support.implementations import MODES, Functionalize
-from support.purity import QuietMode, is_view
-from support.tensors import tensors_in
+from harness.implementations import MODES, Functionalize
+from harness.purity import QuietMode, is_view
+from harness.tensors import tensors_in
 
 from .passes import LANGUAGES, implementation, under
 from .processes import Settings

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._subclasses import functional_tensor
 
-from support.implementations import Functionalize
-from support.isolation import isolated
+from harness.implementations import Functionalize
+from harness.isolation import isolated
 
 from .passes import implementation, under
 from .processes import Settings

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from support.implementations import Functionalize, load
-from support.isolation import isolated
+from harness.implementations import Functionalize, load
+from harness.isolation import isolated
 
 from .processes import Settings, aten_library, aten_output
 

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from support.faults import calls
-from support.implementations import Functionalize
-from support.models import MODELS
+from harness.faults import calls
+from harness.implementations import Functionalize
+from harness.models import MODELS
 
 from .passes import LANGUAGES, implementation, under
 from .processes import Settings

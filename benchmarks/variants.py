@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from support.isolation import isolated
+from harness.isolation import isolated
 
 from .processes import COMMAND, Settings, cost_of, emptied
 from .rows import Row

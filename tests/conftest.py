@@ -69,8 +69,10 @@ def compiled():
 
 @pytest.fixture(scope="session")
 def shapes_library(compiled):
-    """The C++ of custom/shapes.yaml."""
-    return compiled("Shapes", [ROOT / "tests" / "custom" / "shapes.yaml"])
+    """The C++ of custom_ops/shapes.yaml."""
+    return compiled(
+        "Shapes", [ROOT / "tests" / "runtime" / "custom_ops" / "shapes.yaml"]
+    )
 
 
 @pytest.fixture(params=["mutations", "mutations_and_views"])

@@ -1,4 +1,4 @@
-"""Maintainers' commands. They share the harnesses of tests/support."""
+"""Maintainers' commands. They share the harnesses of tests/harness."""
 
 import sys
 from pathlib import Path

@@ -10,7 +10,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from support.isolation import Crash, seeded_share
+from harness.isolation import Crash, seeded_share
 
 from . import dtype_rules, leak_rules, overlap_rules
 from .rule_files import Rows, RuleFile, probe_each

@@ -11,9 +11,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gen_functionalization.analysis.plan import Mutation
-from support.aten_calls import operator
-from support.recorded_calls import Call
-from support.tensors import difference, faithful_copy, tensors_in
+from harness.aten_calls import operator
+from harness.recorded_calls import Call
+from harness.tensors import difference, faithful_copy, tensors_in
 
 from .mutation_calls import (
     functional_results,

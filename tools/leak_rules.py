@@ -9,10 +9,10 @@ from typing import Any
 from torch._C import DispatchKey
 
 from gen_functionalization.analysis.plan import HiddenMutation, Mutation, Operator
-from support import purity
-from support.aten_calls import calls_for, operator
-from support.recorded_calls import default_key
-from support.tensors import tensors_in
+from harness import purity
+from harness.aten_calls import calls_for, operator
+from harness.recorded_calls import default_key
+from harness.tensors import tensors_in
 
 from .rule_files import RuleFile, underived_plan
 

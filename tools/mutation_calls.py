@@ -10,9 +10,9 @@ import torch
 from torch._ops import OpOverload
 
 from gen_functionalization.analysis.plan import Mutation, Source
-from support.aten_calls import calls_for, operator
-from support.recorded_calls import Call
-from support.tensors import faithful_copy, is_dense, tensors_in
+from harness.aten_calls import calls_for, operator
+from harness.recorded_calls import Call
+from harness.tensors import faithful_copy, is_dense, tensors_in
 
 from .rule_files import underived_plan
 

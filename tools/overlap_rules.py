@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.utils._pytree import tree_map_only
 
-from support.aten_calls import operator
-from support.recorded_calls import Call
-from support.tensors import faithful_copy, tensors_in
+from harness.aten_calls import operator
+from harness.recorded_calls import Call
+from harness.tensors import faithful_copy, tensors_in
 
 from .mutation_calls import mutations, seeded, working_calls
 from .rule_files import RuleFile, stated

@@ -14,8 +14,8 @@ from gen_functionalization.analysis.plan import Plan
 from gen_functionalization.diagnostics import Diagnostics
 from gen_functionalization.reader import read_inputs
 from gen_functionalization.schema.model import Name
-from support import aten_calls
-from support.isolation import Crash, isolated_map
+from harness import aten_calls
+from harness.isolation import Crash, isolated_map
 
 from . import ROOT
 

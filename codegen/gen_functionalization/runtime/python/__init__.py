@@ -1,6 +1,6 @@
 """What a generated module calls. It needs torch, and never the generator.
 
-The pass and the registration are imported on first use, which keeps importing cheap.
+The rooms that only a module with aten has are imported on first use.
 """
 
 from __future__ import annotations
@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .kernel_helpers import (
+from .compat import find
+from .core.kernel_helpers import (
     by_item,
     copy_of_reshape,
     copy_of_view,
@@ -16,8 +17,8 @@ from .kernel_helpers import (
     given_or,
     writes_any,
 )
-from .library import Library
-from .torch_private import find
+from .custom_ops.module_library import ModuleLibrary as Library
+from .custom_ops.registration import register
 
 __all__ = [
     "Library",
@@ -37,12 +38,6 @@ __all__ = [
 Function = Callable[..., Any]
 
 
-def register(library: Library) -> Any:
-    from .registration import register
-
-    return register(library)
-
-
 def functionalize(
     fn: Function,
     library: Library,
@@ -56,7 +51,7 @@ def functionalize(
 
 
 def add_back_views(fn: Function, library: Library, modules: Iterable[Any]) -> Function:
-    from .python_pass.add_back_views import add_back_views
+    from .backends.add_back_views import add_back_views
 
     return add_back_views(fn, [library, *_libraries(modules)])
 
@@ -67,7 +62,7 @@ def refunctionalize(
     leaks: Sequence[str],
     replaced: Mapping[str, Sequence[str]],
 ) -> Any:
-    from .backends import refunctionalize
+    from .backends.refunctionalize import refunctionalize
 
     return refunctionalize(
         dispatch_key,

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from .. import torch_private as private
-from ..library import Library
-from . import transforms
-from .containers import holds_no_tensors
-from .decompositions import ahead_of_autograd, as_table, composites_in
-from .kernel_table import KernelTable, table_for
-from .session import Session
+from .. import compat
+from ..custom_ops.module_library import ModuleLibrary
+from .boundary.containers import holds_no_tensors
+from .boundary.session import Session
+from .engine.kernel_table import KernelTable, table_for
+from .transforms import session as transforms
+from .transforms.decompositions import ahead_of_autograd, as_table, composites_in
 
 Function = Callable[..., Any]
 Settings = tuple[KernelTable, bool, Mapping[Any, Function]]
@@ -24,7 +24,7 @@ _COPIES = {"mutations": False, "mutations_and_views": True}
 
 def functionalize(
     fn: Function,
-    libraries: list[Library],
+    libraries: list[ModuleLibrary],
     remove: str,
     decompositions: Mapping[Any, Function] | None,
 ) -> Function:
@@ -52,12 +52,12 @@ def functionalize(
 
 
 def run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
-    with private.lazy_size_tracing():
+    with compat.lazy_size_tracing():
         return _run(settings, fn, args, kwargs)
 
 
 def _run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
-    is_transformed = transforms.is_needed(private.tree_leaves((args, kwargs)))
+    is_transformed = transforms.is_needed(compat.tree_leaves((args, kwargs)))
     session = (transforms.TransformedSession if is_transformed else Session)(*settings)
     args, kwargs = session.enter(args, kwargs)
     try:
@@ -67,11 +67,11 @@ def _run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -
         # Eager's writes up to the error have happened, so these do too.
         session.leave([])
         raise
-    outputs, spec = private.tree_flatten(result, holds_no_tensors)
+    outputs, spec = compat.tree_flatten(result, holds_no_tensors)
     plain = session.leave(outputs)
     if all(a is b for a, b in zip(plain, outputs, strict=True)):
         return result
-    return private.tree_unflatten(plain, spec)
+    return compat.tree_unflatten(plain, spec)
 
 
-private.never_compile(run)
+compat.never_compile(run)

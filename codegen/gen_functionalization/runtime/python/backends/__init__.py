@@ -1,0 +1,1 @@
+"""For backends: `refunctionalize` and `add_back_views`."""

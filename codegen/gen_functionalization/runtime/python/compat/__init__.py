@@ -1,0 +1,13 @@
+"""All that is private to PyTorch, and all that differs between its releases.
+
+Other rooms use `op._schema` and `tensor._version`, and nothing else that is private.
+"""
+
+from .autograd import *
+from .bindings import *
+from .compilers import *
+from .dispatch import *
+from .functorch import *
+from .operators import *
+from .tensors import *
+from .wrapper import *

@@ -1,0 +1,90 @@
+"""Histories, tangents and version counters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .bindings import _C, DispatchKey, KeySet, _functorch
+from .dispatch import (
+    AUTOGRAD_KEYS,
+    VALUE_KEYS,
+    VIEW_TRACKING_KEYS,
+    ForceKeys,
+    excluded_keys,
+    included_keys,
+    key_set,
+)
+from .functorch import has_tangent, tracks_gradient
+from .wrapper import FUNCTIONALIZE_KEYS
+
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+below_autograd = _C._AutoDispatchBelowAutograd
+forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
+is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+
+
+def is_inside_function_forward() -> bool:
+    """An autograd Function turns both modes off there, and no_grad only one."""
+    is_off = not (torch.is_grad_enabled() or is_forward_ad_enabled())
+    return is_off and not torch.is_inference_mode_enabled()
+
+
+def after_autograd(keys: KeySet) -> KeySet:
+    return keys & _C._after_autograd_keyset
+
+
+def device_keys_in(keys: KeySet) -> KeySet:
+    return keys & _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+def backend_keys(device: torch.device) -> KeySet:
+    return key_set([_C._dispatch_key_for_device(device.type)])
+
+
+def owner_of(tensor: Tensor) -> Tensor:
+    """The tensor that holds the history of a view."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_tangent_at_this_level(tensor: Tensor) -> bool:
+    """From an Autograd kernel, where a transform's wrapper is of the current level."""
+    if not tracks_gradient(tensor):
+        return has_tangent(tensor)
+    top = _functorch.peek_interpreter_stack()
+    if top is None or top.key() != _functorch.TransformType.Jvp:
+        return False
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def share_version(first: Tensor, second: Tensor) -> bool:
+    """Whether they count their writes together, as a tensor and its `detach()` do."""
+    before = first._version, second._version
+    torch.autograd.graph.increment_version(second)
+    is_shared = first._version != before[0]
+    _C._autograd._unsafe_set_version_counter((second,), before[1:])
+    return is_shared
+
+
+def apply_at_this_level(function: Any, *args: Any) -> Any:
+    """Apply a `SingleLevelFunction` from an Autograd kernel, also under torch.func."""
+    was_allowed = _functorch.get_single_level_autograd_function_allowed()
+    _functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return function.apply(*args)
+    finally:
+        _functorch.set_single_level_autograd_function_allowed(was_allowed)
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """From inside a device's kernel, where callers may have switched it off."""
+    needed = AUTOGRAD_KEYS | VIEW_TRACKING_KEYS | VALUE_KEYS
+    with torch.inference_mode(False), torch.enable_grad():
+        excluded = (excluded_keys() - needed) | FUNCTIONALIZE_KEYS
+        with ForceKeys(included_keys(), excluded):
+            yield

@@ -1,0 +1,143 @@
+"""The dispatcher's state in this thread: keys and modes."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.utils._python_dispatch as python_dispatch
+
+from .bindings import _C, DispatchKey, KeySet, Overload
+
+ForceKeys = _C._ForceDispatchKeyGuard
+ExcludeKeys = _C._ExcludeDispatchKeyGuard
+NoTorchFunction = _C.DisableTorchFunction
+InferenceMode = _C._InferenceMode
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+included_keys: Callable[[], KeySet] = _C._dispatch_tls_local_include_set
+excluded_keys: Callable[[], KeySet] = _C._dispatch_tls_local_exclude_set
+without_modes = python_dispatch._disable_current_modes
+disabled_torch_function = _C._disabled_torch_function_impl
+
+
+def key_set(names: Iterable[str]) -> KeySet:
+    keys = _C.DispatchKeySet(DispatchKey.Undefined)
+    for name in names:
+        keys = keys.add(getattr(DispatchKey, name))
+    return keys
+
+
+PYTHON_KEYS = key_set(["Python", "PythonTLSSnapshot"])
+VIEW_TRACKING_KEYS = key_set(["ADInplaceOrView"])
+AUTOGRAD_KEYS = key_set(
+    ["AutogradFunctionality", "AutogradOther", "AutogradNestedTensor"]
+)
+AUTOCAST_KEYS = key_set(n for n in DispatchKey.__members__ if n.startswith("Autocast"))
+TRANSFORM_KEYS = key_set(
+    [
+        "FuncTorchDynamicLayerFrontMode",
+        "FuncTorchDynamicLayerBackMode",
+        "FuncTorchVmapMode",
+    ]
+)
+# What a value needs for its own sake, and a Python handler finds switched off.
+VALUE_KEYS = key_set(["Functionalize", "Conjugate", "Negative", "ZeroTensor"])
+# torch.export records calls at this key, above autograd and above any mode.
+EXPORT_KEYS = key_set(["PreDispatch"])
+_OBSERVER_KEYS = (
+    PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS | EXPORT_KEYS
+)
+
+
+def silently() -> Any:
+    """A guard under which no mode, subclass, transform or autograd sees a call."""
+    return ExcludeKeys(_OBSERVER_KEYS)
+
+
+def with_callers_autocast(op: Overload) -> Any:
+    """A guard for a mode to call `op` under, so that its kernel meets autocast as in eager."""
+    nesting = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    if not nesting or op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS):
+        return nullcontext()
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = AUTOCAST_KEYS - excluded_keys()
+    return ForceKeys(included_keys(), excluded_keys() - enabled)
+
+
+def has_python_key(tensor: torch.Tensor) -> bool:
+    return bool(_C._dispatch_keys(tensor).has(DispatchKey.Python))
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep Dynamo out of a function and its callees, without importing Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(skip, skip)
+    )
+
+
+class DispatchMode(python_dispatch.TorchDispatchMode):
+    """A mode that may be entered in several threads at once.
+
+    PyTorch saves and restores process-wide flags around a mode. With one history for all
+    instances, the last to leave restores what the first one found.
+    """
+
+    _histories: tuple[deque[bool], ...] = (deque(), deque(), deque())
+    _lock = threading.Lock()
+
+    def __init__(self) -> None:
+        (
+            self.old_dispatch_mode_flags,
+            self.old_non_infra_dispatch_mode_flags,
+            self.old_without_ignore_compile_internals_dispatch_mode_flags,
+        ) = self._histories
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Any:
+        with self._lock:
+            return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with self._lock:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def mode_pushed(mode: DispatchMode) -> Iterator[None]:
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def mode_stack() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(mode_count())]
+
+
+@contextmanager
+def below_mode(mode: DispatchMode) -> Iterator[None]:
+    """Suspend `mode` and the modes above it, if it is on this thread's stack."""
+    stack = mode_stack()
+    suspended = stack[stack.index(mode) :] if mode in stack else []
+    for _ in suspended:
+        _C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        for each in suspended:
+            _C._push_on_torch_dispatch_stack(each)
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)

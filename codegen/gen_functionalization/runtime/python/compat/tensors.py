@@ -1,0 +1,96 @@
+"""Making tensors, and what their public interface hides."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .bindings import _C, DispatchKey
+from .dispatch import EXPORT_KEYS, ExcludeKeys, key_set, silently
+
+make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
+set_neg: Callable[[torch.Tensor, bool], None] = _C._set_neg
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+ZERO_KEYS = key_set(["ZeroTensor"])
+forbid_raw_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
+make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
+get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"].__get__
+data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    # Export's tracer would answer PyTorch's type check with NotImplemented.
+    with ExcludeKeys(EXPORT_KEYS):
+        data_setter(tensor, data)
+
+
+def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
+    """Through the Meta kernel, which takes any device and symbolic sizes, and touches no data."""
+    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    with silently():
+        set_storage = torch.ops.aten.set_.source_Storage_storage_offset
+        set_storage._op_dk(DispatchKey.Meta, tensor, storage, *geometry)
+
+
+def storage_key(storage: Any) -> int:
+    return int(storage._cdata)
+
+
+def base_of(view: torch.Tensor) -> Any:
+    return view._base
+
+
+def is_ordinary_view(tensor: torch.Tensor) -> bool:
+    """Not taken under no_grad, in a custom Function, or as one of several outputs."""
+    kinds = _C._autograd.CreationMeta
+    return (
+        tensor._is_view() and _C._autograd._get_creation_meta(tensor) == kinds.DEFAULT
+    )
+
+
+def take_again(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
+    """The same view of another base."""
+    return view._view_func_unsafe(base)  # type: ignore[no-any-return]
+
+
+def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`.grad` without the warning about tensors that are no leaves."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tensor.grad
+
+
+def is_solitary(tensor: torch.Tensor) -> bool:
+    """Whether autograd knows of no other tensor or node that refers to it."""
+    return not is_view(tensor) and is_only_held_by_python(tensor)
+
+
+def python_key_is_off() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_only_held_by_python(tensor: torch.Tensor) -> bool:
+    return bool(_C.TensorBase._use_count(tensor) == 1)
+
+
+def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    _C._swap_tensor_impl(a, b)
+
+
+def surely(condition: Any) -> bool:
+    """A condition on sizes; false where it depends on data that tracing does not have."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)

@@ -1,0 +1,150 @@
+"""PyTorch's FunctionalTensorWrapper."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from .bindings import _C, DispatchKey, _functorch
+from .dispatch import (
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    PYTHON_KEYS,
+    VIEW_TRACKING_KEYS,
+    DispatchMode,
+    ForceKeys,
+    NoTorchFunction,
+    excluded_keys,
+    included_keys,
+    key_set,
+    mode_pushed,
+)
+from .functorch import is_functional_wrapper, layers_of
+from .tensors import is_alias_of
+
+FUNCTIONALIZE_KEYS = key_set(["Functionalize"])
+
+BACKEND_KEYS = tuple(
+    name
+    for name in DispatchKey.__members__
+    if f"Sparse{name}" in DispatchKey.__members__
+)
+
+
+def to_functional_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._to_functional_tensor(tensor)
+
+
+def from_functional_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
+    vars(torch)["_sync"](wrapper)
+    return torch._from_functional_tensor(wrapper)
+
+
+@contextmanager
+def only_mode(mode: DispatchMode) -> Iterator[None]:
+    """From inside a backend's kernel, let `mode` be the first to see each call."""
+    above = FUNCTIONALIZE_KEYS | AUTOGRAD_KEYS | VIEW_TRACKING_KEYS | AUTOCAST_KEYS
+    with (
+        ForceKeys(included_keys(), (excluded_keys() | above) - PYTHON_KEYS),
+        NoTorchFunction(),
+        mode_pushed(mode),
+    ):
+        yield
+
+
+@contextmanager
+def functionalization_on() -> Iterator[None]:
+    """Let wrappers reach PyTorch's pass, with views as copies, and nothing above it.
+
+    Factories go straight to the backend, whose kernel may rely on the pass being on.
+    """
+    included = included_keys() - FUNCTIONALIZE_KEYS
+    excluded = excluded_keys() | AUTOGRAD_KEYS | VIEW_TRACKING_KEYS | PYTHON_KEYS
+    excluded = excluded - FUNCTIONALIZE_KEYS
+    reapplied_views = _C._functionalization_reapply_views_tls()
+    try:
+        with ForceKeys(included, excluded):
+            _set_reapply_views(False)
+            yield
+    finally:
+        _set_reapply_views(reapplied_views)
+
+
+def _set_reapply_views(reapply: bool) -> None:
+    # The only setters also switch the key, and enabling refuses if it is on already.
+    with ForceKeys(included_keys() - FUNCTIONALIZE_KEYS, excluded_keys()):
+        if reapply:
+            torch._enable_functionalization(reapply_views=True)
+        else:
+            torch._disable_functionalization()
+
+
+def below_functionalization() -> Any:
+    return _C._ExcludeDispatchKeyGuard(FUNCTIONALIZE_KEYS)
+
+
+def under_func_functionalize() -> bool:
+    top = _functorch.peek_interpreter_stack()
+    return top is not None and top.key() == _functorch.TransformType.Functionalize
+
+
+def wrapper_in(tensor: Tensor) -> Tensor | None:
+    """The wrapper that a tensor is, or holds under a compiler or a transform."""
+    if isinstance(tensor, FunctionalTensor):
+        return tensor.elem
+    return next(filter(is_functional_wrapper, layers_of(tensor)), None)
+
+
+is_base_wrapper: Callable[[Tensor], bool] = torch._is_functional_tensor_base
+
+
+def replace_value(wrapper: Tensor, value: Tensor) -> None:
+    if value.device.type == "xla":
+        torch._propagate_xla_data(torch._from_functional_tensor(wrapper), value)
+    torch._functionalize_replace(wrapper, value)
+    torch._functionalize_commit_update(wrapper)
+    torch._functionalize_sync(wrapper)
+
+
+def count_recorded_write(tensor: Tensor) -> None:
+    """Tell the compiler that autograd has seen a write to the tensor."""
+    if (wrapper := wrapper_in(tensor)) is not None:
+        with NoTorchFunction(), torch.enable_grad():
+            torch._functionalize_replace(
+                wrapper, torch._from_functional_tensor(wrapper)
+            )
+
+
+def view_chain(wrapper: Tensor) -> list[tuple[Any, ...]] | None:
+    """Each view from the base on: its name, its output's number if any, its arguments.
+
+    None if some view is not one of PyTorch's own.
+    """
+    chain = []
+    for view in _C._functionalization.get_view_meta_sequence(wrapper):
+        if not hasattr(view, "as_tuple"):
+            return None
+        fields = [
+            field
+            for field in view.as_tuple()
+            if not isinstance(field, bool | _C._functionalization.InverseReturnMode)
+        ]
+        chain.append((type(view).__name__.removesuffix("_ViewMeta"), *fields))
+    return chain
+
+
+def is_on_lazy_device(tensor: Tensor) -> bool:
+    return tensor.device.type in ("lazy", "xla")
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Looks through functorch's wrappers. Lazy tensors have no memory to share."""
+    first, second = layers_of(first)[-1], layers_of(second)[-1]
+    return all(
+        not is_on_lazy_device(t) and t.layout is torch.strided for t in (first, second)
+    ) and is_alias_of(first, second)

@@ -1,0 +1,1 @@
+"""Variants and their derivatives; `register()` and its undoing."""

@@ -1,0 +1,171 @@
+"""Call a custom operator so that autograd learns what it did, or learns that it cannot tell.
+
+A kernel that is written with PyTorch's operators records its own history, which is kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..core.arguments import is_differentiable, map_tensors, tensors_in
+from .derivatives import mark_underivable, needs_history
+
+aten = torch.ops.aten
+
+StridedArguments = tuple[Any, Any, Any]
+
+
+def counting_writes(run: Callable[[], Any], targets: Sequence[Tensor]) -> Any:
+    """Autograd notices by a tensor's version that a value it saved has changed."""
+    versions = _versions(targets)
+    results = run()
+    _count_writes(versions)
+    return results
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
+    return [(t, t._version) for t in tensors if not t.is_inference()]
+
+
+def _count_writes(versions: list[tuple[Tensor, int]]) -> None:
+    if uncounted := [t for t, version in versions if t._version == version]:
+        torch.autograd.graph.increment_version(uncounted)
+
+
+def _history_of(tensor: Tensor) -> tuple[object, int | None]:
+    """What autograd knows of a tensor: its node, and the version of its tangent."""
+    tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
+    return tensor.grad_fn, None if tangent is None else tangent._version
+
+
+def call_mutation(
+    name: str,
+    run: Callable[[], Any],
+    inputs: list[Tensor],
+    targets: list[Tensor],
+    is_counted: bool = False,
+) -> Any:
+    """What a kernel wrote or returned behind autograd's back gets a history that raises.
+
+    With `is_counted`, something other than the kernel changes the targets' versions.
+    """
+    owners = {id(o): o for o in map(compat.owner_of, targets) if can_record(o)}
+    versions = _versions(targets)
+    before = [(owner, _history_of(owner), owner._version) for owner in owners.values()]
+    results = run()
+    counted = {id(owner) for owner, _, version in before if owner._version != version}
+    _count_writes(versions)
+
+    fresh = [
+        tensor
+        for tensor in tensors_in(results)
+        if is_differentiable(tensor) and not any(tensor is t for t in inputs)
+    ]
+    unchanged = [o for o, history, _ in before if _history_of(o) == history]
+    has_recorded = len(unchanged) < len(before) or any(
+        needs_history([tensor]) for tensor in fresh
+    )
+    for owner in unchanged:
+        # A kernel that autograd can follow may keep a buffer out of it on purpose.
+        if is_counted or not (has_recorded and id(owner) in counted):
+            mark_underivable(name, owner, inputs)
+    for tensor in fresh:
+        if not needs_history([tensor]) and not (has_recorded and len(fresh) > 1):
+            mark_underivable(name, tensor, inputs)
+    return results
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Its history cannot change: writing to it is an optimizer's step."""
+    owner = compat.owner_of(tensor)
+    return owner.is_leaf and owner.requires_grad
+
+
+def can_record(tensor: Tensor) -> bool:
+    return is_differentiable(tensor) and not (
+        tensor.is_inference() or is_parameter(tensor)
+    )
+
+
+def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
+    """Autograd takes a view that it has not seen for `as_strided`, which it knows."""
+
+    def tracked(output: Tensor) -> Tensor:
+        if any(output is tensor for tensor in inputs):
+            return output
+        base = next((t for t in inputs if compat.share_memory(t, output)), None)
+        if base is not None and _is_recorded(base, output):
+            return output
+        if base is not None and reads_like(base, output):
+            return _as_view_of(base, output)
+        sources = inputs if base is None else [base]
+        is_known = not is_differentiable(output) or needs_history([output])
+        if not is_known and needs_history(sources):
+            mark_underivable(name, output, sources)
+        return output
+
+    return map_tensors(tracked, run())
+
+
+def geometry_after(
+    name: str, run: Callable[[Tensor], Any], base: Tensor
+) -> StridedArguments:
+    """What the in-place view `run` would make of `base`, as arguments of `as_strided`."""
+    probe = base.detach()
+    run(probe)
+    if not reads_like(base, probe):
+        raise NotImplementedError(
+            f"{name} changes more than the sizes and strides of a tensor that requires"
+            " grad. Register an Autograd kernel for it, or call it on a detached tensor."
+        )
+    return strided_arguments(probe)
+
+
+def _is_recorded(base: Tensor, view: Tensor) -> bool:
+    """Whether the kernel made the alias with PyTorch's views, or detached it on purpose."""
+    if view.is_inference():
+        return True
+    if not view._is_view():
+        return not base.is_inference() and compat.share_version(base, view)
+    is_cut_off = torch.is_grad_enabled() and view.requires_grad and not view.grad_fn
+    return not is_cut_off
+
+
+def reads_like(base: Tensor, view: Tensor) -> bool:
+    def reading(tensor: Tensor) -> tuple[Any, ...]:
+        return tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    return reading(base) == reading(view)
+
+
+def strided_arguments(tensor: Tensor) -> StridedArguments:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
+    geometry = strided_arguments(view)
+    is_observed = compat.mode_count() or compat.has_python_key(base)
+    if compat.is_transformed(base) or not is_observed:
+        return base.as_strided(*geometry)
+    with compat.NoTorchFunction(), compat.mode_pushed(_Answer(view)):
+        return base.as_strided(*geometry)
+
+
+class _Answer(compat.DispatchMode):
+    """Answers `as_strided` with a view made earlier, so that only autograd sees the call."""
+
+    def __init__(self, view: Tensor) -> None:
+        super().__init__()
+        self._views = [view]
+
+    def __torch_dispatch__(
+        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is aten.as_strided.default and self._views:
+            return self._views.pop()
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Inputs, results, and captured and escaped tensors."""

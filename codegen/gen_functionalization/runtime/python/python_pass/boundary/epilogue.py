@@ -1,0 +1,152 @@
+"""The end of a call: plain outputs, inputs written back, and nothing of the pass left."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...core.geometry import Geometry, geometry_of
+from ..engine import write_back
+from ..engine.aliases import Place
+from ..engine.externals import External
+from ..engine.handle import Handle
+from . import escaped
+from .output_history import Exports, has_history
+
+if TYPE_CHECKING:
+    from .session import Session
+
+aten = torch.ops.aten
+
+
+def leave(session: Session, outputs: list[Any]) -> list[Any]:
+    """`outputs` are the leaves of the program's result."""
+    externals = list(session.externals.by_id.values())
+    try:
+        return _Departure(session, externals).run(outputs)
+    finally:
+        for external in externals:
+            external.undisguise()
+            if type(external.handle) is Handle:
+                external.handle.external = None
+        for storage in session.externals.storages.values():
+            storage.sinks, storage.external = {}, None
+        session.close()
+
+
+class _Departure:
+    def __init__(self, session: Session, externals: list[External]) -> None:
+        self._session, self._externals = session, externals
+
+    def _is_ours(self, item: Any) -> TypeGuard[Handle]:
+        return type(item) is Handle and item.place[0].owner is self._session
+
+    def run(self, outputs: list[Any]) -> list[Any]:
+        session, externals = self._session, self._externals
+        holders = [e.tensor if e.handle is None else e.handle for e in externals]
+        gradients = [holder.grad if holder.is_leaf else None for holder in holders]
+        wanted = {id(t): t for t in (*outputs, *gradients) if self._is_ours(t)}
+        for external in externals:
+            if external.handle is not None and has_history(external.handle):
+                wanted[id(external.handle)] = external.handle
+            elif external.handle is not None:
+                wanted.pop(id(external.handle), None)
+        with session.below("functionalize"):
+            exports = Exports(session, self._settle(list(wanted.values())))
+        session.is_active = False
+
+        for external in externals:
+            if external.handle is not None:
+                exports.hand_back(external)
+        for external, gradient in zip(externals, gradients, strict=True):
+            if self._is_ours(gradient):
+                external.tensor.grad = exports.of(gradient)
+            elif gradient is not None and external.handle is not None:
+                external.tensor.grad = gradient
+        results = [
+            exports.of(item) if self._is_ours(item) else item for item in outputs
+        ]
+        for reference in reversed(session.handles):
+            handle = reference()
+            if type(handle) is not Handle or not session.is_private(handle.place[0]):
+                continue
+            if handle not in exports or handle.external is not None:
+                escaped.make_plain(handle)
+        return results
+
+    def _settle(self, wanted: list[Handle]) -> list[tuple[Handle, Tensor]]:
+        session, externals = self._session, self._externals
+        session.externals.check_independent()
+        for external in externals:
+            external.undisguise()
+        storages = list(session.externals.storages.values())
+        updates = [
+            u for s in storages if s.written for u in write_back.pending_updates(s)
+        ]
+        moved = [e for e in externals if write_back.moves_storage(e)]
+        places = [handle.place for handle in wanted] + [e.place for e in moved]
+        # Everything is computed before the first write, but for views of what is written.
+        late = [p for p in places if p[0].external is not None and self._aliases(p)]
+        reals = {p: self._real(p) for p in places if p not in late}
+        for update in updates:
+            with session.writing_back(update.storage):
+                write_back.write_data(update)
+        for external in externals:
+            if _missed_a_write(external):
+                torch.autograd.graph.increment_version(external.real)
+        needed = {storage for storage, _ in late}
+        for storage in storages:
+            for root, external in storage.sinks.items():
+                self._bind(external, (storage, root), storage in needed)
+        reals |= {place: self._real(place) for place in late}
+        for external in externals:
+            source = reals[external.place] if external in moved else None
+            write_back.write_metadata(external, source)
+        return [(h, session.output_of(h, reals[h.place])) for h in wanted]
+
+    def _aliases(self, place: Place) -> bool:
+        return self._session.outputs_alias(place[0])
+
+    def _real(self, place: Place) -> Tensor:
+        return self._session.output_at(place)
+
+    def _bind(self, external: External, place: Place, is_needed: bool) -> None:
+        """From now on the outside tensor's own memory stands for this root."""
+        session, (storage, root), real = self._session, place, external.real
+        changes = external.place != place
+        if session.is_private(storage):
+            # Outputs are views of the tensor itself, so that autograd knows. But holding one
+            # with a history could close a cycle through its grad_fn.
+            has_history_after = real.requires_grad or (
+                external.handle is not None and external.handle.requires_grad
+            )
+            is_plain = is_needed and not (changes or has_history_after)
+            root.value = _laid_out(
+                real if is_plain else escaped.twin(real), root.geometry
+            )
+            escaped.bind_root(storage, root, root.value)
+        elif is_needed:
+            own = aten.alias.default(real) if changes or real.requires_grad else real
+            escaped.bind_root(storage, root, _laid_out(own, root.geometry))
+        elif changes and root.value is real and external.is_addressable:
+            with compat.without_modes():
+                root.value = real.data
+
+
+def _laid_out(real: Tensor, geometry: Geometry) -> Tensor:
+    """A flat root is wider than the outside tensor that gave it."""
+    if geometry.same_as(geometry_of(real)):
+        return real
+    with escaped.value_keys(tracks_views=True):
+        view: Tensor = aten.as_strided.default(real, *geometry.key[:3])
+    return view
+
+
+def _missed_a_write(external: External) -> bool:
+    """The program's writes were counted on the handle, and the write-back is not counted."""
+    if external.handle is None or not external.is_addressable:
+        return False
+    return not external.real.is_inference() and external.handle._version > 0

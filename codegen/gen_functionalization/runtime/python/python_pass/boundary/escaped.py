@@ -1,0 +1,156 @@
+"""Handles that outlive their pass. Each then stands for a plain tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...core.geometry import geometry_of
+from ..engine import values
+from ..engine.aliases import Node, Place, Storage
+from ..engine.handle import Handle, attributes_of, make_handle
+
+aten = torch.ops.aten
+
+
+def value_keys(tracks_views: bool = False) -> Any:
+    """The current keys, fit to compute on values without autograd."""
+    excluded = compat.excluded_keys() - compat.VALUE_KEYS - compat.VIEW_TRACKING_KEYS
+    excluded = excluded | compat.AUTOGRAD_KEYS
+    if not tracks_views:
+        excluded = excluded | compat.VIEW_TRACKING_KEYS
+    return compat.ForceKeys(compat.included_keys(), excluded)
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """Another object on the same memory and version counter, with no autograd history."""
+    with value_keys(tracks_views=True):
+        result: Tensor = aten.detach.default(tensor)
+    return result
+
+
+def real_at(place: Place, keeps_aliases: bool) -> Tensor:
+    """With `keeps_aliases`, the tensors of one storage are real views of one another."""
+    storage, node = place
+    if storage.reals is None:
+        storage.reals = {}
+    reals = storage.reals
+    if node in reals:
+        return reals[node]
+    if not keeps_aliases and node.parent is not None:
+        reals[node] = storage.read(node)
+        return reals[node]
+    parent, *views = node.path()
+    if parent not in reals:
+        value = storage.read(parent)
+        if storage.external is None:
+            value = values.restrided(value, parent.geometry)
+        bind_root(storage, parent, value)
+    with value_keys(tracks_views=keeps_aliases and not storage.owner.is_observed):
+        for child in views:
+            if child not in reals:
+                reals[child] = _view_of(reals[parent], parent, child, storage)
+            parent = child
+    return reals[node]
+
+
+def bind_root(storage: Storage, root: Node, real: Tensor) -> None:
+    if storage.reals is None:
+        storage.reals = {}
+    storage.reals[root] = real
+    if len(storage.roots) == 1 and not real.is_inference():
+        storage.version = real._version
+
+
+def _view_of(base: Tensor, parent: Node, child: Node, storage: Storage) -> Tensor:
+    # Taking a view again would leave its twin in a traced graph.
+    is_current = base is parent.value and child.source == parent.stamp
+    if is_current and storage.owner.is_observed and type(child.value) is not Handle:
+        is_view = compat.is_alias_of(child.value, base)
+        if is_view and values.has_strides(child.value, child.geometry):
+            return child.value
+    view: Tensor = child.step.forward(base, False)
+    return view
+
+
+def settled(argument: Any) -> Any:
+    """The plain tensor behind an escaped handle. Anything else is itself."""
+    while type(argument) is Handle and not argument.place[0].owner.is_active:
+        storage = argument.place[0]
+        argument = storage.owner.real_of(argument)
+        _check_version(storage)
+    return argument
+
+
+def _check_version(storage: Storage) -> None:
+    """Autograd watches the handle that it saved, and would miss a write to the real tensor."""
+    root = storage.reals.get(storage.roots[0]) if storage.reals else None
+    if root is None or storage.version is None or root._version == storage.version:
+        return
+    if compat.in_backward():
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an"
+            " inplace operation: an input or output of a functionalized call, after it returned"
+        )
+    storage.version = root._version
+
+
+def dispatch(op: compat.Overload, args: Any, kwargs: Any) -> Any:
+    pairs = [
+        (leaf, settled(leaf))
+        for leaf in compat.tree_leaves((args, kwargs))
+        if type(leaf) is Handle
+    ]
+    real_args, real_kwargs = compat.tree_map(settled, (args, kwargs))
+    with value_keys():
+        result = op(*real_args, **real_kwargs)
+    if not op._schema.is_mutable:
+        return result
+    for handle, real in pairs:
+        handle.place[0].drop_mirror()
+        if not geometry_of(real).same_as(geometry_of(handle)):
+            _take_geometry(handle, real)
+    handles = {id(real): handle for handle, real in pairs}
+    return compat.tree_map(lambda item: handles.get(id(item), item), result)
+
+
+def _take_geometry(handle: Tensor, real: Tensor) -> None:
+    assert isinstance(handle, Handle)
+    shaped = make_handle(handle.place[0], Node(geometry_of(real), None))
+    compat.set_data(handle, shaped)
+
+
+def assign_data(handle: Tensor, source: Tensor) -> None:
+    assert isinstance(handle, Handle)
+    real = twin(settled(source))
+    root = Node(geometry_of(real), real)
+    handle.place = (Storage(handle.place[0].owner, real.device, [root]), root)
+    _take_geometry(handle, real)
+
+
+def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
+    real = settled(handle)
+    if handle.requires_grad:
+        real = twin(real).requires_grad_()
+    return method(real, *args, **kwargs)
+
+
+def make_plain(handle: Handle) -> None:
+    """Turn a handle that only Python holds into its plain tensor, in place."""
+    if not handle.is_leaf or compat.has_tangent(handle):
+        return
+    if not compat.is_only_held_by_python(handle):
+        return
+    real = settled(handle)
+    if type(real) is not Tensor or compat.is_functional_wrapper(real):
+        return
+    plain, attributes = twin(real), attributes_of(handle)
+    if attributes.pop("_is_param", False):
+        plain = torch.nn.Parameter(plain, requires_grad=False)
+    plain.requires_grad_(handle.requires_grad).grad = settled(handle.grad)
+    compat.swap_contents(handle, plain)
+    vars(handle).clear()
+    vars(handle).update(attributes)

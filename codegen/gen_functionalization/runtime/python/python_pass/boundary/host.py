@@ -1,0 +1,195 @@
+"""Calls that a dispatch mode does not see right: `tolist`, `numpy`, printing, pickling."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ... import compat
+from ...core.checks import Unsupported
+from ..engine import write_back
+from ..engine.externals import is_opaque
+from ..engine.handle import Handle
+from . import in_place_views
+
+if TYPE_CHECKING:
+    from ..engine.aliases import Node, Storage
+    from .session import Session
+
+_GET_DATA, _SET_DATA = compat.get_data, compat.data_setter
+_READS = {
+    Tensor.__array__,
+    Tensor.__format__,
+    Tensor.__repr__,
+    Tensor.numpy,
+    Tensor.tolist,
+}
+_RAW_ACCESS = {
+    Tensor.__dlpack__,
+    Tensor.__reduce_ex__,
+    Tensor.data_ptr,
+    Tensor.share_memory_,
+    Tensor.untyped_storage,
+}
+_HOOKS = {Tensor.register_hook, Tensor.retain_grad}
+_RAW_WRITES = {Tensor.apply_, Tensor.map_, Tensor.map2_}
+# These read numbers out of tensors in a list, or out of their indices, unseen by any mode.
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_FROM_INDICES = {torch.tensor_split, Tensor.tensor_split}
+# Under any dispatch mode, these check and resize `out` but never write to it.
+_FORGETS_OUT = {torch.linalg.matrix_rank}
+_WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
+_WATCHED |= {
+    *in_place_views.OUT_OF_PLACE,
+    *_FORGETS_OUT,
+    *_RAW_ACCESS,
+    *_HOOKS,
+    _GET_DATA,
+    _SET_DATA,
+    Tensor.__deepcopy__,
+}
+
+
+class HostMode(TorchFunctionMode):
+    """Does for captured tensors, whose memory lags behind, what a handle does by itself."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        stand_ins = self.session.stand_ins
+        for argument in args if stand_ins else ():
+            if id(argument) in stand_ins or type(argument) is list:
+                # An input that the program also reaches as a captured tensor.
+                args = [_with_stand_ins(stand_ins, item) for item in args]
+                break
+        if kwargs and stand_ins:
+            kwargs = {name: stand_ins.get(id(a), a) for name, a in kwargs.items()}
+        if func not in _WATCHED:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        session, kwargs = self.session, kwargs or {}
+        if func in _FROM_LISTS or func in _FROM_INDICES:
+            return self._with_snapshots(func, args, kwargs)
+        if func in in_place_views.OUT_OF_PLACE:
+            return in_place_views.apply(func, args, kwargs)
+        if func in _FORGETS_OUT:
+            return _with_out_filled(func, args, kwargs)
+        tensor = args[0]
+        if func in _RAW_WRITES:
+            raise Unsupported("it writes to memory directly. Use operators").naming(
+                f"Tensor.{func.__name__}"
+            )
+        if func == _GET_DATA:
+            # A lazy parameter has no shape to track yet.
+            is_lazy = torch.nn.parameter.is_lazy(tensor)
+            with compat.without_modes() if is_lazy else nullcontext():
+                return func(*args)
+        if func in _HOOKS:
+            session.has_hooks = True
+            return func(*args, **kwargs)
+        if type(tensor) is Handle:
+            return _on_handle(func, args, kwargs)
+        if func == _SET_DATA and _is_tracked(tensor):
+            return session.assign_data(*args)
+        if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(tensor):
+            return func(*args, **kwargs)
+        if func is Tensor.__deepcopy__:
+            return Handle.__deepcopy__(*args)
+        with session.below(func.__name__):
+            storage = session.locate(tensor)[0]
+            external = session.externals.by_id[id(tensor)]
+            if func in _RAW_ACCESS:
+                write_back.flush(storage, external)
+        is_stale = storage.written or external.place is not external.origin
+        if func not in _RAW_ACCESS and (
+            is_stale or func in (Tensor.numpy, Tensor.__array__)
+        ):
+            return session.on_host(tensor, func, *args[1:], **kwargs)
+        return func(*args, **kwargs)
+
+    def _with_snapshots(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def snapshot(item: Any) -> Any:
+            is_tracked = isinstance(item, Tensor) and _is_tracked(item)
+            return self.session.on_host(item, _itself) if is_tracked else item
+
+        def prepared(argument: Any, is_first: bool) -> Any:
+            if func in _FROM_INDICES:
+                return argument if is_first else snapshot(argument)
+            is_list = isinstance(argument, (list, tuple))
+            return compat.tree_map(snapshot, argument) if is_list else argument
+
+        return func(
+            *[prepared(a, position == 0) for position, a in enumerate(args)],
+            **{name: prepared(a, name == "input") for name, a in kwargs.items()},
+        )
+
+
+def _on_handle(func: Any, args: Any, kwargs: Any) -> Any:
+    """A stand-in may just have taken the place of the tensor whose method this is."""
+    if func == _SET_DATA:
+        return setattr(args[0], "data", args[1])
+    return getattr(args[0], func.__name__)(*args[1:], **kwargs)
+
+
+def _with_stand_ins(stand_ins: dict[int, Handle], argument: Any) -> Any:
+    if type(argument) is list and any(id(item) in stand_ins for item in argument):
+        return [stand_ins.get(id(item), item) for item in argument]
+    return stand_ins.get(id(argument), argument)
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _with_out_filled(func: Any, args: Any, kwargs: Any) -> Any:
+    result, out = func(*args, **kwargs), kwargs.get("out")
+    return result if out is None else out.copy_(func(*args, **{**kwargs, "out": None}))
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and not (is_opaque(tensor) or compat.is_transformed(tensor))
+
+
+def read(session: Session, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
+    """Call `method` on a snapshot of the current value."""
+    if method in (Tensor.data_ptr, Tensor.share_memory_):
+        raise Unsupported(
+            "a tensor inside the pass has no address. Wrap the code that needs one in a custom"
+            " operator"
+        )
+    value = session.read(tensor)
+    if type(value) is not Tensor or compat.is_transformed(value):
+        return method(value, *args, **kwargs)
+    with compat.silently():
+        snapshot = value.clone().requires_grad_(tensor.requires_grad)
+        result = method(snapshot, *args, **kwargs)
+    if method is Tensor.numpy or (
+        method is Tensor.__array__ and result.base is not None
+    ):
+        _keep_current(result, *session.locate(tensor))
+    return result
+
+
+def _keep_current(array: Any, storage: Storage, node: Node) -> None:
+    """The array follows later writes. A write to it could not be seen, so it raises."""
+    # Arrays taken from this one keep its base alive, not itself.
+    memory = weakref.ref(array.base)
+    storage_ref = weakref.ref(storage)
+    array.flags.writeable = False
+
+    def refresh() -> None:
+        tensor, storage = memory(), storage_ref()
+        if tensor is not None and storage is not None:
+            value = storage.read(node)
+            with compat.silently():
+                tensor.copy_(value)
+
+    storage.watchers += (refresh,)

@@ -1,0 +1,132 @@
+"""Give the plain outputs of a call their handles' places in the autograd graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ..engine import values
+from ..engine.externals import External
+from ..engine.handle import Handle, attributes_of
+from . import escaped
+
+if TYPE_CHECKING:
+    from .session import Session
+
+aten = torch.ops.aten
+
+
+class _Export(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handle: Handle, boxed: list[Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0], None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return escaped.settled(tangents[0])
+
+
+def has_history(handle: Handle) -> bool:
+    return handle.grad_fn is not None or compat.has_tangent(handle)
+
+
+class Exports:
+    """`reals` pairs each handle that leaves the pass with its data."""
+
+    def __init__(self, session: Session, reals: list[tuple[Handle, Tensor]]) -> None:
+        self._session = session
+        self._reals = {id(handle): real for handle, real in reals}
+        self._uses = Counter(handle.place[0] for handle, _ in reals)
+        self._done: dict[int, Tensor] = {}
+
+    def __contains__(self, handle: Handle) -> bool:
+        return id(handle) in self._done
+
+    def of(self, handle: Handle) -> Tensor:
+        if id(handle) not in self._done:
+            self._done[id(handle)] = self._export(handle)
+        return self._done[id(handle)]
+
+    def hand_back(self, external: External) -> None:
+        """An input that had a stand-in gets what the program left on that."""
+        tensor, handle = external.tensor, external.handle
+        assert handle is not None
+        if has_history(handle):
+            with torch.enable_grad():
+                tensor.copy_(self._through_function(handle))
+            # That write changed no value, so what was saved for backward still holds.
+            handle.place[0].version = tensor._version
+        elif handle.requires_grad:
+            tensor.requires_grad_()
+            onwards = partial(torch.autograd.backward, tensor)
+            handle.register_hook(onwards)  # type: ignore[no-untyped-call]
+        vars(tensor).update(attributes_of(handle))
+        self._done[id(handle)] = tensor
+
+    def _export(self, handle: Handle) -> Tensor:
+        if not has_history(handle) and not handle.requires_grad:
+            return self._data(handle)
+        if self._session.is_private(handle.place[0]) and not compat.has_tangent(handle):
+            if handle.is_leaf:
+                # Other outputs send their gradients here, so it has to stay itself.
+                return handle
+            if self._is_alias(handle) and self._can_take_again(handle):
+                base = compat.base_of(handle)
+                ours = type(base) is Handle and base.place[0].owner is self._session
+                with torch.enable_grad():
+                    return compat.take_again(handle, self.of(base) if ours else base)
+        return self._through_function(handle)
+
+    def _data(self, handle: Handle) -> Tensor:
+        real = self._reals.get(id(handle))
+        real = escaped.settled(handle) if real is None else real
+        if real.is_inference() and not handle.is_inference():
+            with compat.InferenceMode(False):
+                return real.clone()
+        return real
+
+    def _is_alias(self, handle: Handle) -> bool:
+        storage = handle.place[0]
+        is_outside = storage.external is not None and handle.external is None
+        return is_outside or self._uses[storage] > 1
+
+    def _can_take_again(self, handle: Handle) -> bool:
+        """Whether nothing but views lies between it and its base, in the backward pass."""
+        return compat.is_ordinary_view(handle) and not self._session.has_hooks
+
+    def _through_function(self, handle: Handle) -> Tensor:
+        session, real = self._session, self._data(handle)
+        is_private = session.is_private(handle.place[0])
+        # A new object, because the old one is reachable from the history that this one gets.
+        with escaped.value_keys(tracks_views=is_private):
+            if not is_private:
+                plain = values.repacked(real) if session.copies else aten.alias(real)
+            elif self._is_alias(handle) and compat.is_view(handle):
+                # Its history is not tied to its base's. Autograd refuses writes to such a view.
+                plain = aten.alias(real)
+            else:
+                plain = escaped.twin(real)
+        with torch.enable_grad():
+            result: Tensor = _Export.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
+        if handle.retains_grad:
+            retain = partial(_retain, weakref.ref(result))
+            handle.register_hook(retain)  # type: ignore[no-untyped-call]
+        return result
+
+
+def _retain(output: weakref.ref[Tensor], gradient: Tensor) -> None:
+    tensor = output()
+    if tensor is not None:
+        before = compat.stored_grad(tensor)
+        tensor.grad = gradient.clone() if before is None else before + gradient

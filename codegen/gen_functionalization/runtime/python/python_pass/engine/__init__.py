@@ -1,0 +1,1 @@
+"""Aliases, view steps and write-back."""

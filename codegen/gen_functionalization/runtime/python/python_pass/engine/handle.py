@@ -1,0 +1,224 @@
+"""The tensor that the program holds: eager's metadata, and no data of its own."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ... import compat
+from .aliases import Node, Place, Storage
+
+if TYPE_CHECKING:
+    from .externals import External
+
+_MIRROR_LIMIT = 1 << 16
+
+
+class Handle(torch.Tensor):
+    """Autograd records on handles, above the pass, exactly as it does in eager."""
+
+    place: Place
+    # The outside tensor that this one stands in for.
+    external: External | None = None
+    # Under a transform: how far it is cut off from its base's gradient.
+    cut: int = 0
+
+    __torch_function__ = compat.disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Reached from another thread, or once the pass has ended."""
+        handles = [x for x in compat.tree_leaves((args, kwargs)) if type(x) is Handle]
+        owners = [handle.place[0].owner for handle in handles]
+        owner = max(owners, key=lambda o: (o.is_active, o.serial))
+        return owner.dispatch_outside(op, args, kwargs or {})
+
+    def _on_host(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.place[0].owner.on_host(self, method, *args, **kwargs)
+
+    def as_strided_(self, *args: Any, **kwargs: Any) -> Any:
+        """The Autograd kernel of a custom in-place view calls this, unseen by HostMode."""
+        from ..boundary.in_place_views import apply
+
+        return apply(torch.Tensor.as_strided_, (self, *args), kwargs)
+
+    def tolist(self) -> Any:
+        return self._on_host(torch.Tensor.tolist)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._on_host(torch.Tensor.numpy, force=force)
+
+    def data_ptr(self) -> Any:
+        return self._on_host(torch.Tensor.data_ptr)
+
+    def share_memory_(self) -> Any:
+        self._on_host(torch.Tensor.share_memory_)
+        return self
+
+    def _as_number(self, kind: Any, method: Any) -> Any:
+        # PyTorch reads the numbers of a list with modes and subclasses switched off.
+        return self._on_host(kind) if compat.python_key_is_off() else method(self)
+
+    def __float__(self) -> Any:
+        return self._as_number(float, torch.Tensor.__float__)
+
+    def __int__(self) -> Any:
+        return self._as_number(int, torch.Tensor.__int__)
+
+    def __index__(self) -> Any:
+        return self._as_number(operator.index, torch.Tensor.__index__)
+
+    def __copy__(self) -> torch.Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_host(torch.Tensor.__dlpack__, *args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
+        return self._on_host(repr)
+
+    def __format__(self, spec: str) -> Any:
+        return self._on_host(format, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._on_host(torch.Tensor.__reduce_ex__, protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only leaves of the autograd graph support deepcopy")
+        clone = self.detach().clone().requires_grad_(self.requires_grad)
+        clone.grad = copy.deepcopy(self.grad, memo)
+        vars(clone).update(copy.deepcopy(attributes_of(self), memo))
+        return clone
+
+    def as_subclass(self, cls: Any) -> Any:
+        """PyTorch calls this on the results for a subclass. One that is only a type loses it."""
+        hook = getattr(cls.__torch_function__, "__func__", None)
+        if hook not in (None, vars(torch.Tensor)["__torch_function__"].__func__):
+            raise NotImplementedError(
+                f"functionalize: {cls.__name__} has its own __torch_function__, and a tensor"
+                " inside the pass cannot become one. Pass a plain tensor."
+            )
+        return self
+
+    @property
+    def data(self) -> Any:
+        return super().data
+
+    @data.setter
+    def data(self, source: torch.Tensor) -> None:
+        self.place[0].owner.assign_data(self, source)
+
+
+compat.never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
+
+
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that the program set."""
+    return {k: v for k, v in vars(tensor).items() if k not in Handle.__annotations__}
+
+
+def _placed(handle: Handle, storage: Storage, node: Node) -> Handle:
+    handle.place = (storage, node)
+    return handle
+
+
+def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Handle:
+    geometry = node.geometry
+    handle: Handle
+    if nbytes is None:
+        handle = compat.make_wrapper(
+            Handle,
+            *geometry.key[:3],
+            None,
+            geometry.dtype,
+            torch.strided,
+            storage.device,
+        )
+    else:
+        handle = compat.make_wrapper(
+            Handle,
+            *geometry.key[:3],
+            dtype=geometry.dtype,
+            device=storage.device,
+            storage_size=nbytes,
+        )
+    if geometry.conj or geometry.neg:
+        geometry.with_bits(handle)
+    compat.forbid_raw_access(handle)
+    return _placed(handle, storage, node)
+
+
+def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handle:
+    """On the storage object of `base`, as `is_alias_of` expects, unless that has grown."""
+    geometry = node.geometry
+    if base.is_cpu and geometry.is_concrete and base.dtype is geometry.dtype:
+        try:
+            with compat.silently():
+                view = base.as_strided(geometry.size, geometry.stride, geometry.offset)
+                handle = compat.make_subclass(Handle, view)
+        except RuntimeError:
+            pass  # The base has symbolic sizes, or too little storage.
+        else:
+            if geometry.conj or geometry.neg or base.is_conj() or base.is_neg():
+                compat.set_conj(handle, geometry.conj)
+                compat.set_neg(handle, geometry.neg)
+            return _placed(handle, storage, node)
+    memory = base.untyped_storage()
+    if not compat.surely(geometry.span[1] <= memory.nbytes()):
+        return make_handle(storage, node, storage.nbytes)
+    handle = make_handle(storage, node)
+    compat.put_on_storage(handle, memory)
+    return _placed(handle, storage, node)
+
+
+def make_zero_handle(storage: Storage, node: Node) -> Handle:
+    """One of forward AD's constant zeros. Their shortcuts take views, so they run above."""
+    handle: Handle = compat.make_wrapper(
+        Handle,
+        *node.geometry.key[:3],
+        dtype=node.geometry.dtype,
+        device=storage.device,
+        _extra_dispatch_keys=compat.ZERO_KEYS,
+    )
+    return _placed(handle, storage, node)
+
+
+def make_own_handle(storage: Storage, node: Node) -> Handle:
+    handle = _make_index_handle(storage, node)
+    return make_handle(storage, node, storage.nbytes) if handle is None else handle
+
+
+def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
+    """A handle with a real copy of its data, if it looks like a list of lengths or indices.
+
+    Composite kernels read those straight from memory: tensor_split, packed sequences.
+    """
+    value, geometry = node.value, node.geometry
+    if (
+        geometry.dtype is not torch.int64
+        or storage.generation
+        or node.parent is not None
+    ):
+        return None
+    is_plain = type(value) is torch.Tensor and value.is_cpu and geometry.is_concrete
+    if not is_plain or geometry.stride not in ((), (1,)) or geometry.offset:
+        return None
+    if (
+        geometry.span[1] != storage.nbytes
+        or len(storage.roots) > 1
+        or storage.mirror is not None
+    ):
+        return None
+    if geometry.numel > _MIRROR_LIMIT or compat.is_transformed(value):
+        return None
+    with compat.silently():
+        storage.mirror = value.clone()
+        handle: Handle = compat.make_subclass(Handle, storage.mirror)
+    node.seen = -1
+    return _placed(handle, storage, node)

@@ -1,0 +1,247 @@
+"""Reach elements by their position in the storage, where a chain of views cannot."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...compat import surely
+from ...core.checks import Unsupported
+from ...core.geometry import Geometry, make_geometry
+from ...core.library import View
+from . import steps
+from .aliases import Node, Storage
+
+aten = torch.ops.aten
+
+
+def write(storage: Storage, node: Node, value: torch.Tensor) -> None:
+    """Write through the chain of views if each has an inverse, and by position if not."""
+    if len(storage.roots) > 1:
+        _join_overlapping_roots(storage, node.path()[0])
+    path = [node] if node.parent is None else node.path()
+    for link in path:
+        if link.geometry.overlaps_itself or not (
+            link.parent is None or link.step.invertible
+        ):
+            break
+    else:
+        if not surely(node.geometry.numel == 0):
+            storage.write(path, value)
+        return
+    if surely(node.geometry.numel == 0):
+        return
+    twin = node_at(storage, node.geometry)
+    if node.geometry.overlaps_itself:
+        _write_overlapping(storage, twin, value)
+    else:
+        _become(storage, node, twin)
+        storage.write(node.path(), value)
+
+
+def node_at(storage: Storage, geometry: Geometry) -> Node:
+    """A view of the storage with any geometry. Its value is taken when it is first read."""
+    if surely(geometry.numel == 0):
+        empty = aten.zeros.default(
+            geometry.size, dtype=geometry.dtype, device=storage.device
+        )
+        return Node(geometry, empty)
+    if surely(geometry.span[1] > storage.nbytes):
+        raise RuntimeError(
+            f"setStorage: sizes {list(geometry.size)}, strides {list(geometry.stride)}, storage"
+            f" offset {geometry.offset}, and itemsize {geometry.dtype.itemsize} requiring a storage"
+            f" size of {geometry.span[1]} are out of bounds for storage of size {storage.nbytes}"
+        )
+    if len(storage.roots) > 1:
+        for root in [r for r in storage.roots if r.geometry.shares_elements(geometry)][
+            :1
+        ]:
+            _join_overlapping_roots(storage, root)
+    host = _host_of(storage, [geometry])
+    if host is None:
+        _check_reachable(storage, geometry)
+        host = flatten(storage, storage.nbytes)
+    return _window(storage, host, geometry)
+
+
+def add_root(storage: Storage, root: Node) -> None:
+    """Another tensor from outside on this storage. It joins the others once that matters."""
+    storage.roots.append(root)
+    if any(other.geometry.shares_elements(root.geometry) for other in storage.written):
+        _join_overlapping_roots(storage, root)
+
+
+def flatten(storage: Storage, nbytes: int) -> Node:
+    """Put one flat root of `nbytes` over the whole storage."""
+    storage.drop_mirror()
+    external = storage.external
+    reads_memory = external is not None and external.is_addressable
+    like = external.geometry if external else storage.roots[0].geometry
+    key = like.key[3:] if reads_memory else (like.dtype, False, False)
+    width = key[0].itemsize
+    count = (nbytes + width - 1) // width
+    geometry = make_geometry((torch.Size([count]), (1,), 0, *key))
+    if external is not None and reads_memory:
+        value = external.whole_storage()
+        if surely(value.shape[0] < count):
+            rest = [count - value.shape[0]]
+            padding = aten.zeros.default(rest, dtype=key[0], device=storage.device)
+            value = aten.cat.default([value, padding])
+        geometry = geometry.reshaped(value.shape, (1,), 0)
+    else:
+        value = aten.zeros.default([count], dtype=key[0], device=storage.device)
+    flat, others = Node(geometry, value), storage.roots
+    storage.nbytes = nbytes
+    storage.roots = [flat, *others]
+    if external is not None and reads_memory:
+        storage.sinks[flat] = external
+    for root in others:
+        _adopt(
+            storage, flat, root, is_current=reads_memory and root not in storage.written
+        )
+    return flat
+
+
+def _check_reachable(storage: Storage, geometry: Geometry) -> None:
+    external = storage.external
+    if external is None or external.is_addressable:
+        return
+    if not storage.roots[0].geometry.covers(geometry):
+        raise Unsupported(
+            "it reaches outside an input whose storage the pass cannot see. Pass the base"
+            " tensor as the input instead"
+        )
+
+
+def _host_of(storage: Storage, geometries: list[Geometry]) -> Node | None:
+    """A root without gaps that holds all of `layouts`, at whole elements."""
+    for root in storage.roots:
+        if root.geometry.dense and all(
+            root.geometry.covers(each) for each in geometries
+        ):
+            start = root.geometry.span[0]
+            if all(_fits(root.geometry, each, start) for each in geometries):
+                return root
+    return None
+
+
+def _fits(host: Geometry, geometry: Geometry, start: int) -> bool:
+    wider = max(host.dtype.itemsize, geometry.dtype.itemsize)
+    return host.dtype is geometry.dtype or surely(start % wider == 0)
+
+
+def _join_overlapping_roots(storage: Storage, root: Node) -> None:
+    group = [root]
+    for member in group:
+        group += [
+            other
+            for other in storage.roots
+            if other not in group and other.geometry.shares_elements(member.geometry)
+        ]
+    if len(group) == 1:
+        return
+    host = _host_of(storage, [member.geometry for member in group])
+    if host is None:
+        flatten(storage, storage.nbytes)
+        return
+    for member in group:
+        if member is not host:
+            _adopt(storage, host, member, is_current=member not in storage.written)
+
+
+def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
+    """Make `root` a view of `host`. Unless `is_current`, the host lacks its values."""
+    storage.roots.remove(root)
+    if surely(root.geometry.numel == 0):
+        return
+    value = None if is_current else storage.read(root)
+    was_written = root in storage.written
+    storage.written = tuple(node for node in storage.written if node is not root)
+    if storage.external is not None and storage.external.is_addressable:
+        storage.sinks.pop(root, None)
+    _become(storage, root, _window(storage, host, root.geometry))
+    if value is not None:
+        written = storage.written
+        storage.write(root.path(), value)
+        if root.geometry.overlaps_itself:
+            storage.read(host)
+        if not was_written:
+            storage.written = written
+
+
+def _become(storage: Storage, node: Node, twin: Node) -> None:
+    """Hang `node` where `twin` hangs, with the views that were taken from it."""
+    node.parent, node.step = twin.parent, twin.step
+    node.source = node.seen = -1
+    storage.generation += 1
+
+
+def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
+    def view(node: Node, record: View, *others: Any) -> Node:
+        planned = steps.plan_steps(record, others, node.geometry, storage.device)
+        assert planned is not None
+        return Node(planned[0].geometry, None, node, planned[0])
+
+    def sliced(node: Node, start: int, end: int) -> Node:
+        width, (first, last) = node.geometry.dtype.itemsize, node.geometry.span
+        if surely(start == first) and surely(end == last):
+            return node
+        bounds = (start - first) // width, (end - first) // width
+        return view(node, steps.SLICE, 0, *bounds, 1)
+
+    def with_bits(node: Node, conj: bool, neg: bool) -> Node:
+        node = view(node, steps.CONJ) if node.geometry.conj != conj else node
+        return view(node, steps.NEG) if node.geometry.neg != neg else node
+
+    is_direct = host.geometry.contiguous and host.geometry.key[3:] == geometry.key[3:]
+    if is_direct and storage.owner.runs_on_memory and not geometry.overlaps_itself:
+        return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
+    node = host
+    if not node.geometry.contiguous:
+        node = view(node, steps.PERMUTE, node.geometry.order)
+    if node.geometry.stride != (1,):
+        flat = node.geometry.reshaped([node.geometry.numel], (1,), node.geometry.offset)
+        node = Node(
+            flat, None, node, steps.Step(steps.VIEW, ([-1],), node.geometry, flat)
+        )
+    start, end = geometry.span
+    if node.geometry.dtype is not geometry.dtype:
+        if storage.owner.is_differentiated_below(host.value):
+            raise Unsupported(
+                "under a gradient transform, storage cannot be addressed as another dtype."
+                " Work on a clone()"
+            )
+        wider = max(node.geometry.dtype.itemsize, geometry.dtype.itemsize)
+        node = sliced(
+            with_bits(node, False, False), start - start % wider, end + -end % wider
+        )
+        node = view(node, steps.RETYPE, geometry.dtype)
+    node = with_bits(sliced(node, start, end), geometry.conj, geometry.neg)
+    if geometry.contiguous:
+        step = steps.Step(steps.VIEW, (list(geometry.size),), node.geometry, geometry)
+    elif geometry.dense:
+        order = geometry.order
+        size, stride = ([each[dim] for dim in order] for each in geometry.key[:2])
+        packed = geometry.reshaped(size, stride, geometry.offset)
+        node = Node(
+            packed, None, node, steps.Step(steps.VIEW, (size,), node.geometry, packed)
+        )
+        back = [order.index(dim) for dim in range(len(order))]
+        step = steps.Step(steps.PERMUTE, (back,), packed, geometry)
+    else:
+        step = steps.Step(
+            steps.WINDOW,
+            (geometry.size, geometry.stride, None),
+            node.geometry,
+            geometry,
+        )
+    return Node(geometry, None, node, step)
+
+
+def _write_overlapping(storage: Storage, window: Node, value: torch.Tensor) -> None:
+    flat = window.parent
+    assert flat is not None
+    old = storage.read(window)
+    merged = steps.merge_overlapping(storage.read(flat), old, value, window.geometry)
+    storage.write(flat.path(), merged)

@@ -1,0 +1,172 @@
+"""Kernels for the operators that act on storage itself. Rules name them as `builtin`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...compat import Overload, surely
+from ...core.checks import Unsupported
+from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
+from ...core.library import signature_of
+from . import positions
+from .aliases import Node, Storage
+
+if TYPE_CHECKING:
+    from .state import State
+
+aten = torch.ops.aten
+
+
+def resize_for(ctx: State, out: Tensor, result: Geometry) -> None:
+    """Give `out` the shape of a result. Like eager's, it takes the result's strides too."""
+    old = ctx.locate(out)[1].geometry
+    stride = result.stride if result.dense else contiguous_strides(result.size)
+    _place(ctx, out, ctx.locate(out)[0], old.reshaped(result.size, stride, old.offset))
+
+
+def _place(ctx: State, tensor: Tensor, storage: Storage, geometry: Geometry) -> None:
+    """Put `tensor` on `storage`, which grows if it must."""
+    needed = geometry.span[1]
+    if surely(geometry.numel == 0) or surely(needed <= storage.nbytes):
+        ctx.move(tensor, (storage, positions.node_at(storage, geometry)))
+        return
+    external = storage.external
+    if surely(storage.nbytes == 0) and geometry.dense and surely(geometry.offset == 0):
+        # There is nothing to keep, which is the usual case of out=torch.empty(0).
+        blank = aten.empty_strided.default(
+            geometry.size, geometry.stride, dtype=geometry.dtype, device=storage.device
+        )
+        root = Node(geometry, blank)
+        storage.roots, storage.nbytes, storage.written = [root], needed, (root,)
+        if external is not None:
+            storage.sinks = {root: external}
+        ctx.move(tensor, (storage, root))
+        return
+    if external is not None and not external.is_addressable:
+        raise Unsupported(
+            "it grows an input whose storage the pass cannot see. Resize a clone() instead"
+        )
+    flat = positions.flatten(storage, needed)
+    storage.write([flat], storage.read(flat))
+    ctx.move(tensor, (storage, positions.node_at(storage, geometry)))
+
+
+def _resize(
+    ctx: State, op: Overload, tensor: Tensor, size: Sequence[int], memory_format: Any
+) -> Tensor:
+    storage, node = ctx.locate(tensor)
+    if memory_format is None and same_sizes(size, node.geometry.size):
+        return tensor
+    with compat.silently():
+        stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    _place(
+        ctx, tensor, storage, node.geometry.reshaped(size, stride, node.geometry.offset)
+    )
+    return tensor
+
+
+def _resize_as(
+    ctx: State, op: Overload, tensor: Tensor, template: Tensor, memory_format: Any
+) -> Tensor:
+    if memory_format == torch.preserve_format:
+        geometry = ctx.locate(template)[1].geometry
+        formats = (torch.channels_last, torch.channels_last_3d)
+        fitting = [f for f in formats if template.is_contiguous(memory_format=f)]
+        memory_format = torch.contiguous_format
+        if fitting and not geometry.contiguous:
+            memory_format = fitting[0]
+    return _resize(ctx, op, tensor, template.shape, memory_format)
+
+
+def _set_empty(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
+    ctx.locate(tensor)
+    empty = aten.zeros.default([0], dtype=tensor.dtype, device=tensor.device)
+    ctx.move(tensor, ctx.locate(ctx.fresh(empty)))
+    return tensor
+
+
+def _set_tensor(ctx: State, op: Overload, tensor: Tensor, source: Tensor) -> Tensor:
+    if (tensor.dtype, tensor.device) != (source.dtype, source.device):
+        raise RuntimeError(
+            f"Could not set a tensor of {tensor.dtype} on {tensor.device} to a tensor of"
+            f" {source.dtype} on {source.device}"
+        )
+    own, (storage, node) = ctx.locate(tensor)[1].geometry, ctx.locate(source)
+    # The conj and neg bits stay with the tensor.
+    geometry = own.reshaped(*node.geometry.key[:3])
+    same = geometry.same_as(node.geometry)
+    ctx.move(tensor, (storage, node if same else positions.node_at(storage, geometry)))
+    return tensor
+
+
+def _set_storage(
+    ctx: State,
+    op: Overload,
+    tensor: Tensor,
+    source: Any,
+    offset: int = 0,
+    size: Sequence[int] | None = None,
+    stride: Sequence[int] = (),
+) -> Tensor:
+    own, storage = ctx.locate(tensor)[1].geometry, _storage_behind(ctx, source, tensor)
+    if size is None:
+        size = [storage.nbytes // own.dtype.itemsize]
+    geometry = own.reshaped(size, stride or contiguous_strides(size), offset)
+    _place(ctx, tensor, storage, geometry)
+    return tensor
+
+
+def _storage_behind(ctx: State, source: Any, like: Tensor) -> Storage:
+    key = compat.storage_key(source)
+    holders: list[Any] = [ref() for ref in ctx.handles]
+    holders += [external.tensor for external in ctx.externals.by_id.values()]
+    for holder in holders:
+        if holder is None or compat.is_transformed(holder):
+            continue
+        if compat.storage_key(holder.untyped_storage()) == key:
+            return ctx.locate(holder)[0]
+    with compat.silently():
+        whole = torch.empty(0, dtype=like.dtype, device=source.device).set_(source)
+        if whole.numel() and not whole.data_ptr():
+            raise Unsupported(
+                "the storage outlived its tensor, which the pass cannot follow. Pass the"
+                " tensor to set_ instead"
+            )
+    return ctx.locate(whole)[0]
+
+
+def _lift(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
+    # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
+    is_foreign = ctx.runs_on_memory and not tensor.untyped_storage().resizable()
+    if is_foreign or hasattr(tensor, "place"):
+        return tensor
+    return ctx.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))
+
+
+def _through_default_kernel(ctx: State, op: Overload, *args: Any) -> Any:
+    """Above the pass, the default kernel sees eager's strides and storage."""
+    positional, keywords = signature_of(op).split(args)
+    kernel = compat.default_kernel(op)
+    if kernel is not None:
+        return ctx.inline(kernel, *positional, **keywords)
+    # is_set_to alone has none.
+    (storage, node), (other_storage, other) = map(ctx.locate, args)
+    return storage is other_storage and node.geometry.key[:3] == other.geometry.key[:3]
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "resize": _resize,
+    "resize_as": _resize_as,
+    "set_empty": _set_empty,
+    "set_tensor": _set_tensor,
+    "set_storage": _set_storage,
+    "lift": _lift,
+    "storage_copy": _through_default_kernel,
+    "storage_scatter": _through_default_kernel,
+    "layout_query": _through_default_kernel,
+}

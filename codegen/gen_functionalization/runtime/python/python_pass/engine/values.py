@@ -1,0 +1,56 @@
+"""Pure changes to the memory geometry of a value, for operators that depend on it."""
+
+from __future__ import annotations
+
+import torch
+
+from ...core.geometry import Geometry, contiguous_strides, same_sizes
+
+aten = torch.ops.aten
+
+
+def repacked(value: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = aten.clone.default(
+        value, memory_format=torch.contiguous_format
+    )
+    return result
+
+
+def contiguous(value: torch.Tensor) -> torch.Tensor:
+    return value if value.is_contiguous() else repacked(value)
+
+
+def conformed(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """A value is contiguous where eager's tensor is, and has no bit that eager's lacks."""
+    if (
+        (geometry.contiguous and not value.is_contiguous())
+        or (value.is_conj() and not geometry.conj)
+        or (value.is_neg() and not geometry.neg)
+    ):
+        return repacked(value)
+    return value
+
+
+def canonical(value: torch.Tensor) -> torch.Tensor:
+    """Fit to be seen as another dtype, which even asks about strides of single elements."""
+    geometry = (*value.stride(), value.storage_offset())
+    is_canonical = same_sizes(geometry, (*contiguous_strides(value.shape), 0))
+    return value if is_canonical else repacked(value)
+
+
+def has_strides(value: torch.Tensor, geometry: Geometry) -> bool:
+    return geometry.contiguous or same_sizes(value.stride(), geometry.stride)
+
+
+def restrided(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """With eager's strides, unless those overlap."""
+    if has_strides(value, geometry):
+        return value
+    if geometry.overlaps_itself:
+        return contiguous(value)
+    blank = aten.empty_strided.default(
+        geometry.size, geometry.stride, dtype=value.dtype, device=value.device
+    )
+    # Unlike aten.copy, this has derivatives. It keeps the strides of its first argument.
+    result: torch.Tensor = aten.slice_scatter.default(blank, value)
+    return result

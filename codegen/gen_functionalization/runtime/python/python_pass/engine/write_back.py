@@ -1,0 +1,103 @@
+"""The only mutations that the pass makes: outside tensors get their final state."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...compat import surely
+from ...core.checks import Unsupported
+from ...core.geometry import Geometry, geometry_of, same_sizes
+from .aliases import Node, Storage
+from .externals import External
+
+aten = torch.ops.aten
+
+
+class Update(NamedTuple):
+    storage: Storage
+    node: Node
+    external: External
+    value: Tensor
+
+
+def pending_updates(storage: Storage) -> list[Update]:
+    return [
+        Update(storage, node, external, storage.read(node))
+        for node, external in storage.sinks.items()
+        if node.path()[0] in storage.written
+    ]
+
+
+def write_data(update: Update) -> None:
+    real, geometry = update.external.real, update.node.geometry
+    if update.external.is_addressable:
+        give_geometry(real, geometry)
+    elif not same_sizes(real.shape, geometry.size):
+        aten.resize_.default(real, geometry.size)
+    aten.copy_.default(real, update.value)
+
+
+def flush(storage: Storage, external: External) -> None:
+    """Write back early, because the program is about to use the memory itself."""
+    updates = pending_updates(storage) if storage.external is not None else []
+    is_moved = any(u.external.place != (storage, u.node) for u in updates)
+    if is_moved or external.place is not external.origin:
+        raise Unsupported(
+            "the memory of this tensor does not match it until the call ends. Use it afterwards"
+        )
+    for update in updates:
+        write_data(update)
+        update.node.value = update.external.real
+        update.node.stamp += 1
+    storage.written = ()
+    storage.generation += 1
+
+
+def give_geometry(real: Tensor, geometry: Geometry) -> None:
+    """On the storage that it has, which grows if it must."""
+    if geometry.same_as(geometry_of(real)):
+        return
+    has_room = surely(geometry.span[1] <= real.untyped_storage().nbytes())
+    if not (has_room or surely(geometry.numel == 0)):
+        if not surely(real.storage_offset() == geometry.offset):
+            aten.as_strided_.default(real, [0], [1], geometry.offset)
+        aten.resize_.default(
+            real, geometry.size if geometry.dense else [geometry.extent]
+        )
+        if geometry.same_as(geometry_of(real)):
+            return
+    # Leaving the offset out keeps a traced graph right for inputs that start elsewhere.
+    offset = (
+        None if surely(real.storage_offset() == geometry.offset) else geometry.offset
+    )
+    aten.as_strided_.default(real, geometry.size, geometry.stride, offset)
+
+
+def moves_storage(external: External) -> bool:
+    storage, node = external.place
+    is_retyped = node.geometry.key[3:] != external.geometry.key[3:]
+    return storage is not external.origin[0] or is_retyped
+
+
+def write_metadata(external: External, source: Tensor | None) -> None:
+    """`source` is the tensor to become, for one that `moves_storage`."""
+    real, (storage, node) = external.real, external.place
+    if source is not None and geometry_of(source).key[3:] != external.geometry.key[3:]:
+        compat.set_data(real, source)
+    elif source is not None:
+        aten.set_.source_Tensor(real, source)
+    elif external.is_addressable:
+        give_geometry(real, node.geometry)
+    elif node not in storage.sinks and not node.geometry.same_as(external.geometry):
+        if external.replay is None:
+            raise Unsupported(
+                "it resizes an input whose storage the pass cannot see. Resize a clone()"
+            )
+        for step in external.replay:
+            base, dot, overload = step.view.name.partition(".")
+            name = step.view.name if step.view.in_place else f"{base}_{dot}{overload}"
+            compat.find(name)(real, *step.others)

@@ -1,0 +1,1 @@
+"""The pass beside grad, vmap, custom Functions and decompositions."""

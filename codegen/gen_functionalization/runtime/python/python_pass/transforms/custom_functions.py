@@ -1,0 +1,127 @@
+"""Apply a custom autograd.Function below the pass, where a transform takes the gradients.
+
+PyTorch has no hook for `Function.apply`, so one is put in place while such a pass runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...core.arguments import tensors_in
+from ...core.checks import Unsupported
+from ..boundary.session import Mode, Session
+
+if TYPE_CHECKING:
+    from .session import TransformedSession
+
+_lock = threading.Lock()
+_hooks: list[Any] = []
+
+
+@contextmanager
+def intercepted() -> Iterator[None]:
+    with _lock:
+        if not _hooks:
+            compat.hook_function_apply(_apply)
+        _hooks.append(None)
+    try:
+        yield
+    finally:
+        with _lock:
+            _hooks.pop()
+            if not _hooks:
+                compat.hook_function_apply(None)
+
+
+def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    sessions = [mode.session for mode in compat.mode_stack() if isinstance(mode, Mode)]
+    lower = getattr(sessions[-1], "lower_function", None) if sessions else None
+    # A transform inside the program peels off its own level first, and then comes back.
+    is_custom = issubclass(function, torch.autograd.Function)
+    if lower and is_custom and not compat.transforms_depth():
+        result = lower(function, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return compat.function_apply.__get__(None, function)(*args, **kwargs)
+
+
+class _WithoutDirty:
+    """A Function's `ctx`. Below the pass the inputs are not written, so none is dirty."""
+
+    def __init__(self, ctx: Any) -> None:
+        vars(self)["_ctx"] = ctx
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._ctx, name, value)
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        pass
+
+
+def lower(
+    session: TransformedSession, function: Any, args: tuple[Any, ...], kwargs: Any
+) -> Any:
+    """NotImplemented where no gradient is taken below, so that plain `apply` is right."""
+    with session.below(function.__name__):
+        values, keywords = session.read(args), session.read(kwargs)
+        operands = tensors_in([values, list(keywords.values())])
+        if not any(map(session.is_differentiated_below, operands)):
+            return NotImplemented
+        dirty: dict[int, int] = {}
+        result = _pure_form(session, function, dirty).apply(*values, **keywords)
+        outputs = list(result) if isinstance(result, tuple) else [result]
+        for position, output in enumerate(outputs):
+            if position in dirty:
+                outputs[position] = args[dirty[position]]
+                session.write(outputs[position], output, "same")
+            elif isinstance(output, Tensor):
+                outputs[position] = session.fresh(output)
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _pure_form(session: Session, function: Any, dirty: dict[int, int]) -> Any:
+    """`function` with a forward that mutates nothing. It fills `dirty`: output -> input."""
+    from ..functionalize import run
+
+    takes_ctx = function.setup_context is torch.autograd.Function.setup_context
+
+    def on_clones(*args: Any, **kwargs: Any) -> Any:
+        inputs = [a.clone() if isinstance(a, Tensor) else a for a in args[takes_ctx:]]
+        ctx = [_WithoutDirty(args[0])] if takes_ctx else []
+        result = function.forward(*ctx, *inputs, **kwargs)
+        outputs = [id(o) for o in (result if isinstance(result, tuple) else [result])]
+        for position, item in enumerate(inputs):
+            if isinstance(item, Tensor) and item._version:
+                if id(item) not in outputs:
+                    raise Unsupported(
+                        "its forward writes to an input that it does not return"
+                    )
+                dirty[outputs.index(id(item))] = position
+        return result
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        settings = session.kernels, session.copies, session.decompositions
+        return run(settings, on_clones, args, kwargs)
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        outputs, current = output if isinstance(output, tuple) else (output,), list(
+            inputs
+        )
+        for position, source in dirty.items():
+            current[source] = outputs[position]
+        function.setup_context(_WithoutDirty(ctx), tuple(current), output)
+
+    members = {"forward": staticmethod(forward)}
+    if not takes_ctx:
+        members["setup_context"] = staticmethod(setup_context)
+    return type(function)(function.__name__, (function,), members)

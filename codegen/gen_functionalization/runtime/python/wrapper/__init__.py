@@ -1,0 +1,1 @@
+"""`ctx` over PyTorch's FunctionalTensorWrapper."""

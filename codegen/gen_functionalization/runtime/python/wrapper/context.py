@@ -1,0 +1,219 @@
+"""`ctx` for kernels that `register()` runs: on PyTorch's wrapper, or above a pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..compat import Overload
+from ..core.arguments import (
+    as_list,
+    as_result,
+    map_tensors,
+    returned_arguments,
+    tensors_in,
+)
+from ..core.checks import (
+    Unsupported,
+    broadcast_error,
+    check_device,
+    check_dtype,
+    warn_resized,
+)
+from ..core.geometry import geometry_of, same_sizes
+from ..core.library import View, signature_of
+from .overlap import check_overlap, sharing_storage
+
+
+class InlineContext:
+    """Writes with `copy_`, for whatever pass or autograd is below to deal with."""
+
+    check_overlap = staticmethod(check_overlap)
+
+    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def items_overlap(self, targets: list[Any], inputs: list[Any]) -> bool:
+        """Whether one index of some lists may write what another reads or writes."""
+        if len(targets[0]) < 2:
+            return False
+        items = [
+            (index if isinstance(argument, list) else None, tensor)
+            for argument in (*targets, *inputs)
+            for index, tensor in enumerate(tensors_in(argument))
+        ]
+        written = len(tensors_in(targets))
+        pairs = sharing_storage([tensor for _, tensor in items])
+        return any(i < written and items[i][0] != items[j][0] for i, j in pairs)
+
+    def assign(
+        self, targets: Any, results: Any, dtype: str, resizes: bool = False
+    ) -> None:
+        for target, result in _paired(targets, results):
+            _check_write(target, result, dtype, resizes)
+            if result.shape != target.shape:
+                target.resize_(result.shape)
+            target.copy_(result)
+
+
+class WrapperContext(InlineContext):
+    """Kernels run on the Functionalize key, and take and return its wrappers."""
+
+    def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        is_custom = op.namespace != "aten"
+        args, kwargs = map_tensors(
+            _read_restrided if is_custom else _read, (args, kwargs)
+        )
+        with compat.below_functionalization():
+            results = op(*args, **kwargs)
+            return _on_device_of(args, results) if is_custom else results
+
+    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        return map_tensors(_wrap, self.compute(op, *args, **kwargs))
+
+    def copy(
+        self, op: Overload, target: Tensor, source: Any, non_blocking: bool
+    ) -> Any:
+        """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
+        old, new = map_tensors(_read, (target, source))
+        with compat.below_functionalization():
+            if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
+                return op(old, new, non_blocking)
+            always = torch.ones((), dtype=torch.bool, device=old.device)
+            return torch.where(always, new.to(old.device, old.dtype), old)
+
+    def write(
+        self, targets: Any, values: Any, dtype: str, resizes: bool = False
+    ) -> None:
+        for target, value in _paired(targets, values):
+            if not compat.is_functional_wrapper(target):
+                raise RuntimeError(
+                    "mutating a non-functional tensor with a functional tensor is not"
+                    " allowed. Pass the mutated tensor to the function as an argument."
+                )
+            _check_write(target, value, dtype, resizes)
+            if value.shape != target.shape and not compat.is_base_wrapper(target):
+                target.resize_(value.shape)
+            if (value.dtype, value.device) != (target.dtype, target.device):
+                with compat.below_functionalization():
+                    value = value.to(target.device, target.dtype)
+            if torch.is_grad_enabled() or not compat.under_func_functionalize():
+                compat.replace_value(target, value)
+            else:
+                _replace_keeping_history(target, value)
+
+    def assign(
+        self, targets: Any, results: Any, dtype: str, resizes: bool = False
+    ) -> None:
+        self.write(targets, map_tensors(_read, results), dtype, resizes)
+
+    def decompose(self, op: Overload, *values: Any) -> Any:
+        composite = compat.composite_kernel(op)
+        if composite is None:
+            raise Unsupported(
+                "it was declared with a CompositeImplicitAutograd kernel, but has none."
+                " Register one, or take that key out of its entry and generate again"
+            )
+        args, kwargs = signature_of(op).split(values)
+        results = as_list(op, composite(*args, **kwargs))
+        for index, at in enumerate(returned_arguments(op._schema)):
+            # Given a wrapper, some kernels return a new tensor and leave `out` alone.
+            if at is not None and isinstance(values[at], Tensor):
+                if results[index] is not values[at]:
+                    self.assign(values[at], results[index], "cast", resizes=True)
+                results[index] = values[at]
+        return as_result(results)
+
+    def view(self, record: View, *values: Any) -> Any:
+        raise Unsupported(
+            "Python cannot teach PyTorch's pass a new view. Either give it a"
+            " `decomposition` rule that says it in PyTorch's views, or compile the C++"
+            " with `gen-functionalization build` and load that library"
+        )
+
+    view_in_place = view
+
+    def refuse(self, message: str) -> Any:
+        raise NotImplementedError(message)
+
+
+def _read(tensor: Tensor) -> Tensor:
+    is_wrapper = compat.is_functional_wrapper(tensor)
+    return compat.from_functional_wrapper(tensor) if is_wrapper else tensor
+
+
+def _read_restrided(tensor: Tensor) -> Tensor:
+    """Nothing says how a custom kernel treats strides, so it gets the wrapper's."""
+    value = _read(tensor)
+    if value is tensor or value.layout is not torch.strided or value.is_nested:
+        return value
+    if compat.is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
+        return value
+    if geometry_of(tensor).may_overlap_itself:
+        return value
+    with compat.below_functionalization():
+        blank = value.new_empty_strided(tensor.shape, tensor.stride())
+        return blank.slice_scatter(value)
+
+
+def _replace_keeping_history(target: Tensor, value: Tensor) -> None:
+    """In eager, a write under no_grad leaves the tensor's history as it was."""
+    old = _read(target)
+    if old.grad_fn is None or old.shape != value.shape:
+        return compat.replace_value(target, value)
+    with torch.enable_grad():
+        with compat.below_functionalization():
+            value = value.detach() - (old.detach() - old).nan_to_num()
+        compat.replace_value(target, value)
+
+
+def _wrap(value: Tensor) -> Tensor:
+    is_wrapper = compat.is_functional_wrapper(value)
+    return value if is_wrapper else compat.to_functional_wrapper(value)
+
+
+def _on_device_of(args: Any, results: Any) -> Any:
+    """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
+    lazy = [t.device for t in tensors_in(args) if compat.is_on_lazy_device(t)]
+    return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
+
+
+def _is_transformed_below(*values: Tensor) -> bool:
+    """Under a compiler or on a lazy device, autograd has run already."""
+    return compat.under_func_functionalize() and any(
+        value.requires_grad or compat.is_transformed(value) for value in values
+    )
+
+
+def _paired(targets: Any, results: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each written tensor with its result. An absent tensor has none."""
+    if targets is None or results is None:
+        return
+    if isinstance(targets, Tensor):
+        yield targets, results
+        return
+    if len(targets) != len(results):
+        raise RuntimeError(
+            f"Expected {len(results)} tensors to write to, got {len(targets)}"
+        )
+    for pair in zip(targets, results, strict=True):
+        yield from _paired(*pair)
+
+
+def _check_write(target: Tensor, value: Tensor, dtype: str, resizes: bool) -> None:
+    if value.device != target.device:
+        check_device(value, target)
+    if value.dtype != target.dtype:
+        check_dtype(value.dtype, target.dtype, dtype)
+    if value.shape != target.shape:
+        if not resizes:
+            raise broadcast_error(value.shape, target.shape)
+        if compat.surely(target.numel() != 0):
+            warn_resized(value.shape, target.shape)

@@ -1,0 +1,81 @@
+"""The harnesses accept eager itself, and catch a pass that is wrong in a known way."""
+
+import os
+
+import pytest
+import torch
+
+from harness import opinfo_sweep, random_programs
+from harness.command import ROOT, python
+from harness.isolation import Crash, isolated_map
+from harness.program_generator import FEATURES, generate, shrink
+
+
+def no_pass(fn, remove):
+    return fn
+
+
+def forgets_to_write_back(fn, remove):
+    functional = torch.func.functionalize(fn, remove=remove)
+    return lambda *inputs: functional(*(tensor.clone() for tensor in inputs))
+
+
+def test_a_crash_costs_one_job():
+    results = list(isolated_map(lambda job: job or os.abort(), [1, 0, 2]))
+    assert results == [1, Crash("crashed"), 2]
+
+
+def test_sweep_sees_what_gets_below_the_pass():
+    report = opinfo_sweep.sweep(
+        no_pass, ops=["neg", "t"], forms=["function", "inplace"]
+    )
+    assert {f.key: f.fault.split()[0] for f in report.failures} == {
+        "neg inplace mutations": "aten.neg_.default",
+        "neg inplace mutations_and_views": "aten.neg_.default",
+        "t function mutations_and_views": "aten.t.default",
+        "t inplace mutations": "aten.t_.default",
+        "t inplace mutations_and_views": "aten.t_.default",
+    }
+
+
+def test_sweep_holds_a_pass_to_its_list_of_gaps():
+    report = opinfo_sweep.sweep(
+        forgets_to_write_back, ops=["neg"], forms=["function", "inplace"]
+    )
+    report.check({"neg inplace": "inputs are not written back"})
+    with pytest.raises(AssertionError, match="input afterwards: wrong values"):
+        report.check({})
+    with pytest.raises(AssertionError, match="no longer gaps"):
+        report.check({"neg inplace": "as before", "neg function": "made up"})
+
+
+def test_eager_agrees_with_itself_on_random_programs():
+    checks = ["layouts", "aliasing"]
+    assert random_programs.failures(no_pass, range(200), checks=checks) == []
+
+
+def test_a_seed_fixes_the_program_and_its_source_runs():
+    program = generate(3, FEATURES - {"errors"})
+    assert program == generate(3, FEATURES - {"errors"}) != generate(4)
+    exec(f"from harness.program_generator import *\n{program}", {})
+
+
+def test_a_failure_shrinks_to_its_cause():
+    def fails(program):
+        return random_programs.fault(forgets_to_write_back, program, "mutations")
+
+    programs = (generate(seed, random_programs.BASIC) for seed in range(50))
+    program = next(p for p in programs if len(p.steps) > 8 and fails(p))
+    small = shrink(program, fails)
+    assert fails(small)
+    assert len(small.steps) <= 2
+
+
+def test_benchmarks_print_a_row_with_its_targets():
+    script = (
+        "from benchmarks import generating, processes\n"
+        "print(*generating.small_library(processes.Settings(1, 1, None)))"
+    )
+    cells = python("-c", script, cwd=ROOT).stdout.split(" | ")
+    assert cells[0].startswith("| Generating 20 operators")
+    assert cells[4:6] == ["2.5x", "1.5x"]

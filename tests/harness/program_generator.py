@@ -1,0 +1,235 @@
+"""Build random aliasing programs whose every step eager defines."""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from .program_steps import PROPOSALS, Draw, Step
+from .tensors import overlap, overlaps_itself, storage_id
+
+# With `errors`, a program may end in a step that eager refuses.
+FEATURES = frozenset({*PROPOSALS, "aliased_inputs", "strided_inputs", "errors"})
+BASIC = frozenset({"views", "pure", "mutations"})
+DIFFERENTIABLE = BASIC | {"expand", "unfold", "reshape", "inplace_views", "foreach"}
+DIFFERENTIABLE |= {"multi_output", "aliased_inputs", "strided_inputs"}
+
+SHAPES = ((6,), (8,), (2, 3), (3, 4), (4, 4), (4, 2), (3, 1), (2, 3, 2), (2, 2, 4))
+INPUT_VIEWS = ("[1:]", "[::2]", "[-1]", "[..., :2]", "[..., -1]", ".transpose(0, -1)")
+LARGEST = 2**12  # products of two such numbers are still exact in float32
+MOST_ELEMENTS = 128
+
+
+def ramp(shape: tuple[int, ...], dtype: torch.dtype, start: int) -> torch.Tensor:
+    values = torch.arange(start, start + math.prod(shape)).reshape(shape)
+    values = values + (20 - values) * 1j if dtype.is_complex else values
+    return values.to(dtype, copy=True)
+
+
+class Base(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Program(NamedTuple):
+    """Input `x<i>` is the expression `inputs[i]` over the bases `b0`, `b1` and so on."""
+
+    bases: tuple[Base, ...]
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...] = ()
+
+    def make_bases(self, start: int = 1) -> list[torch.Tensor]:
+        return [ramp(*base, start + 10 * i) for i, base in enumerate(self.bases)]
+
+    def make_inputs(self, bases: list[torch.Tensor]) -> list[torch.Tensor]:
+        names = {f"b{i}": base for i, base in enumerate(bases)}
+        return [eval(_compiled(text, "eval"), {}, names) for text in self.inputs]
+
+    def function(self) -> Callable[..., Any]:
+        names = {"torch": torch}
+        exec(self._definition(), names)
+        return names["program"]
+
+    def _definition(self) -> str:
+        parameters = ", ".join(f"x{i}" for i in range(len(self.inputs)))
+        body = [*(s.source for s in self.steps), f"return [{', '.join(self.outputs)}]"]
+        return "\n    ".join([f"def program({parameters}):", *body])
+
+    def __str__(self) -> str:
+        """Source that runs after `from harness.program_generator import *`."""
+        bases = [
+            f"b{i} = ramp({shape}, {dtype}, {1 + 10 * i})"
+            for i, (shape, dtype) in enumerate(self.bases)
+        ]
+        call = f"program({', '.join(self.inputs)})"
+        return "\n".join([self._definition(), *bases, call])
+
+    __repr__ = __str__
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(source: str, kind: str) -> CodeType:
+    return compile(source, "<program>", kind)
+
+
+class Undefined(Exception):
+    """Eager ran the step, but promises nothing about its result."""
+
+
+class Run:
+    """An eager run, step by step."""
+
+    def __init__(self, program: Program) -> None:
+        inputs = program.make_inputs(program.make_bases())
+        self.variables = {f"x{i}": tensor for i, tensor in enumerate(inputs)}
+        for step in program.steps:
+            self.take(step)
+
+    def take(self, step: Step) -> None:
+        defined = all(self._is_defined(step, *write) for write in step.writes)
+        stored = self._stored_bytes(step.unfilled)
+        known = len(self.variables)
+        shapes = [self.variables[name].shape for name, _ in step.writes]
+        exec(_compiled(step.source, "exec"), {"torch": torch}, self.variables)
+        self.variables.pop("_", None)
+        defined &= self._stored_bytes(step.unfilled) == stored
+        for write, shape in zip(step.writes, shapes, strict=True):
+            if self.variables[write[0]].shape != shape:
+                defined &= self._is_defined(step._replace(how="resizing"), *write)
+        touched = [self.variables[name] for name, _ in step.writes]
+        touched += list(self.variables.values())[known:]
+        in_bounds = all(map(_is_in_bounds, self.variables.values()))
+        if not (defined and in_bounds and all(map(_is_small, touched))):
+            raise Undefined
+
+    def _stored_bytes(self, name: str | None) -> int:
+        return self.variables[name].untyped_storage().nbytes() if name else 0
+
+    def _is_defined(self, step: Step, name: str, reads: tuple[str, ...]) -> bool:
+        target = self.variables[name]
+        others = [self.variables[read] for read in reads]
+        if step.how == "resizing":
+            return all(storage_id(other) != storage_id(target) for other in others)
+        if step.how != "constant" and overlaps_itself(target):
+            return False
+        if step.how == "elementwise":
+            others = [other for other in others if not _is_same_view(other, target)]
+        return not any(overlap(other, target) for other in others)
+
+
+def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def facts(t: torch.Tensor) -> tuple:
+        return t.dtype, t.shape, t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()
+
+    return facts(a) == facts(b)
+
+
+def _is_in_bounds(tensor: torch.Tensor) -> bool:
+    """An empty view may start past the end; resizing it would expose raw memory."""
+    start = tensor.storage_offset() * tensor.element_size()
+    return start <= tensor.untyped_storage().nbytes()
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    if tensor.numel() > MOST_ELEMENTS or tensor.dim() > 5:
+        return False
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return not (inexact and tensor.numel() and tensor.abs().max().item() > LARGEST)
+
+
+def generate(seed: int, features: Collection[str] = FEATURES) -> Program:
+    """The same seed and features give the same program."""
+    if unknown := set(features) - FEATURES:
+        raise ValueError(f"unknown features: {sorted(unknown)}")
+    rng = random.Random(seed)
+    # Each program dwells on a few features, so that these meet each other often.
+    chosen = [f for f in sorted(features) if f in BASIC or rng.random() < 0.4]
+    chosen = chosen if PROPOSALS.keys() & chosen else sorted(features)
+    proposals = [p for name in chosen for p in PROPOSALS.get(name, ())]
+    program = _draw_inputs(rng, chosen)
+    run, length = Run(program), rng.randint(3, 14)
+    for _ in range(4 * length):
+        draw = Draw(rng, run.variables, f"v{len(program.steps)}")
+        step = rng.choice(proposals)(draw)
+        longer = program._replace(steps=(*program.steps, step))
+        try:
+            run.take(step)
+        except Undefined:
+            run = Run(program)
+        except (RuntimeError, IndexError, ValueError):
+            if "errors" in chosen and rng.random() < 0.1:
+                return longer
+            run = Run(program)
+        else:
+            program = longer
+            if len(program.steps) == length:
+                break
+    outputs = [name for name in run.variables if rng.random() < 0.8]
+    return program._replace(outputs=tuple(outputs))
+
+
+def _draw_inputs(rng: random.Random, features: Collection[str]) -> Program:
+    dtypes = [torch.float32]
+    dtypes += [torch.complex64] * 2 * ("conj_neg" in features)
+    dtypes += [torch.int32] * 2 * ("view_dtype" in features)
+    dtype = rng.choice(dtypes)
+    bases, inputs = [], []
+    for _ in range(rng.randint(1, 3)):
+        if bases and "aliased_inputs" in features and rng.random() < 0.7:
+            base = f"b{rng.randrange(len(bases))}"
+        else:
+            base = f"b{len(bases)}"
+            reuse = bases and rng.random() < 0.5
+            bases.append(bases[-1] if reuse else Base(rng.choice(SHAPES), dtype))
+        strided = "strided_inputs" in features and rng.random() < 0.7
+        views = INPUT_VIEWS + (".conj()",) * dtype.is_complex
+        inputs.append(base + (rng.choice(views) if strided else ""))
+    return Program(tuple(bases), tuple(inputs), ())
+
+
+def shrink(program: Program, fails: Callable[[Program], object]) -> Program:
+    """Drop steps, outputs and input views for as long as the program still fails."""
+    while True:
+        for candidate in filter(None, map(_validated, _smaller(program))):
+            if fails(candidate):
+                program = candidate
+                break
+        else:
+            return program
+
+
+def _smaller(program: Program) -> Iterator[Program]:
+    steps, outputs, inputs = program.steps, program.outputs, program.inputs
+    for i in reversed(range(len(steps))):
+        yield program._replace(steps=steps[:i] + steps[i + 1 :])
+    for i in range(len(outputs)):
+        yield program._replace(outputs=outputs[:i] + outputs[i + 1 :])
+    if len(inputs) > 1:
+        yield program._replace(inputs=inputs[:-1])
+    for i, text in enumerate(inputs):
+        if text != text[:2]:
+            yield program._replace(inputs=(*inputs[:i], text[:2], *inputs[i + 1 :]))
+
+
+def _validated(program: Program) -> Program | None:
+    """Only the last step may raise, and none may be undefined."""
+    try:
+        run = Run(program._replace(steps=program.steps[:-1]))
+    except Exception:
+        return None
+    try:
+        for step in program.steps[-1:]:
+            run.take(step)
+    except (Undefined, NameError, KeyError):
+        return None
+    except Exception:
+        return program._replace(outputs=())
+    outputs = tuple(name for name in program.outputs if name in run.variables)
+    return program._replace(outputs=outputs)

@@ -1,0 +1,74 @@
+"""The text of the C++, and builds that stop before any kernel is compiled."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from gen_functionalization import Config, generate
+from gen_functionalization.compiler import BuildError, compile_library
+from gen_functionalization.emit.options import EmitOptions
+from harness.command import LIBRARY, NAME, run
+
+
+def sources(folder, schemas, **options):
+    (folder / "ops.yaml").write_text(schemas)
+    generate(Config(yaml=[folder / "ops.yaml"], output=folder, lang=["cpp"], **options))
+    return {path.name: path.read_text() for path in folder.glob("*.cpp")}
+
+
+def records(text):
+    return re.findall(r"^(?:FUNCTIONALIZE\(|static const [VT]\w+ )(\w+)", text, re.M)
+
+
+def test_the_aten_source_is_short(aten_dir):
+    assert (aten_dir / f"{NAME}.cpp").read_text().count("\n") <= 15_000
+
+
+def test_shards_hold_each_kernel_once(tmp_path):
+    files = sources(tmp_path, LIBRARY, shards=3)
+    whole = records(files.pop(f"{NAME}.cpp"))
+    assert "lib_heads" in whole
+    assert sorted(records("".join(files.values()))) == sorted(whole)
+    assert sum("install.h" in text for text in files.values()) == 1
+
+
+def test_a_new_operator_moves_no_other(tmp_path):
+    schemas = "".join(f"- func: lib::op{i}(Tensor! x) -> ()\n" for i in range(20))
+    before = sources(tmp_path, schemas, shards=4)
+    after = sources(
+        tmp_path, f"- func: lib::a(Tensor(a) x) -> Tensor(a)\n{schemas}", shards=4
+    )
+    assert (
+        sum(before[name] != after[name] for name in before) == 2
+    )  # the whole, and a shard
+
+
+@pytest.mark.parametrize(("minor", "status"), [(12, 1), (13, 0), (14, 0), (15, 1)])
+def test_another_torch_is_named_at_compile_time(tmp_path, minor, status):
+    sources(tmp_path, LIBRARY, shards=2)
+    header = tmp_path / "include/torch/csrc/api/include/torch/version.h"
+    header.parent.mkdir(parents=True)
+    header.write_text(
+        f"#define TORCH_VERSION_MAJOR 2\n#define TORCH_VERSION_MINOR {minor}\n"
+    )
+    command = ("c++", "-std=c++20", "-fsyntax-only", "-I", tmp_path / "include")
+    errors = run(*command, tmp_path / f"{NAME}_1.cpp", status=status).stderr
+    assert ("need PyTorch 2.13 or 2.14" in errors) == bool(status)
+
+
+def test_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BuildError, match="no C\\+\\+ compiler was found"):
+        compile_library(tmp_path, EmitOptions())
+
+
+def test_a_failed_build_shows_why_and_keeps_the_old_library(tmp_path, capfd):
+    (tmp_path / f"{NAME}.cpp").write_text("int missing();\nint value = missing();\n")
+    library = Path(tmp_path, f"lib{NAME}.so")
+    library.write_text("old")
+    with pytest.raises(BuildError, match="the messages are above"):
+        compile_library(tmp_path, EmitOptions())
+    assert "missing()" in capfd.readouterr().err
+    assert library.read_text() == "old"

@@ -1,0 +1,83 @@
+"""Every shape of operator, in each language, under every stack, against eager."""
+
+import functools
+
+import pytest
+import torch
+
+from harness.custom_shapes import PROGRAMS, inputs
+from harness.custom_stacks import (
+    STACKS,
+    fault,
+    faults,
+    faults_in_one_graph,
+    function_stacks,
+)
+from harness.isolation import isolated
+
+COMPILERS = ["aot_eager", "aot_eager-dynamic", "inductor", "inductor-dynamic"]
+GRAPH_STACKS = [*COMPILERS, "export"]
+
+# (languages, stacks, program): the start of PyTorch's error. docs/custom-operators.md lists them.
+REFUSED = [
+    # Dynamo lets no `out=` change its shape.
+    ({"python", "cpp"}, COMPILERS, "out_resized", "Unsupported: Shape mismatch"),
+    # The compiler's mode takes no mix of fresh and aliased returns, without register().
+    ({"cpp"}, COMPILERS, "returns_both", "BackendCompilerFailed"),
+    ({"cpp"}, ["export"], "returns_both", "RuntimeError: Unsupported schema"),
+]
+
+
+def check(language, name):
+    """Return the faults, and the refusals that did not happen."""
+    refused = {p: e for ls, names, p, e in REFUSED if language in ls and name in names}
+    programs = {p: f for p, f in PROGRAMS.items() if p not in refused}
+    run = faults_in_one_graph if name in GRAPH_STACKS else faults
+    found = run(STACKS[name], programs, inputs)
+    for program, error in refused.items():
+        if not (fault(STACKS[name], PROGRAMS[program], inputs) or "").startswith(error):
+            found[program] = f"is no longer refused with {error}"
+    return found
+
+
+def stacks():
+    slow = [pytest.mark.slow]
+    return [pytest.param(s, marks=slow if s in GRAPH_STACKS else []) for s in STACKS]
+
+
+@pytest.mark.parametrize("name", [s for s in stacks() if s.values != ("lazy",)])
+def test_python(registered, name):
+    assert check("python", name) == {}
+
+
+def test_python_on_the_lazy_backend(registered):
+    assert isolated(lambda: check("python", "lazy")) == {}
+
+
+@pytest.fixture(scope="module")
+def cpp_faults(plain, shapes_library):
+    def run():
+        torch.ops.load_library(shapes_library)
+        return {name: check("cpp", name) for name in STACKS}
+
+    return isolated(run, timeout=900)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STACKS)
+def test_cpp(cpp_faults, name):
+    assert cpp_faults[name] == {}
+
+
+@pytest.mark.parametrize("name", function_stacks(None, "pass"))
+@pytest.mark.parametrize("output", ["plain", "decomposed"])
+def test_our_pass(request, aten_module, output, name):
+    libraries = [request.getfixturevalue(output)]
+    functionalize = functools.partial(aten_module.functionalize, libraries=libraries)
+    stack = function_stacks(functionalize, "pass")[name]
+    assert faults(stack, PROGRAMS, inputs) == {}
+
+
+def test_without_kernels_pytorch_refuses(plain):
+    found = fault(STACKS["func-mutations"], PROGRAMS["returns_itself"], inputs)
+    assert "Found a custom (non-ATen) operator" in found

@@ -61,8 +61,11 @@ class Catalog:
             )
         return entry.schema
 
-    def partner(self, owner: Schema, key: FamilyKey, *bases: str) -> Schema | None:
-        """The operator among `bases` that belongs to the family `key` and mutates nothing.
+    def overloads(self, namespace: str, base: str) -> list[Schema]:
+        return self._by_base.get((namespace, base), [])
+
+    def namesakes(self, owner: Schema, key: FamilyKey, *bases: str) -> Iterator[Schema]:
+        """The operators among `bases` that belong to the family `key` and mutate nothing.
 
         An operator that the installed aten has will run there, so its partner must too,
         whatever another release's file pairs it with.
@@ -76,8 +79,7 @@ class Catalog:
                     schema
                 )
                 if is_candidate and family_key(schema)[2:] == key[2:]:
-                    return schema
-        return None
+                    yield schema
 
     def free_name(self, owner: Name, base: str) -> Name:
         """A name for a variant of `owner`: `base`, or `base` with a number."""

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from ..reader.declarations import OverlapPolicy, Rule
 from ..schema.model import ATEN, Alias, Argument, Return, Schema
 from .catalog import Catalog, Entry, RuleError
+from .pairing import functional_namesake
 from .plan import (
     HiddenMutation,
     Kernel,
@@ -18,7 +19,6 @@ from .plan import (
     Write,
 )
 from .signatures import (
-    family_key,
     has_aliases,
     is_in_place,
     plain_arguments,
@@ -64,7 +64,7 @@ def plan_mutation(entry: Entry, rule: Rule, catalog: Catalog) -> Decision:
         return Decision(mutation, reason, variants)
     otherwise: Mutation | PassThrough = PassThrough()
     if written(declared):
-        plain = _declared_partner(declared, catalog)
+        plain = functional_namesake(declared, declared, catalog).partner
         otherwise = _pair(entry, declared, plain, rule) if plain else mutation
     return Decision(
         HiddenMutation(rule.mutates_when, names, mutation, otherwise), reason, variants
@@ -119,19 +119,19 @@ def _mutation(
         functional = catalog.named_by_rule("functional", rule.functional)
         reason = f"a rule pairs it with {functional.name}"
         return _pair(entry, schema, functional, rule), reason, ()
-    if partner := _declared_partner(schema, catalog):
+    partner, doubt = functional_namesake(entry.schema, schema, catalog)
+    if partner is not None:
         reason = f"{partner.name} takes the same inputs and returns what it writes"
+        if schema.name.namespace != ATEN:
+            reason = (
+                f"it is paired by name, as both follow PyTorch's convention: {reason}"
+            )
         return _pair(entry, schema, partner, rule), reason, ()
     variant = _derive(entry.schema, schema, catalog)
-    reason = f"no functional form is declared, so {variant.schema.name} is derived"
+    why = doubt or "no functional form is declared"
+    reason = f"{why}, so {variant.schema.name} is derived"
     mutation = _pair(entry, schema, variant.schema, rule, derived=True)
     return mutation, reason, (variant,)
-
-
-def _declared_partner(schema: Schema, catalog: Catalog) -> Schema | None:
-    key = family_key(schema)
-    partner = catalog.partner(schema, key, key[1], f"{key[1]}_functional")
-    return None if partner is None or has_aliases(partner) else partner
 
 
 def _derive(source: Schema, schema: Schema, catalog: Catalog) -> Variant:

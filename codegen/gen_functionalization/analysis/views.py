@@ -8,9 +8,9 @@ from ..reader.declarations import InverseMethod, Rule
 from ..schema.model import ATEN, TENSOR, Argument, Name, Return, Schema, Type
 from .catalog import Catalog, RuleError
 from .mutations import Decision, refusal
+from .pairing import Pairing, copy_namesake, scatter_namesake, types, view_namesake
 from .plan import Inverse, Variant, View, ViewCall
 from .signatures import (
-    family_key,
     has_aliases,
     plain_arguments,
     plain_returns,
@@ -35,6 +35,7 @@ class Views:
         self._catalog = catalog
         self.records: dict[Name, View] = {}
         self.variants: dict[Name, tuple[Variant, ...]] = {}
+        self._notes: dict[Name, list[str]] = {}
 
     def plan_call(self, schema: Schema, rule: Rule, in_place: bool) -> Decision:
         try:
@@ -51,6 +52,7 @@ class Views:
         reason = f"its copying form is {view.copy.name} and its inverse is {inverse}"
         if view.schema is not schema:
             reason = f"it acts as the view {view.schema.name}: {reason}"
+        reason = "; ".join([reason, *self._notes.get(schema.name, ())])
         call = ViewCall(view.schema.name, arguments, in_place)
         return Decision(call, reason, self.variants[view.schema.name])
 
@@ -58,10 +60,17 @@ class Views:
         if rule.view is not None:
             return self._catalog.named_by_rule("view", rule.view)
         if in_place:
-            twin = self._catalog.partner(schema, family_key(schema), stem(schema))
-            if twin is not None and has_aliases(twin):
-                return twin
+            return self._partner(schema, view_namesake(schema, self._catalog)) or schema
         return schema
+
+    def _partner(self, schema: Schema, pairing: Pairing) -> Schema | None:
+        note = pairing.doubt
+        if pairing.partner is not None and schema.name.namespace != ATEN:
+            note = f"{pairing.partner.name} is paired by name, as both follow PyTorch's convention"
+        notes = self._notes.setdefault(schema.name, [])
+        if note and note not in notes:
+            notes.append(note)
+        return pairing.partner
 
     def record(self, schema: Schema) -> View:
         if schema.name not in self.records:
@@ -104,8 +113,9 @@ class Views:
             copy = self._catalog.named_by_rule("copy", rule.copy)
             _check_types("copy", copy, wanted)
             return copy, True
-        declared = self._catalog.partner(schema, family_key(wanted), base)
-        if declared is not None and not has_aliases(declared):
+        if declared := self._partner(
+            schema, copy_namesake(schema, wanted, self._catalog)
+        ):
             return declared, True
         return wanted._replace(name=self._catalog.free_name(schema.name, base)), False
 
@@ -136,12 +146,10 @@ class Views:
 
     def _scatter(self, schema: Schema, base: Argument, outputs: Outputs) -> Schema:
         wanted = _scatter_schema(schema, base, outputs)
-        name = schema.name._replace(base=f"{stem(schema)}_scatter")
-        declared = self._catalog.entry(name)
-        fits = declared and _types(declared.schema) == _types(wanted)
-        if declared and fits and not has_aliases(declared.schema):
-            return declared.schema
-        return wanted._replace(name=self._catalog.free_name(schema.name, name.base))
+        pairing = scatter_namesake(schema, wanted, self._catalog)
+        return self._partner(schema, pairing) or wanted._replace(
+            name=self._catalog.free_name(schema.name, f"{stem(schema)}_scatter")
+        )
 
 
 def _shape(schema: Schema) -> tuple[Argument, Outputs]:
@@ -188,18 +196,10 @@ def _scatter_schema(schema: Schema, base: Argument, outputs: Outputs) -> Schema:
     return Schema(schema.name, tuple(arguments), (Return(TENSOR),))
 
 
-def _types(schema: Schema) -> tuple[list[Type], list[Type]]:
-    return [a.type for a in schema.arguments], [r.type for r in schema.returns]
-
-
 def _check_types(
     key: str, given: Schema, wanted: Schema, is_view: bool = False
 ) -> None:
-    if (
-        _types(given) != _types(wanted)
-        or has_aliases(given) != is_view
-        or written(given)
-    ):
+    if types(given) != types(wanted) or has_aliases(given) != is_view or written(given):
         raise RuleError(
             f"{given.name} cannot be the `{key}` of {wanted.name}",
             f"it needs the types of {wanted.signature}"

@@ -61,6 +61,8 @@ class Rule(NamedTuple):
 
     skip: str | None = None
     functional: Name | None = None
+    derive: bool | None = None
+    returns: tuple[str, ...] | None = None
     mutates: tuple[str, ...] | None = None
     mutates_when: str | None = None
     view: Name | None = None

@@ -54,6 +54,53 @@ def test_authors_variant_is_used(analysed):
         assert result.operators[name].kernel.functional.name.local == "f"
 
 
+@pytest.mark.parametrize(
+    ("mutation", "namesake", "is_paired"),
+    [
+        ("f_(Tensor(a!) s, Tensor x) -> Tensor(a!)", "f(Tensor s, Tensor x) -> Tensor", True),
+        ("f_(Tensor(a!) s, Tensor x) -> ()", "f(Tensor s, Tensor x) -> Tensor", False),
+        ("f_(Tensor x, Tensor(a!) s) -> Tensor(a!)", "f(Tensor x, Tensor s) -> Tensor", False),
+        ("f_(Tensor(a!) s, Tensor! t) -> Tensor(a!)", "f(Tensor s, Tensor t) -> (Tensor, Tensor)", False),
+        ("f_(Tensor(a!) s, int n=1) -> Tensor(a!)", "f(Tensor s, int n=2) -> Tensor", False),
+        ("f_.max(Tensor(a!) s) -> Tensor(a!)", "f.min(Tensor s) -> Tensor", False),
+        ("f.update(Tensor(a!) s) -> Tensor(a!)", "f(Tensor s) -> Tensor", False),
+        ("f_(Tensor(a!)[] s) -> ()", "f(Tensor[] s) -> Tensor[]", True),
+        ("f(Tensor! s) -> ()", "f_functional(Tensor s) -> Tensor", True),
+        ("f.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", "f.Tensor(Tensor x) -> Tensor", True),
+        ("f.min_out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", "f.min(Tensor x) -> Tensor", True),
+        ("f.max_out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", "f.min(Tensor x) -> Tensor", False),
+        ("f.out(Tensor x, *, Tensor(a!) out) -> ()", "f(Tensor x) -> Tensor", False),
+        ("f.add(Tensor x, *, Tensor(a!) total) -> Tensor(a!)", "f(Tensor x) -> Tensor", False),
+    ],
+)  # fmt: skip
+def test_a_name_pairs_only_by_the_full_convention(
+    analysed, mutation, namesake, is_paired
+):
+    result = analysed(f"- func: '{mutation}'\n- func: '{namesake}'")
+    operator = result.operators[mutation.partition("(")[0]]
+    assert (str(operator.kernel.functional) == f"lib::{namesake}") == is_paired
+    assert len(result.variants) == (not is_paired)
+    assert ("paired by name" if is_paired else "passed over") in operator.kernel_reason
+
+
+@pytest.mark.parametrize(
+    ("rule", "names", "derived"),
+    [
+        ("", "Tensor src, int row", []),
+        ("", "Tensor values, int count", ["f_scatter_2"]),
+        ("derive: true", "Tensor src, int row", ["f_copy_2", "f_scatter_2"]),
+    ],
+)
+def test_namesakes_of_a_view(analysed, rule, names, derived):
+    result = analysed(f"""
+        - func: f(Tensor(a) x, int row) -> Tensor(a)
+          functionalize: {{{rule}}}
+        - func: f_copy(Tensor x, int row) -> Tensor
+        - func: f_scatter(Tensor x, {names}) -> Tensor
+        """)
+    assert [name.base for name in result.plan.variants] == derived
+
+
 def test_derived_names_never_collide(analysed):
     result = analysed("""
         - func: f(Tensor! x) -> ()

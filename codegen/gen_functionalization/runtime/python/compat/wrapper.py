@@ -24,7 +24,7 @@ from .dispatch import (
     key_set,
     mode_pushed,
 )
-from .functorch import is_functional_wrapper, layers_of
+from .functorch import is_functional_wrapper, is_transformed, layers_of
 from .tensors import is_alias_of
 
 FUNCTIONALIZE_KEYS = key_set(["Functionalize"])
@@ -148,3 +148,8 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return all(
         not is_on_lazy_device(t) and t.layout is torch.strided for t in (first, second)
     ) and is_alias_of(first, second)
+
+
+def is_wrapped_below(tensor: torch.Tensor) -> bool:
+    """Whether functorch or PyTorch's own pass hides its storage, and needs its own keys."""
+    return is_transformed(tensor) or is_functional_wrapper(tensor)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import torch
+
+from ..compat import surely
 
 _NAMES = {
     torch.bool: "Bool",
@@ -30,8 +31,34 @@ class Unsupported(NotImplementedError):
         return NotImplementedError(f"{operator} cannot be functionalized: {self}.")
 
 
-def check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
-    """For dtypes that differ. `policy` is "same", "cast" or "any"."""
+def check_write(
+    target: torch.Tensor, value: torch.Tensor, dtype: str, resizes: bool = False
+) -> None:
+    """`dtype` is "same", "cast" or "any". With `resizes`, the shapes may differ."""
+    # A CPU scalar may go anywhere.
+    if value.device != target.device and (value.dim() > 0 or not value.is_cpu):
+        raise RuntimeError(
+            f"Expected the written tensor to be on {value.device}, but it is on {target.device}"
+        )
+    if value.dtype != target.dtype:
+        _check_dtype(value.dtype, target.dtype, dtype)
+    if value.shape == target.shape:
+        return
+    if not resizes:
+        raise RuntimeError(
+            f"output with shape {list(target.shape)} doesn't match the broadcast shape"
+            f" {list(value.shape)}"
+        )
+    if surely(target.numel() != 0):
+        warnings.warn(
+            "An output with one or more elements was resized since it had shape"
+            f" {list(target.shape)}, which does not match the required output shape"
+            f" {list(value.shape)}.",
+            stacklevel=2,
+        )
+
+
+def _check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
     if policy == "same":
         raise RuntimeError(
             f"Expected the written tensor to have dtype {result}, but got {target} instead"
@@ -41,20 +68,6 @@ def check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
             f"result type {_NAMES.get(result, result)} can't be cast to the desired"
             f" output type {_NAMES.get(target, target)}"
         )
-
-
-def check_device(result: torch.Tensor, target: torch.Tensor) -> None:
-    """For devices that differ. A CPU scalar may go anywhere."""
-    if result.dim() > 0 or result.device.type != "cpu":
-        raise RuntimeError(
-            f"Expected the written tensor to be on {result.device}, but it is on {target.device}"
-        )
-
-
-def broadcast_error(result: Any, target: Any) -> RuntimeError:
-    return RuntimeError(
-        f"output with shape {list(target)} doesn't match the broadcast shape {list(result)}"
-    )
 
 
 def self_overlap_error() -> RuntimeError:
@@ -69,12 +82,4 @@ def input_overlap_error() -> RuntimeError:
         "unsupported operation: some elements of the input tensor and the written-to tensor"
         " refer to a single memory location. Please clone() the tensor before performing the"
         " operation."
-    )
-
-
-def warn_resized(result: Any, target: Any) -> None:
-    warnings.warn(
-        f"An output with one or more elements was resized since it had shape {list(target)},"
-        f" which does not match the required output shape {list(result)}.",
-        stacklevel=2,
     )

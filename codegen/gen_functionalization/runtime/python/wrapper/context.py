@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +14,13 @@ from ..core.arguments import (
     as_list,
     as_result,
     map_tensors,
+    paired,
     returned_arguments,
     tensors_in,
 )
 from ..core.checks import (
     Unsupported,
-    broadcast_error,
-    check_device,
-    check_dtype,
-    warn_resized,
+    check_write,
 )
 from ..core.geometry import geometry_of, same_sizes
 from ..core.library import View, signature_of
@@ -56,8 +54,8 @@ class InlineContext:
     def assign(
         self, targets: Any, results: Any, dtype: str, resizes: bool = False
     ) -> None:
-        for target, result in _paired(targets, results):
-            _check_write(target, result, dtype, resizes)
+        for target, result in paired(targets, results):
+            check_write(target, result, dtype, resizes)
             if result.shape != target.shape:
                 target.resize_(result.shape)
             target.copy_(result)
@@ -92,13 +90,13 @@ class WrapperContext(InlineContext):
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        for target, value in _paired(targets, values):
+        for target, value in paired(targets, values):
             if not compat.is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
                     " allowed. Pass the mutated tensor to the function as an argument."
                 )
-            _check_write(target, value, dtype, resizes)
+            check_write(target, value, dtype, resizes)
             if value.shape != target.shape and not compat.is_base_wrapper(target):
                 target.resize_(value.shape)
             if (value.dtype, value.device) != (target.dtype, target.device):
@@ -190,30 +188,3 @@ def _is_transformed_below(*values: Tensor) -> bool:
     return compat.under_func_functionalize() and any(
         value.requires_grad or compat.is_transformed(value) for value in values
     )
-
-
-def _paired(targets: Any, results: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each written tensor with its result. An absent tensor has none."""
-    if targets is None or results is None:
-        return
-    if isinstance(targets, Tensor):
-        yield targets, results
-        return
-    if len(targets) != len(results):
-        raise RuntimeError(
-            f"Expected {len(results)} tensors to write to, got {len(targets)}"
-        )
-    for pair in zip(targets, results, strict=True):
-        yield from _paired(*pair)
-
-
-def _check_write(target: Tensor, value: Tensor, dtype: str, resizes: bool) -> None:
-    if value.device != target.device:
-        check_device(value, target)
-    if value.dtype != target.dtype:
-        check_dtype(value.dtype, target.dtype, dtype)
-    if value.shape != target.shape:
-        if not resizes:
-            raise broadcast_error(value.shape, target.shape)
-        if compat.surely(target.numel() != 0):
-            warn_resized(value.shape, target.shape)

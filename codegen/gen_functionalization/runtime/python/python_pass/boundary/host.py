@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +13,11 @@ from torch.overrides import TorchFunctionMode
 from ... import compat
 from ...core.checks import Unsupported
 from ..engine import write_back
+from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
+from ..engine.state import PassState
 from . import in_place_views
-
-if TYPE_CHECKING:
-    from ..engine.aliases import Node, Storage
-    from .session import Session
 
 _GET_DATA, _SET_DATA = compat.get_data, compat.data_setter
 _READS = {
@@ -58,13 +56,13 @@ _WATCHED |= {
 class HostMode(TorchFunctionMode):
     """Does for captured tensors, whose memory lags behind, what a handle does by itself."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, state: PassState) -> None:
+        self.state = state
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        stand_ins = self.session.stand_ins
+        stand_ins = self.state.stand_ins
         for argument in args if stand_ins else ():
             if id(argument) in stand_ins or type(argument) is list:
                 # An input that the program also reaches as a captured tensor.
@@ -74,7 +72,7 @@ class HostMode(TorchFunctionMode):
             kwargs = {name: stand_ins.get(id(a), a) for name, a in kwargs.items()}
         if func not in _WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
-        session, kwargs = self.session, kwargs or {}
+        state, kwargs = self.state, kwargs or {}
         if func in _FROM_LISTS or func in _FROM_INDICES:
             return self._with_snapshots(func, args, kwargs)
         if func in in_place_views.OUT_OF_PLACE:
@@ -92,32 +90,32 @@ class HostMode(TorchFunctionMode):
             with compat.without_modes() if is_lazy else nullcontext():
                 return func(*args)
         if func in _HOOKS:
-            session.has_hooks = True
+            state.has_hooks = True
             return func(*args, **kwargs)
         if type(tensor) is Handle:
             return _on_handle(func, args, kwargs)
         if func == _SET_DATA and _is_tracked(tensor):
-            return session.assign_data(*args)
+            return state.assign_data(*args)
         if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(tensor):
             return func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             return Handle.__deepcopy__(*args)
-        with session.below(func.__name__):
-            storage = session.locate(tensor)[0]
-            external = session.externals.by_id[id(tensor)]
+        with state.in_kernel(func.__name__):
+            storage = state.locate(tensor)[0]
+            external = state.externals.by_id[id(tensor)]
             if func in _RAW_ACCESS:
                 write_back.flush(storage, external)
         is_stale = storage.written or external.place is not external.origin
         if func not in _RAW_ACCESS and (
             is_stale or func in (Tensor.numpy, Tensor.__array__)
         ):
-            return session.on_host(tensor, func, *args[1:], **kwargs)
+            return state.on_host(tensor, func, *args[1:], **kwargs)
         return func(*args, **kwargs)
 
     def _with_snapshots(self, func: Any, args: Any, kwargs: Any) -> Any:
         def snapshot(item: Any) -> Any:
             is_tracked = isinstance(item, Tensor) and _is_tracked(item)
-            return self.session.on_host(item, _itself) if is_tracked else item
+            return self.state.on_host(item, _itself) if is_tracked else item
 
         def prepared(argument: Any, is_first: bool) -> Any:
             if func in _FROM_INDICES:
@@ -158,14 +156,14 @@ def _is_tracked(tensor: Tensor) -> bool:
     return is_dense and not (is_opaque(tensor) or compat.is_transformed(tensor))
 
 
-def read(session: Session, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
+def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
     """Call `method` on a snapshot of the current value."""
     if method in (Tensor.data_ptr, Tensor.share_memory_):
         raise Unsupported(
             "a tensor inside the pass has no address. Wrap the code that needs one in a custom"
             " operator"
         )
-    value = session.read(tensor)
+    value = state.read(tensor)
     if type(value) is not Tensor or compat.is_transformed(value):
         return method(value, *args, **kwargs)
     with compat.silently():
@@ -174,7 +172,7 @@ def read(session: Session, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
     if method is Tensor.numpy or (
         method is Tensor.__array__ and result.base is not None
     ):
-        _keep_current(result, *session.locate(tensor))
+        _keep_current(result, *state.locate(tensor))
     return result
 
 

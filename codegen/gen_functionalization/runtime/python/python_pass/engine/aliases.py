@@ -2,18 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from ... import compat
-from ...core.geometry import Geometry
-from .steps import Step
+from ...compat import surely
+from ...core.geometry import Geometry, geometry_of
+from . import values
+from .steps import WINDOW, Step
 
-if TYPE_CHECKING:
-    from .externals import External
-    from .state import State
+aten = torch.ops.aten
+
+
+class Owner(Protocol):
+    """What a storage, and a tensor on it, ask of the pass that made them."""
+
+    is_active: bool
+    is_observed: bool
+    runs_on_memory: bool
+    has_autograd_above: bool
+    serial: int
+
+    def take(self, step: Step, base: Tensor) -> Tensor: ...
+
+    def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor: ...
+
+    def is_differentiated_below(self, value: Tensor) -> bool: ...
+
+    def dispatch_outside(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
+
+    def on_host(
+        self, tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def change_view(self, method: Any, args: Any, kwargs: Any) -> Any: ...
+
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None: ...
+
+    def real_of(self, place: Place) -> Tensor: ...
 
 
 class Node:
@@ -65,7 +95,7 @@ class Storage:
     reals: dict[Node, torch.Tensor] | None = None
     version: int | None = None
 
-    def __init__(self, owner: State, device: torch.device, roots: list[Node]) -> None:
+    def __init__(self, owner: Owner, device: torch.device, roots: list[Node]) -> None:
         self.owner, self.device, self.roots = owner, device, roots
         # For each node that is behind, the child that holds the newer part.
         self.pending: dict[Node, Node] = {}
@@ -155,3 +185,72 @@ class Storage:
 
 
 Place = tuple[Storage, Node]
+
+
+class External:
+    """`real` keeps its data and, as far as anything below sees, its metadata until the end.
+
+    The program holds `handle` instead, if there is one. `place` is where the tensor stands
+    now, and `origin` where it stood at first.
+    """
+
+    origin: Place
+    place: Place
+
+    def __init__(self, tensor: torch.Tensor, real: torch.Tensor) -> None:
+        self.tensor, self.real = tensor, real
+        self.geometry = geometry_of(real)
+        self.is_addressable = not compat.is_wrapped_below(real)
+        self.nbytes = self.geometry.span[1]
+        # Where they are equal, the span is the one that a tracer can work out from sizes.
+        if self.is_addressable and not surely(
+            real.untyped_storage().nbytes() == self.nbytes
+        ):
+            self.nbytes = real.untyped_storage().nbytes()
+        self.handle: Any = None
+        # In-place views so far, for a tensor that cannot be given strides directly.
+        self.replay: list[Step] | None = []
+        self._undisguised: torch.Tensor | None = None
+
+    def disguise(self, geometry: Geometry) -> None:
+        """Show the program other metadata on the real tensor, unseen by any tracer."""
+        if geometry.same_as(geometry_of(self.tensor)):
+            return
+        root = self.origin[1]
+        if self._undisguised is None and root.value is self.real:
+            root.value = values.restrided(values.repacked(self.real), root.geometry)
+        with compat.without_modes():
+            if self._undisguised is None:
+                self._undisguised = self.tensor.data
+            size = geometry.offset + geometry.extent
+            flat = self.tensor.new_empty(size, dtype=geometry.dtype)
+            shaped = flat.as_strided(geometry.size, geometry.stride, geometry.offset)
+            compat.set_data(self.tensor, geometry.with_bits(shaped))
+
+    def undisguise(self) -> None:
+        if self._undisguised is not None:
+            compat.set_data(self.tensor, self._undisguised)
+            self._undisguised = None
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        if self._undisguised is None:
+            yield
+            return
+        with compat.without_modes():
+            disguise = self.tensor.data
+        compat.set_data(self.tensor, self._undisguised)
+        try:
+            yield
+        finally:
+            compat.set_data(self.tensor, disguise)
+
+    def whole_storage(self) -> Any:
+        count = self.nbytes // self.geometry.dtype.itemsize
+        with self._as_it_was():
+            # A copying operator would resolve a bit first, and so lose the rest of the storage.
+            real = aten._conj.default(self.real) if self.geometry.conj else self.real
+            real = aten._neg_view.default(real) if self.geometry.neg else real
+            flat = WINDOW.copy(real, [count], [1], 0)
+        flat = aten.conj_physical.default(flat) if self.geometry.conj else flat
+        return aten.neg.default(flat) if self.geometry.neg else flat

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import copy
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ... import compat
-from .aliases import Node, Place, Storage
-
-if TYPE_CHECKING:
-    from .externals import External
+from .aliases import External, Node, Place, Storage
 
 _MIRROR_LIMIT = 1 << 16
 
@@ -43,9 +40,9 @@ class Handle(torch.Tensor):
 
     def as_strided_(self, *args: Any, **kwargs: Any) -> Any:
         """The Autograd kernel of a custom in-place view calls this, unseen by HostMode."""
-        from ..boundary.in_place_views import apply
-
-        return apply(torch.Tensor.as_strided_, (self, *args), kwargs)
+        return self.place[0].owner.change_view(
+            torch.Tensor.as_strided_, (self, *args), kwargs
+        )
 
     def tolist(self) -> Any:
         return self._on_host(torch.Tensor.tolist)

@@ -32,11 +32,11 @@ def write(storage: Storage, node: Node, value: torch.Tensor) -> None:
         return
     if surely(node.geometry.numel == 0):
         return
-    twin = node_at(storage, node.geometry)
+    window = node_at(storage, node.geometry)
     if node.geometry.overlaps_itself:
-        _write_overlapping(storage, twin, value)
+        _write_overlapping(storage, window, value)
     else:
-        _become(storage, node, twin)
+        _become(storage, node, window)
         storage.write(node.path(), value)
 
 
@@ -170,9 +170,9 @@ def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
             storage.written = written
 
 
-def _become(storage: Storage, node: Node, twin: Node) -> None:
-    """Hang `node` where `twin` hangs, with the views that were taken from it."""
-    node.parent, node.step = twin.parent, twin.step
+def _become(storage: Storage, node: Node, window: Node) -> None:
+    """Hang `node` where `window` hangs, with the views that were taken from it."""
+    node.parent, node.step = window.parent, window.step
     node.source = node.seen = -1
     storage.generation += 1
 

@@ -1,19 +1,24 @@
-"""The tensors of the program, and the values behind them."""
+"""All that one running pass knows: its settings, its tensors, and what lies below it."""
 
 from __future__ import annotations
 
+import itertools
+import threading
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import compat
+from ...compat import ForceKeys, NoTorchFunction, Overload, mode_count
+from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
 from . import positions, values
-from .aliases import Node, Place, Storage
+from .aliases import Node, Owner, Place, Storage
 from .externals import Externals, check_supported, is_opaque
 from .handle import (
     Handle,
@@ -22,30 +27,153 @@ from .handle import (
     make_own_handle,
     make_zero_handle,
 )
+from .kernel_table import KernelTable
 from .steps import Step
 
 aten = torch.ops.aten
 
 
 _ON_PLAIN_STORAGE = (Handle, Tensor, torch.nn.Parameter)
+_DEVICES_WITH_VIEWS = ("cpu", "cuda", "meta", "mps", "xpu")
+
+_serials = itertools.count()
 
 
-class State(ABC):
-    is_active: bool
-    # Whether a dispatch mode or a tensor subclass lies below the pass.
-    is_observed: bool
-    # Whether operators are simply run: not recorded in a graph, nor transformed.
-    runs_on_memory: bool
-    serial: int
+class Settings(NamedTuple):
+    """`copies` says that views are removed too."""
+
+    kernels: KernelTable
+    copies: bool
+    decompositions: Mapping[Overload, Callable[..., Any]]
+
+
+class Mode(compat.DispatchMode):
+    def __init__(self, state: PassState) -> None:
+        super().__init__()
+        self.state = state
+
+    def __torch_dispatch__(
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        state = self.state
+        with state.lock, state.kernel_keys(), NoTorchFunction():
+            try:
+                if state.decompositions and func in state.decompositions:
+                    result = state.decomposed(func, args, kwargs or {})
+                    if result is not NotImplemented:
+                        return result
+                return state.kernels[func](state, args, kwargs)
+            except Unsupported as why:
+                raise why.naming(compat.name_of(func)) from None
+
+
+compat.never_compile(Mode.__torch_dispatch__)
+
+
+class PassState(Owner):
+    """Autograd runs above the pass, on the program's tensors, and is off below it."""
+
     has_autograd_above = True
+    _off_below = compat.AUTOGRAD_KEYS | compat.VIEW_TRACKING_KEYS
 
-    def __init__(
-        self, copies: bool, decompositions: Mapping[Any, Callable[..., Any]]
-    ) -> None:
-        self.copies, self.decompositions = copies, decompositions
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.kernels, self.copies = settings.kernels, settings.copies
+        self.decompositions = settings.decompositions
+        self.is_active, self.serial = True, next(_serials)
+        self.lock = threading.RLock()
+        self.mode = Mode(self)
+
+        # What lies below the pass.
+        self._modes_below = mode_count()
+        self._is_traced = compat.is_tracing() or compat.is_exporting()
+        # Whether that is a dispatch mode or a tensor subclass.
+        self.is_observed = self._modes_below > 0 or self._is_traced
+        # Whether operators are simply run: not recorded in a graph, nor transformed.
+        is_borrowing = any(
+            getattr(m, "moves_values", False) for m in compat.mode_stack()
+        )
+        self.runs_on_memory = not (self._is_traced or is_borrowing)
+        self._included = compat.included_keys() - compat.PYTHON_KEYS
+        self._included_with_modes = self._included | compat.PYTHON_KEYS
+        self._excluded = compat.excluded_keys() | compat.AUTOCAST_KEYS
+        self._excluded_below = self._excluded | self._off_below
+
+        # The program's tensors.
         self.externals = Externals(self)
+        self.stand_ins: dict[int, Handle] = {}
         self.handles: list[weakref.ref[Handle]] = []
         self._prune_at = 1024
+        self.has_hooks = False
+
+        # The kernel that is running.
+        self.decomposing: set[Overload] = set()
+        # Set by `check_overlap` for the `write` that follows, so eager's errors come first.
+        self.write_is_defined = True
+
+    # Dispatch states.
+
+    def kernel_keys(self) -> Any:
+        """The caller's keys, which PyTorch switches off inside a mode."""
+        modes = mode_count()
+        if not modes:
+            return ForceKeys(self._included, self._excluded_below)
+        if modes > self._modes_below and compat.is_tracing() and not self._is_traced:
+            raise NotImplementedError(
+                "functionalize: make_fx inside the function would record below the pass, and"
+                " miss its inputs. Call make_fx on the functionalized function instead."
+            )
+        return ForceKeys(self._included_with_modes, self._excluded_below)
+
+    @contextmanager
+    def in_kernel(self, what: str) -> Iterator[None]:
+        """A kernel's state, for code that the dispatcher did not call."""
+        with (
+            self.lock,
+            compat.below_mode(self.mode),
+            self.kernel_keys(),
+            NoTorchFunction(),
+        ):
+            try:
+                yield
+            except Unsupported as why:
+                raise why.naming(what) from None
+
+    @contextmanager
+    def in_program(self, tracks_views: bool = False) -> Iterator[None]:
+        """The program's state from within a kernel. Autograd has seen the call already."""
+        included = self._included_with_modes - compat.TRANSFORM_KEYS
+        excluded = self._excluded | compat.AUTOGRAD_KEYS | compat.EXPORT_KEYS
+        if not tracks_views:
+            excluded = excluded | compat.VIEW_TRACKING_KEYS
+        with compat.mode_pushed(self.mode), ForceKeys(included, excluded):
+            yield
+
+    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.in_program():
+            return function(*args, **kwargs)
+
+    @abstractmethod
+    def decomposed(self, op: Overload, args: Any, kwargs: Any) -> Any: ...
+
+    # Tensors and values.
+
+    def geometry_of(self, tensor: Tensor) -> Geometry:
+        return (
+            geometry_of(tensor)
+            if is_opaque(tensor)
+            else self.locate(tensor)[1].geometry
+        )
+
+    def read_restrided(self, argument: Any) -> Any:
+        if not isinstance(argument, Tensor):
+            return map_items(self.read_restrided, argument)
+        value = self.read(argument)
+        return (
+            value
+            if is_opaque(value)
+            else values.restrided(value, self.geometry_of(argument))
+        )
 
     def locate(self, tensor: Tensor) -> Place:
         if type(tensor) is Handle and tensor.place[0].owner is self:
@@ -125,34 +253,7 @@ class State(ABC):
             elif external.replay is not None:
                 external.replay.append(step)
 
-    # What a session provides, or changes under a transform.
-
-    @abstractmethod
-    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run `function` above the pass, on tensors of the program."""
-
-    @abstractmethod
-    def decomposed(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
-
-    @abstractmethod
-    def run_unknown(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
-
-    @abstractmethod
-    def dispatch_outside(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
-
-    @abstractmethod
-    def on_host(
-        self, tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any
-    ) -> Any: ...
-
-    @abstractmethod
-    def assign_data(self, tensor: Tensor, source: Tensor) -> None: ...
-
-    @abstractmethod
-    def real_of(self, handle: Handle) -> Tensor: ...
-
-    def initial_value(self, real: Tensor) -> Tensor:
-        return real
+    # What changes under a transform.
 
     def take(self, step: Step, base: Tensor) -> Tensor:
         return step.forward(base, self.copies)
@@ -177,6 +278,26 @@ class State(ABC):
 
     def is_differentiated_below(self, value: Tensor) -> bool:
         return False
+
+    def is_private(self, storage: Storage) -> bool:
+        """Whether real views can stand for the program's, with no tracer or backend to see."""
+        has_views = not self.copies or storage.device.type in _DEVICES_WITH_VIEWS
+        return has_views and not self.is_observed
+
+    def outputs_alias(self, storage: Storage) -> bool:
+        return not self.copies or self.is_private(storage)
+
+    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
+        return value
+
+    def writing_back(self, storage: Storage) -> Any:
+        return nullcontext()
+
+    def close(self) -> None:
+        self.is_active = False
+        self.externals.clear()
+        self.stand_ins.clear()
+        self.handles = []
 
 
 def map_items(function: Callable[[Any], Any], container: Any) -> Any:

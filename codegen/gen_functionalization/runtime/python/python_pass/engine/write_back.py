@@ -11,8 +11,7 @@ from ... import compat
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
-from .aliases import Node, Storage
-from .externals import External
+from .aliases import External, Node, Storage
 
 aten = torch.ops.aten
 

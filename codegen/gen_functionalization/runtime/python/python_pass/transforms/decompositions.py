@@ -12,7 +12,7 @@ import torch
 
 from ... import compat
 from ...compat import Overload
-from ..boundary.session import Mode
+from ..engine.state import Mode
 
 Table = dict[Overload, Callable[..., Any]]
 
@@ -68,8 +68,8 @@ def _override(op: Overload) -> Any:
     assert own is not None
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        sessions = [m.session for m in compat.mode_stack() if isinstance(m, Mode)]
-        function = sessions[-1].decompositions.get(op) if sessions else None
+        states = [m.state for m in compat.mode_stack() if isinstance(m, Mode)]
+        function = states[-1].decompositions.get(op) if states else None
         calling = vars(_calling).setdefault("ops", set())
         if function is None or op in calling:
             return own(*args, **kwargs)

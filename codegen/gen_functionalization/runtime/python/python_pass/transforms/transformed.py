@@ -6,7 +6,7 @@ Gradients are then taken below, on the values. What the program keeps from autog
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,10 +19,12 @@ from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.library import View
 from ..boundary.containers import Containers, holds_no_tensors
-from ..boundary.session import Mode, Session
-from ..engine.aliases import Node, Place, Storage
-from ..engine.externals import is_opaque, is_wrapped_below
+from ..boundary.running import RunningPass
+from ..engine import mutations, views
+from ..engine.aliases import Node, Storage
+from ..engine.externals import is_opaque
 from ..engine.handle import Handle
+from ..engine.state import Mode, Settings
 from ..engine.steps import SLICE, Step, put_by_index
 from . import custom_functions
 
@@ -31,12 +33,23 @@ aten = torch.ops.aten
 _NO_GRAD, _DETACHED = 1, 2
 
 
-def is_needed(inputs: list[Any]) -> bool:
+def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call `fn` under the kind of pass that its surroundings need."""
+    is_transformed = _is_needed(compat.tree_leaves((args, kwargs)))
+    with compat.lazy_size_tracing():
+        state = (TransformedPass if is_transformed else RunningPass)(settings)
+        return state.call_program(fn, args, kwargs)
+
+
+compat.never_compile(run)
+
+
+def _is_needed(inputs: list[Any]) -> bool:
     enclosing = [mode for mode in compat.mode_stack() if isinstance(mode, Mode)]
     return (
         compat.transforms_depth() > 0
-        or any(isinstance(x, Tensor) and is_wrapped_below(x) for x in inputs)
-        or any(isinstance(mode.session, TransformedSession) for mode in enclosing)
+        or any(isinstance(x, Tensor) and compat.is_wrapped_below(x) for x in inputs)
+        or any(isinstance(mode.state, TransformedPass) for mode in enclosing)
     )
 
 
@@ -67,12 +80,12 @@ def _keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
     return result
 
 
-class TransformedSession(Session):
+class TransformedPass(RunningPass):
     has_autograd_above = False
     _off_below = compat.key_set([])
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         self.runs_on_memory = False
         self._had_forward_ad = compat.forward_ad_is_on()
         self._stack: list[Any] = []
@@ -84,16 +97,16 @@ class TransformedSession(Session):
             yield
 
     @contextmanager
-    def below(self, what: str) -> Iterator[None]:
+    def in_kernel(self, what: str) -> Iterator[None]:
         with ExitStack() as stack:
             if self._stack:
                 stack.enter_context(compat.transforms_cleared())
-            stack.enter_context(super().below(what))
+            stack.enter_context(super().in_kernel(what))
             yield
 
     @contextmanager
-    def above(self, tracks_views: bool = False) -> Iterator[None]:
-        with compat.transforms_cleared(), super().above(tracks_views):
+    def in_program(self, tracks_views: bool = False) -> Iterator[None]:
+        with compat.transforms_cleared(), super().in_program(tracks_views):
             yield
 
     @contextmanager
@@ -108,7 +121,7 @@ class TransformedSession(Session):
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An inner transform would wrap a tensor unseen, so those in containers go too."""
         inputs, spec = compat.tree_flatten((args, kwargs), holds_no_tensors)
-        with self.below("functionalize"):
+        with self.in_kernel("functionalize"):
             held = compat.tree_unflatten([*map(self.stand_in, inputs)], spec)
         self._containers = Containers((args, kwargs), held)
         return held
@@ -129,22 +142,22 @@ class TransformedSession(Session):
     def outputs_alias(self, storage: Storage) -> bool:
         return False
 
-    def output_at(self, place: Place) -> Tensor:
-        return place[0].read(place[1])
-
     def output_of(self, handle: Handle, value: Tensor) -> Tensor:
         return self._cut_off(value, handle.cut)
 
     def writing_back(self, storage: Storage) -> Any:
         return torch.set_grad_enabled(storage in self._differentiated)
 
+    def _nested(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        return run(self.settings, fn, args, kwargs)
+
     def lower_function(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        return custom_functions.lower(self, function, args, kwargs)
+        return custom_functions.lower(self, function, args, kwargs, self._nested)
 
     # Views are differentiable throughout. What is cut off is so only when it is read.
 
     def view(self, record: View, *args: Any) -> Any:
-        result = super().view(record, *args)
+        result = views.view(self, record, *args)
         for handle in tensors_in(result):
             handle.cut = _cut(record, args[record.base])  # type: ignore[attr-defined]
         return result
@@ -213,7 +226,7 @@ class TransformedSession(Session):
     # Mutations.
 
     def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
-        super().check_overlap(policy, targets, inputs)
+        mutations.check_overlap(self, policy, targets, inputs)
         for target in tensors_in(targets):
             self._shield(self.locate(target)[0])
 
@@ -291,8 +304,8 @@ _OF_THE_REAL_TENSOR = {
 class _StandIns(TorchFunctionMode):
     """Swaps captured tensors for handles: functorch's wrappers cannot reach the dispatcher."""
 
-    def __init__(self, session: TransformedSession) -> None:
-        self._session = session
+    def __init__(self, state: TransformedPass) -> None:
+        self._state = state
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -305,12 +318,12 @@ class _StandIns(TorchFunctionMode):
         if func in _DETACH_IN_PLACE and type(args[0]) is Handle:
             args[0].cut = _DETACHED
         if func == _REQUIRES_GRAD and type(args[0]) is Handle and not func(*args):
-            with self._session.below("requires_grad"):
-                return self._session.read(args[0]).requires_grad
+            with self._state.in_kernel("requires_grad"):
+                return self._state.read(args[0]).requires_grad
         return func(*args, **kwargs)
 
     def _stand_in(self, argument: Any) -> Any:
-        session = self._session
+        state = self._state
         if isinstance(argument, slice):
             return slice(
                 *map(self._stand_in, (argument.start, argument.stop, argument.step))
@@ -318,9 +331,9 @@ class _StandIns(TorchFunctionMode):
         if not isinstance(argument, Tensor):
             return argument
         innermost = compat.layers_of(argument)[-1]
-        if type(innermost) is Handle and innermost.place[0].owner is session:
+        if type(innermost) is Handle and innermost.place[0].owner is state:
             return argument
-        known = session.externals.by_id.get(id(argument))
+        known = state.externals.by_id.get(id(argument))
         if known is not None and known.handle is not None:
             return known.handle
         if compat.could_be_active_wrapper(argument):
@@ -328,5 +341,5 @@ class _StandIns(TorchFunctionMode):
                 "functionalize: between two functorch transforms, a captured tensor cannot be"
                 " told from one of the inner transform. Pass it as an argument."
             )
-        with session.below("functionalize"):
-            return session.stand_in(argument)
+        with state.in_kernel("functionalize"):
+            return state.stand_in(argument)

@@ -1,0 +1,100 @@
+"""Eager's refusals to write where tensors overlap, decided from geometries alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..compat import surely
+from .arguments import tensors_in
+from .checks import Unsupported, input_overlap_error, self_overlap_error
+from .geometry import Geometry, same_sizes
+
+_READS_FIRST = ("unchecked", "fill", "store")
+
+
+class Region(NamedTuple):
+    """Where a tensor lies. `memory` is equal for the tensors of one storage."""
+
+    memory: Hashable
+    geometry: Geometry
+
+
+# None for a tensor without strides, which overlaps nothing.
+Locate = Callable[[Tensor], Region | None]
+
+
+def check_regions(
+    policy: str, targets: list[Any], inputs: list[Any], locate: Locate
+) -> bool:
+    """Raise where eager would. Whether the write has one right result."""
+    written, sources = tensors_in(targets), tensors_in(inputs)
+    # Eager returns at once from a copy onto itself.
+    if policy == "copy" and len(written) == 1 and any(s is written[0] for s in sources):
+        return True
+    regions = [region for region in map(locate, written) if region is not None]
+    count = len(regions)
+    repeating = [geometry for _, geometry in regions if geometry.overlaps_itself]
+    if policy != "fill" and any(geometry.is_broadcast for geometry in repeating):
+        raise self_overlap_error()
+    if policy not in _READS_FIRST:
+        regions += [region for region in map(locate, sources) if region is not None]
+    for first, second in overlapping_pairs(regions):
+        if second < count:
+            raise Unsupported(
+                "two of the tensors that it writes to overlap. Give each its own memory"
+            )
+        if first < count:
+            check_input(policy, regions[first].geometry, regions[second].geometry)
+    return not repeating or policy in ("fill", "store", "copy")
+
+
+def items_share_elements(targets: list[Any], inputs: list[Any], locate: Locate) -> bool:
+    """Whether one index of some lists writes what another index reads or writes."""
+    if len(targets[0]) < 2:
+        return False
+    items = [
+        (position < len(targets), index if isinstance(argument, list) else None, region)
+        for position, argument in enumerate([*targets, *inputs])
+        for index, region in enumerate(map(locate, tensors_in(argument)))
+        if region is not None
+    ]
+    pairs = overlapping_pairs([item[2] for item in items])
+    return any(items[i][0] and items[i][1] != items[j][1] for i, j in pairs)
+
+
+def check_input(policy: str, target: Geometry, source: Geometry) -> None:
+    """For an input on the target's storage. Eager only compares tensors without gaps."""
+    if policy in _READS_FIRST:
+        return
+    if not (target.dense and source.dense and target.shares_elements(source)):
+        return
+    is_same = same_sizes((*target.span, *target.stride), (*source.span, *source.stride))
+    if policy == "disjoint" or not is_same:
+        raise input_overlap_error()
+
+
+def overlapping_pairs(regions: Sequence[Region]) -> Iterator[tuple[int, int]]:
+    """Positions `i < j` of tensors that have an element in common."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, (memory, _) in enumerate(regions):
+        groups.setdefault(memory, []).append(position)
+    for group in groups.values():
+        if len(group) == 1:
+            continue
+        geometries = {position: regions[position].geometry for position in group}
+        group.sort(key=lambda position: geometries[position].span[0])
+        reaching: list[int] = []
+        for position in group:
+            geometry = geometries[position]
+            reaching = [
+                p
+                for p in reaching
+                if not surely(geometries[p].span[1] <= geometry.span[0])
+            ]
+            for other in reaching:
+                if geometries[other].shares_elements(geometry):
+                    yield min(other, position), max(other, position)
+            reaching.append(position)

@@ -10,8 +10,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from .config import EmitOptions
 from .emit.cpp import source_files
-from .emit.options import EmitOptions
 from .reader.installed import torch_dir
 
 COMPILE_FLAGS = (

@@ -8,20 +8,27 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Literal, NamedTuple
 
 from .diagnostics import GenerationError
 from .schema.tokens import RESERVED, is_word
 
-if TYPE_CHECKING:
-    from .emit.options import EmitOptions, Language
-
+Language = Literal["python", "cpp"]
 StrPath = str | os.PathLike[str]
 
 DEFAULT_NAME = "RegisterFunctionalizationEverything"
 LANGUAGES: tuple[Language, ...] = ("python", "cpp")
 MAX_SHARDS = 256
 MAX_NAME_LENGTH = 128
+
+
+class EmitOptions(NamedTuple):
+    """`shards` of 0 writes no parts. `templates` overrides single built-in templates."""
+
+    name: str = DEFAULT_NAME
+    languages: tuple[Language, ...] = LANGUAGES
+    shards: int = 0
+    templates: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +79,6 @@ class Config:
             raise _bad(message, f"choose another, such as `{name}_functional`")
 
     def emit_options(self) -> EmitOptions:
-        from .emit.options import EmitOptions
-
         languages = tuple(each for each in LANGUAGES if each in self.lang)
         templates = None if self.templates is None else Path(self.templates)
         return EmitOptions(self.name, languages, self.shards, templates)

@@ -9,12 +9,9 @@ import os
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
-from ..diagnostics import Diagnostics, GenerationError
-
-if TYPE_CHECKING:
-    from ..report import Format
+from ..diagnostics import Diagnostics, Format, GenerationError, format_diagnostics
 
 
 def prepare() -> None:
@@ -45,8 +42,6 @@ def note(text: str) -> None:
 
 def report(diagnostics: Diagnostics, style: Format, silenced: Collection[str]) -> None:
     if diagnostics.items or style == "json":
-        from ..report import format_diagnostics
-
         note(format_diagnostics(diagnostics, style, silenced))
 
 

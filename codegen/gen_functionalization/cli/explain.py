@@ -13,11 +13,10 @@ from textwrap import indent
 from ..analysis.plan import Operator, Plan
 from ..config import Config
 from ..describe.facts import facts_of
-from ..diagnostics import Diagnostics, GenerationError, suggest
+from ..diagnostics import Diagnostics, GenerationError, split_lines, suggest
 from ..emit import kernel_text
 from ..emit.options import Language
 from ..pipeline import make_plan, template_faults_reported
-from ..reader.source import split_lines
 from ..schema.model import ATEN, Name
 from . import console
 from .arguments import add_input_arguments, add_rendering_arguments, config_or_aten

@@ -15,9 +15,8 @@ from setuptools.errors import SetupError
 
 from .. import api
 from ..config import Config
-from ..diagnostics import Diagnostics, GenerationError, suggest
+from ..diagnostics import Diagnostics, GenerationError, format_diagnostics, suggest
 from ..emit.cpp import source_files
-from ..report import format_diagnostics
 from .pyproject import Job, bad_setting, job_from, read_tables
 from .setuptools_plugin import PYPROJECT
 

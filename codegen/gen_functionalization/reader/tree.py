@@ -13,8 +13,7 @@ from typing import Any
 import yaml
 from yaml import ScalarEvent as Scalar
 
-from ..diagnostics import Diagnostics, Position
-from .source import split_lines
+from ..diagnostics import Diagnostics, Position, split_lines
 from .yaml_errors import explain
 
 __all__ = ["Mapping", "Node", "Scalar", "Sequence", "YamlFile"]

@@ -6,9 +6,9 @@ import re
 
 import yaml
 
-from ..diagnostics import Position
+from ..diagnostics import Position, split_lines
 from ..schema.tokens import describe_character
-from .source import position_after, split_lines
+from .source import position_after
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _FALSE_SPACE = re.compile(r"[^\S\x00-\x7f]")

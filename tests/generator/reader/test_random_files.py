@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 
 from gen_functionalization.analysis import analyze
 from gen_functionalization.codes import ENTRY_ERRORS, RUN_ERRORS, WARNINGS
-from gen_functionalization.diagnostics import Diagnostics
+from gen_functionalization.diagnostics import Diagnostics, format_diagnostics
 from gen_functionalization.reader.declarations import Rule
-from gen_functionalization.report import format_diagnostics
 from harness.reading import Reading
 from harness.schema_texts import schema_texts
 

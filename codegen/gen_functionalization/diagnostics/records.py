@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
 from typing import Literal, NamedTuple
+
+_LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")
 
 
 class Position(NamedTuple):
@@ -15,6 +17,11 @@ class Position(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.path}:{self.line}:{self.column}"
+
+
+def split_lines(text: str) -> list[str]:
+    """Lines as YAML counts them."""
+    return _LINE_BREAK.split(text)
 
 
 class Diagnostic(NamedTuple):
@@ -48,35 +55,3 @@ class Diagnostics:
         self, code: str, message: str, remedy: str, position: Position | None = None
     ) -> None:
         self.items.append(Diagnostic("warning", code, message, remedy, position))
-
-
-class GenerationError(Exception):
-    """A run could not go on. `diagnostics` says why, and holds its warnings too."""
-
-    def __init__(self, diagnostics: Diagnostics) -> None:
-        super().__init__(diagnostics)
-        self.diagnostics = diagnostics
-
-    @classmethod
-    def of(
-        cls, code: str, message: str, remedy: str, position: Position | None = None
-    ) -> GenerationError:
-        diagnostics = Diagnostics()
-        diagnostics.error(code, message, remedy, position)
-        return cls(diagnostics)
-
-    def __str__(self) -> str:
-        from .report import format_diagnostics
-
-        return format_diagnostics(self.diagnostics, "text").rstrip()
-
-
-def suggest(word: str, choices: Iterable[str], otherwise: str) -> str:
-    """A remedy that names the nearest choices, if any is near."""
-    from difflib import get_close_matches
-
-    spellings = {choice.lower(): choice for choice in sorted(choices)}
-    near = get_close_matches(word[:200].lower(), spellings, n=3, cutoff=0.7)
-    if not near:
-        return otherwise
-    return f"did you mean {' or '.join(f'`{spellings[n]}`' for n in near)}?"

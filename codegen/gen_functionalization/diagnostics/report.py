@@ -6,14 +6,15 @@ import json
 import os
 import unicodedata
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Literal
 
-from .diagnostics import Diagnostic, Diagnostics, Position
-from .reader.source import read_text, split_lines
+from .records import Diagnostic, Diagnostics, Position, split_lines
 
 Format = Literal["text", "json", "github"]
 
 _EXCERPT_WIDTH = 120
+_MAX_TEMPLATE_LENGTH = 1 << 20
 
 
 def format_diagnostics(
@@ -38,7 +39,12 @@ def format_diagnostics(
 def _source_lines(path: str, diagnostics: Diagnostics) -> list[str]:
     text = diagnostics.sources.get(path)
     if text is None and os.path.isfile(path):
-        text = read_text(path, Diagnostics())
+        # A template, which Jinja has read and we have not.
+        with (
+            suppress(OSError),
+            open(path, encoding="utf-8-sig", errors="replace") as file,
+        ):
+            text = file.read(_MAX_TEMPLATE_LENGTH)
     return split_lines(text) if text else []
 
 

@@ -45,10 +45,13 @@ def generate(config: Config, diagnostics: Diagnostics | None = None) -> Result:
 
 def build(config: Config, diagnostics: Diagnostics | None = None) -> Result:
     """Generate, then compile whatever changed into `lib<name>.so`."""
+    from .reader.installed import require_torch
+
     diagnostics = diagnostics or Diagnostics()
     if "cpp" not in config.lang:
         message = "`build` compiles the C++, which --lang leaves out"
         raise GenerationError.of("bad-option", message, "drop --lang, or add cpp")
+    require_torch("build")
     with _generated(config, diagnostics) as result:
         from .compiler import BuildError, compile_library
 

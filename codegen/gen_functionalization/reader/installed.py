@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+from ..diagnostics import GenerationError
+
+INSTALL_TORCH = (
+    "install torch 2.9 or later beside the generator; in an isolated build, add it to "
+    "`build-system.requires`, and under pre-commit to `additional_dependencies`"
+)
 
 
 def aten_yaml_path() -> Path | None:
@@ -29,3 +37,10 @@ def torch_release() -> str | None:
 def torch_dir() -> Path | None:
     spec = find_spec("torch")
     return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def require_torch(command: str) -> None:
+    """For commands that run PyTorch or compile against it. Raises GenerationError."""
+    if torch_dir() is None:
+        message = f"`{command}` needs PyTorch, and {sys.executable} has none"
+        raise GenerationError.of("no-torch", message, INSTALL_TORCH)

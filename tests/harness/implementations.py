@@ -13,21 +13,26 @@ import torch
 
 MODES = ("mutations", "mutations_and_views")
 MODULE = "RegisterFunctionalizationEverything"
+NAMES = "stock, python:DIR, register:DIR and cpp:LIBRARY"
+_REGISTRATIONS: list[Any] = []
 
 # Called as functionalize(fn, remove=mode).
 Functionalize = Callable[..., Callable[..., Any]]
 
 
 def load(name: str) -> Functionalize:
-    """`stock`, `python:DIR` or `cpp:LIBRARY`. A library stays loaded for good."""
-    language, _, path = name.partition(":")
-    if language == "python" and path:
+    """One of NAMES. A library stays loaded, and a module registered, for good."""
+    way_in, _, path = name.partition(":")
+    if way_in in ("python", "register") and path:
         sys.path.insert(0, path)
-        return importlib.import_module(MODULE).functionalize
-    if language == "cpp" and path:
+        module = importlib.import_module(MODULE)
+        if way_in == "python":
+            return module.functionalize
+        _REGISTRATIONS.append(module.register())
+    elif way_in == "cpp" and path:
         torch.ops.load_library(path)
     elif name != "stock":
-        raise SystemExit(f"{name!r} is none of stock, python:DIR and cpp:LIBRARY")
+        raise SystemExit(f"{name!r} is none of {NAMES}")
     return torch.func.functionalize
 
 
@@ -38,6 +43,6 @@ def command_line(doc: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("implementation", help="stock, python:DIR or cpp:LIBRARY")
+    parser.add_argument("implementation", help=f"one of {NAMES}")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     return parser

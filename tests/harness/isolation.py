@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import random
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple, TypeVar
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -53,6 +55,13 @@ def isolated(work: Callable[[], Result], timeout: float = 300) -> Result:
     return result
 
 
+@functools.cache
+def warm_up() -> None:
+    """Pay for PyTorch's lazy imports once, not in every child."""
+    make_fx(torch.neg, tracing_mode="symbolic")(torch.ones(2))
+    torch.func.jvp(torch.func.grad(torch.sum), (torch.ones(2),), (torch.ones(2),))
+
+
 def seeded_share(items: Sequence[Job], share: float, seed: int = 0) -> list[Job]:
     """That fraction of `items`, in their order."""
     count = min(len(items), max(1, round(share * len(items))))
@@ -66,6 +75,7 @@ def _serve(
     faulthandler.disable()
     gc.freeze()  # a collection would copy every page of the parent
     warnings.simplefilter("ignore")
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
     torch.set_num_threads(1)  # the parent's OpenMP threads do not survive a fork
     for job in jobs:
         try:

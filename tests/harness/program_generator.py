@@ -5,25 +5,31 @@ from __future__ import annotations
 import functools
 import math
 import random
+import re
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from .program_steps import PROPOSALS, Draw, Step
+from .feature_steps import ALIASING_FEATURES, CHANNELS_LAST
+from .program_steps import PROPOSALS, Draw, Proposal, Step
 from .tensors import overlap, overlaps_itself, storage_id
 
 # With `errors`, a program may end in a step that eager refuses.
-FEATURES = frozenset({*PROPOSALS, "aliased_inputs", "strided_inputs", "errors"})
+INPUT_FEATURES = frozenset({"aliased_inputs", "strided_inputs"})
+FEATURES = ALIASING_FEATURES | INPUT_FEATURES | {"errors"}
+ALL_FEATURES = FEATURES.union(PROPOSALS)
 BASIC = frozenset({"views", "pure", "mutations"})
 DIFFERENTIABLE = BASIC | {"expand", "unfold", "reshape", "inplace_views", "foreach"}
 DIFFERENTIABLE |= {"multi_output", "aliased_inputs", "strided_inputs"}
 
 SHAPES = ((6,), (8,), (2, 3), (3, 4), (4, 4), (4, 2), (3, 1), (2, 3, 2), (2, 2, 4))
+IMAGE_SHAPES = ((2, 2, 2, 2), (1, 3, 2, 2), (2, 2, 1, 3))
 INPUT_VIEWS = ("[1:]", "[::2]", "[-1]", "[..., :2]", "[..., -1]", ".transpose(0, -1)")
 LARGEST = 2**12  # products of two such numbers are still exact in float32
 MOST_ELEMENTS = 128
+SOURCE_NAME = "<program>"
 
 
 def ramp(shape: tuple[int, ...], dtype: torch.dtype, start: int) -> torch.Tensor:
@@ -50,12 +56,21 @@ class Program(NamedTuple):
 
     def make_inputs(self, bases: list[torch.Tensor]) -> list[torch.Tensor]:
         names = {f"b{i}": base for i, base in enumerate(bases)}
-        return [eval(_compiled(text, "eval"), {}, names) for text in self.inputs]
+        return [
+            eval(_compiled(text, "eval"), {"torch": torch}, names)
+            for text in self.inputs
+        ]
 
     def function(self) -> Callable[..., Any]:
         names = {"torch": torch}
-        exec(self._definition(), names)
+        exec(_compiled(self._definition(), "exec"), names)
         return names["program"]
+
+    def grown(self) -> Program:
+        """With larger bases. Sizes stay equal to each other, and even, where they were."""
+        shapes = [tuple(n + 2 * (n > 1) for n in base.shape) for base in self.bases]
+        dtypes = [base.dtype for base in self.bases]
+        return self._replace(bases=tuple(map(Base, shapes, dtypes)))
 
     def _definition(self) -> str:
         parameters = ", ".join(f"x{i}" for i in range(len(self.inputs)))
@@ -76,7 +91,7 @@ class Program(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(source: str, kind: str) -> CodeType:
-    return compile(source, "<program>", kind)
+    return compile(source, SOURCE_NAME, kind)
 
 
 class Undefined(Exception):
@@ -86,8 +101,8 @@ class Undefined(Exception):
 class Run:
     """An eager run, step by step."""
 
-    def __init__(self, program: Program) -> None:
-        inputs = program.make_inputs(program.make_bases())
+    def __init__(self, program: Program, start: int = 1) -> None:
+        inputs = program.make_inputs(program.make_bases(start))
         self.variables = {f"x{i}": tensor for i, tensor in enumerate(inputs)}
         for step in program.steps:
             self.take(step)
@@ -141,20 +156,41 @@ def _is_small(tensor: torch.Tensor) -> bool:
     if tensor.numel() > MOST_ELEMENTS or tensor.dim() > 5:
         return False
     inexact = tensor.is_floating_point() or tensor.is_complex()
-    return not (inexact and tensor.numel() and tensor.abs().max().item() > LARGEST)
+    if not inexact or not tensor.numel():
+        return True
+    return tensor.abs().nan_to_num_(0, 0).max().item() <= LARGEST
 
 
 def generate(seed: int, features: Collection[str] = FEATURES) -> Program:
     """The same seed and features give the same program."""
-    if unknown := set(features) - FEATURES:
+    if unknown := set(features) - ALL_FEATURES:
         raise ValueError(f"unknown features: {sorted(unknown)}")
     rng = random.Random(seed)
     # Each program dwells on a few features, so that these meet each other often.
     chosen = [f for f in sorted(features) if f in BASIC or rng.random() < 0.4]
     chosen = chosen if PROPOSALS.keys() & chosen else sorted(features)
     proposals = [p for name in chosen for p in PROPOSALS.get(name, ())]
-    program = _draw_inputs(rng, chosen)
-    run, length = Run(program), rng.randint(3, 14)
+    return _draw_program(rng, chosen, proposals, most_steps=14)
+
+
+def generate_around(rng: random.Random, features: Collection[str]) -> Program:
+    """A program in which each of these few features has as many steps as views have."""
+    proposals = [p for name in sorted(BASIC) for p in PROPOSALS[name]]
+    for name in sorted(PROPOSALS.keys() & features):
+        proposals += PROPOSALS[name] * round(
+            len(PROPOSALS["views"]) / len(PROPOSALS[name])
+        )
+    return _draw_program(rng, features, proposals, most_steps=10)
+
+
+def _draw_program(
+    rng: random.Random,
+    features: Collection[str],
+    proposals: list[Proposal],
+    most_steps: int,
+) -> Program:
+    program = _draw_inputs(rng, features)
+    run, length = Run(program), rng.randint(3, most_steps)
     for _ in range(4 * length):
         draw = Draw(rng, run.variables, f"v{len(program.steps)}")
         step = rng.choice(proposals)(draw)
@@ -164,7 +200,7 @@ def generate(seed: int, features: Collection[str] = FEATURES) -> Program:
         except Undefined:
             run = Run(program)
         except (RuntimeError, IndexError, ValueError):
-            if "errors" in chosen and rng.random() < 0.1:
+            if "errors" in features and rng.random() < 0.1:
                 return longer
             run = Run(program)
         else:
@@ -180,6 +216,8 @@ def _draw_inputs(rng: random.Random, features: Collection[str]) -> Program:
     dtypes += [torch.complex64] * 2 * ("conj_neg" in features)
     dtypes += [torch.int32] * 2 * ("view_dtype" in features)
     dtype = rng.choice(dtypes)
+    has_images = "memory_formats" in features and rng.random() < 0.7
+    shapes = IMAGE_SHAPES if has_images else SHAPES
     bases, inputs = [], []
     for _ in range(rng.randint(1, 3)):
         if bases and "aliased_inputs" in features and rng.random() < 0.7:
@@ -187,11 +225,27 @@ def _draw_inputs(rng: random.Random, features: Collection[str]) -> Program:
         else:
             base = f"b{len(bases)}"
             reuse = bases and rng.random() < 0.5
-            bases.append(bases[-1] if reuse else Base(rng.choice(SHAPES), dtype))
+            bases.append(bases[-1] if reuse else Base(rng.choice(shapes), dtype))
         strided = "strided_inputs" in features and rng.random() < 0.7
         views = INPUT_VIEWS + (".conj()",) * dtype.is_complex
+        if has_images and rng.random() < 0.6:
+            base += rng.choice((f".clone({CHANNELS_LAST})", ".permute(0, 3, 1, 2)"))
         inputs.append(base + (rng.choice(views) if strided else ""))
     return Program(tuple(bases), tuple(inputs), ())
+
+
+def defined_part(program: Program, start: int = 1) -> Program:
+    """Without the steps that eager refuses or does not define."""
+    kept = program._replace(steps=())
+    run = Run(kept, start)
+    for step in program.steps:
+        try:
+            run.take(step)
+        except Exception:
+            run = Run(kept, start)
+        else:
+            kept = kept._replace(steps=(*kept.steps, step))
+    return kept._replace(outputs=tuple(n for n in kept.outputs if n in run.variables))
 
 
 def shrink(program: Program, fails: Callable[[Program], object]) -> Program:
@@ -213,9 +267,37 @@ def _smaller(program: Program) -> Iterator[Program]:
         yield program._replace(outputs=outputs[:i] + outputs[i + 1 :])
     if len(inputs) > 1:
         yield program._replace(inputs=inputs[:-1])
+    if not any(text.startswith(f"b{len(program.bases) - 1}") for text in inputs):
+        yield program._replace(bases=program.bases[:-1])
+    for i, step in enumerate(steps):
+        if defines := re.match(r"(v\d+) = .*?\b([xv]\d+\w*)", step.source):
+            yield _renamed(
+                program._replace(steps=steps[:i] + steps[i + 1 :]), *defines.groups()
+            )
+    for i in range(1, len(inputs)):
+        if _renamed(program, f"x{i}", "x0") != program:
+            yield _renamed(program, f"x{i}", "x0")
     for i, text in enumerate(inputs):
         if text != text[:2]:
             yield program._replace(inputs=(*inputs[:i], text[:2], *inputs[i + 1 :]))
+
+
+def _renamed(program: Program, old: str, new: str) -> Program:
+    rename = functools.partial(re.compile(rf"\b{old}\b").sub, new)
+    steps = [
+        Step(
+            rename(step.source),
+            tuple(
+                (rename(name), tuple(map(rename, reads))) for name, reads in step.writes
+            ),
+            step.how,
+            step.unfilled and rename(step.unfilled),
+        )
+        for step in program.steps
+    ]
+    return program._replace(
+        steps=tuple(steps), outputs=tuple(map(rename, program.outputs))
+    )
 
 
 def _validated(program: Program) -> Program | None:

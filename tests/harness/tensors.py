@@ -128,3 +128,19 @@ def error_difference(got: Exception | None, want: Exception | None) -> str | Non
     if refused or not isinstance(got, family):
         return f"raises {describe(got)}, where eager raises {describe(want)}"
     return None
+
+
+def scaled_difference(got: list[torch.Tensor], want: list[torch.Tensor]) -> str | None:
+    """Allows the rounding of a sum taken in another order, whose terms may cancel."""
+    found = difference(got, want, tolerance=0)
+    if not found or not found.startswith("wrong values"):
+        return found
+    finite = (_comparable(t).abs().nan_to_num(0, 0) for t in want if t.numel())
+    largest = max(t.max().item() for t in finite)
+    for index, (a, b) in enumerate(zip(got, want, strict=True)):
+        if found := _leaf_difference(a, b, values=False, tolerance=0):
+            return f"{found} (number {index})"
+        a, b = _comparable(a), _comparable(b)
+        if not torch.allclose(a, b, rtol=0, atol=1e-6 * largest, equal_nan=True):
+            return f"wrong values (number {index})"
+    return None

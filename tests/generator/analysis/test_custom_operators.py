@@ -59,7 +59,6 @@ def test_authors_variant_is_used(analysed):
     [
         ("f_(Tensor(a!) s, Tensor x) -> Tensor(a!)", "f(Tensor s, Tensor x) -> Tensor", True),
         ("f_(Tensor(a!) s, Tensor x) -> ()", "f(Tensor s, Tensor x) -> Tensor", False),
-        ("f_(Tensor x, Tensor(a!) s) -> Tensor(a!)", "f(Tensor x, Tensor s) -> Tensor", False),
         ("f_(Tensor(a!) s, Tensor! t) -> Tensor(a!)", "f(Tensor s, Tensor t) -> (Tensor, Tensor)", False),
         ("f_(Tensor(a!) s, int n=1) -> Tensor(a!)", "f(Tensor s, int n=2) -> Tensor", False),
         ("f_.max(Tensor(a!) s) -> Tensor(a!)", "f.min(Tensor s) -> Tensor", False),

@@ -56,6 +56,14 @@ class Verdict(NamedTuple):
     outcome: str
     detail: str = ""
 
+    @property
+    def kind(self) -> tuple[str, str]:
+        """What failures with one cause mostly share."""
+        return (
+            self.outcome,
+            re.sub(r"\(.*?\)|\[.*?\]|\d+|aten::\S+", "", self.detail)[:90],
+        )
+
 
 class Choices(NamedTuple):
     """What a seed may draw. Every program has the `always` features."""
@@ -159,12 +167,12 @@ def judge(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
 
 
 def shrunk(functionalize: Functionalize, way_in: str, case: Case) -> Case:
-    """The smallest case within this one that has the same outcome."""
-    outcome = judge(functionalize, way_in, case).outcome
+    """The smallest case within this one that fails in the same way."""
+    kind = judge(functionalize, way_in, case).kind
 
     def fails(other: Case) -> bool:
         is_defined = _defined_in_both_runs(other) == other.program
-        return is_defined and judge(functionalize, way_in, other).outcome == outcome
+        return is_defined and judge(functionalize, way_in, other).kind == kind
 
     for stack in sorted(STACKS, key=lambda name: len(name.split())):
         is_part = not Counter(stack.split()) - Counter(case.layers)
@@ -218,11 +226,9 @@ def explanations(
 def _print_groups(found: dict[int, Verdict]) -> list[int]:
     """Return the seeds to show: one of each group, then a second of each, and so on."""
     groups = defaultdict(list)
-    for seed, (outcome, detail) in found.items():
-        if outcome != AGREES:
-            groups[outcome, re.sub(r"\(.*?\)|\[.*?\]|\d+", "", detail)[:90]].append(
-                seed
-            )
+    for seed, verdict in found.items():
+        if verdict.outcome != AGREES:
+            groups[verdict.kind].append(seed)
     for (outcome, _), seeds in sorted(
         groups.items(), key=lambda g: (g[0][0], -len(g[1]))
     ):

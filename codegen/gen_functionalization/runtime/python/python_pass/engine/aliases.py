@@ -84,6 +84,8 @@ class Storage:
     """
 
     generation = 0
+    # Whether the program named a position in it, as as_strided and resize_ do.
+    is_addressed = False
     # For memory that exists outside the pass: one tensor on it, and which nodes to write back.
     external: External | None = None
     sinks: dict[Node, External]

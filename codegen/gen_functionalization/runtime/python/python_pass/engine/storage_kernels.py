@@ -33,7 +33,7 @@ def _place(
     state: PassState, tensor: Tensor, storage: Storage, geometry: Geometry
 ) -> None:
     """Put `tensor` on `storage`, which grows if it must."""
-    needed = geometry.span[1]
+    needed, storage.is_addressed = geometry.span[1], True
     if surely(geometry.numel == 0) or surely(needed <= storage.nbytes):
         state.move(tensor, (storage, positions.node_at(storage, geometry)))
         return

@@ -51,6 +51,8 @@ def _take_view(
 ) -> tuple[list[Place], list[Step] | None]:
     storage, parent = state.locate(args[record.base])
     others = args[: record.base] + args[record.base + 1 :]
+    if record.layout == "strides" or record.inverse == "storage":
+        storage.is_addressed = True
     if record.layout == "strides":
         # A view's other tensors count as they are now, whatever is written later.
         others = state.read_restrided(others)

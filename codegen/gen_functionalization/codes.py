@@ -44,6 +44,7 @@ RUN_ERRORS = frozenset(
 WARNINGS = frozenset(
     {
         "empty-file",
+        "likely-slip",
         "not-in-aten",
         "returns-nothing",
         "unsupported",

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..diagnostics import Diagnostics, Position
+from ..diagnostics.spelling import near_miss
 from ..reader.rules import read_rules_file
+from ..reader.slips import check_backend_key, remedy_for_headless, spacing_remedy
 from ..reader.source import read_text
 from ..reader.tree import Mapping, Node, Scalar, Sequence, YamlFile, describe, is_null
+from ..reader.vocabulary import (
+    DEVICE_KEYS,
+    IGNORED_SECTIONS,
+    NAME_SECTIONS,
+    naming_node,
+)
 from ..resources import resource_dir
 from ..schema.model import ATEN, Name
 from ..schema.parser import SchemaError, parse_name
 
 # Other sections, such as symint and ir_gen, say how a kernel is made, not that one exists.
-KERNEL_SECTIONS = ("supported", "full_codegen", "autograd", "official")
+KERNEL_SECTIONS = ("supported", "full_codegen", "autograd", "official", ATEN)
+_READ_KEYS = ("backend", *KERNEL_SECTIONS)
+_ONLY_A_NAME = re.compile(r"(aten::)?\w+(\.\w+)?", re.ASCII)
 _SHAPE = "list operators such as `- add.Tensor`, alone or under `supported:`"
 
 
@@ -31,8 +42,8 @@ def read_backend(paths: list[str], diagnostics: Diagnostics) -> Backend:
     for file in _open(paths, diagnostics):
         errors, count = len(diagnostics.errors), 0
         for node, is_item in file.top_nodes():
-            named = node.get("backend") if isinstance(node, Mapping) else None
-            key = named.value if isinstance(named, Scalar) else key
+            if isinstance(node, Mapping) and "backend" in node:
+                key = _backend_key(file, node["backend"]) or key
             for item in [node] if is_item else _items_of(file, node):
                 if name := _name_of(file, item):
                     kernels.setdefault(name, file.position(item))
@@ -87,16 +98,52 @@ def _items_of(file: YamlFile, document: Node) -> Iterator[Node]:
             yield from section
         elif section is not None and not is_null(section):
             message = f"`{title}` must be a list, not {describe(section)}"
-            file.error("bad-layout", message, _SHAPE, section)
+            remedy = spacing_remedy(getattr(section, "value", "")) or _SHAPE
+            if title == ATEN:  # Unlike the others, it may be a setting.
+                file.warning("likely-slip", message, remedy, section)
+            else:
+                file.error("bad-layout", message, remedy, section)
+    for title, section in document.items():
+        if title in _READ_KEYS or title in NAME_SECTIONS or title in IGNORED_SECTIONS:
+            continue
+        named = (
+            [*filter(_names_a_kernel, section)] if isinstance(section, Sequence) else []
+        )
+        if named and near_miss(title, IGNORED_SECTIONS) is None:
+            yield from named
+        else:
+            check_backend_key(file, document, title, _READ_KEYS)
+
+
+def _names_a_kernel(item: Node) -> bool:
+    """`func: cat.out` can only say that the backend has aten's operator of that name."""
+    node = item.get("func") if isinstance(item, Mapping) else None
+    return isinstance(node, Scalar) and _ONLY_A_NAME.fullmatch(node.value) is not None
+
+
+def _backend_key(file: YamlFile, node: Node) -> str | None:
+    if not isinstance(node, Scalar):
+        message = f"`backend` is ignored: it takes a dispatch key, not {describe(node)}"
+        file.warning("likely-slip", message, "write one such as `backend: XLA`", node)
+        return None
+    # Devices are a letter apart (XPU, NPU), and only these two have rules of their own.
+    meant = near_miss(node.value, ("Lazy", "XLA"))
+    if meant is not None and node.value not in DEVICE_KEYS:
+        message = f"`{node.value}` is no dispatch key, so no rule for one applies"
+        file.warning("likely-slip", message, f"did you mean `{meant}`?", node)
+    return str(node.value)
 
 
 def _name_of(file: YamlFile, item: Node) -> Name | None:
-    node = item.get("op", item.get("func", item)) if isinstance(item, Mapping) else item
+    node = naming_node(item)
     if not isinstance(node, Scalar) or is_null(node):
-        file.error("bad-entry", f"{describe(node)} names no operator", _SHAPE, node)
+        remedy = remedy_for_headless(node) if isinstance(node, Mapping) else _SHAPE
+        message = f"{describe(node)} names no operator"
+        file.error("bad-entry", message, remedy, node)
         return None
     try:
         return parse_name(node.value.partition("(")[0].strip(), ATEN)
     except SchemaError:
-        file.error("bad-entry", f"{describe(node)} is no operator name", _SHAPE, node)
+        remedy = spacing_remedy(node.value) or _SHAPE
+        file.error("bad-entry", f"{describe(node)} is no operator name", remedy, node)
         return None

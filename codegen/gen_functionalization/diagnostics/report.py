@@ -49,13 +49,13 @@ def _source_lines(path: str, diagnostics: Diagnostics) -> list[str]:
 
 
 def _paragraph(item: Diagnostic, lines: dict[str, list[str]]) -> str:
-    place = item.position or "gen-functionalization"
-    message = "\n".join(map(_printable, item.message.split("\n")))
+    place = _one_line(str(item.position or "gen-functionalization"))
+    message = _one_line(item.message)
     text = f"{place}: {item.severity}[{item.code}]: {message}\n"
     if item.position and 0 < item.position.line <= len(lines[item.position.path]):
         line = lines[item.position.path][item.position.line - 1]
         text += _excerpt(line, item.position)
-    return text + f"  help: {_printable(item.remedy)}\n"
+    return text + f"  help: {_one_line(item.remedy)}\n"
 
 
 def _excerpt(line: str, position: Position) -> str:
@@ -70,6 +70,11 @@ def _excerpt(line: str, position: Position) -> str:
         f"  {number} | {before}{after}".rstrip()
         + f"\n  {' ' * len(number)} | {' ' * sum(map(_width, before))}^\n"
     )
+
+
+def _one_line(text: str) -> str:
+    """Messages quote the user's text, which must not start a line of a log."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _printable(text: str) -> str:
@@ -104,7 +109,9 @@ def _annotation(item: Diagnostic) -> str:
     place = ""
     if item.position:
         path, line, column = item.position
-        path = escaped(path, "%\r\n:,")
+        path = escaped(_one_line(path), "%:,")
         place = f"file={path},line={line},col={column},"
-    message = escaped(f"{item.message}\nhelp: {item.remedy}", "%\r\n")
+    message = escaped(
+        f"{_one_line(item.message)}\nhelp: {_one_line(item.remedy)}", "%\n"
+    )
     return f"::{item.severity} {place}title={item.code}::{message}\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -52,11 +53,13 @@ class Manifest(NamedTuple):
 
     def leftovers(self, directory: Path, wanted: Iterable[str]) -> list[str]:
         """Files that we wrote, that still bear our mark, and that are not wanted."""
-        root = directory.resolve()
+        # Unlike Path.resolve, realpath does not raise on a loop of symbolic links.
+        root = Path(os.path.realpath(directory))
         return [
             path
             for path in sorted({*self.files} - {*wanted})
-            if is_marked(directory / path) and (root / path).resolve() == root / path
+            if is_marked(directory / path)
+            and Path(os.path.realpath(root / path)) == root / path
         ]
 
 

@@ -9,8 +9,9 @@ from ..diagnostics import Diagnostics, Position, suggest
 from ..schema.meaning import same_meaning
 from ..schema.model import ATEN, Name
 from .declarations import Declaration
-from .entries import Entries, EntryReader, Reference
-from .installed import aten_yaml_path, torch_release
+from .entries import Entries, Reference
+from .installed import INSTALL_TORCH, aten_yaml_path, torch_release
+from .layouts import read_schema_file
 from .source import read_text
 from .tree import YamlFile
 
@@ -44,7 +45,7 @@ class InstalledAten:
             return
         entries = Entries()
         file = YamlFile(shown_as or str(self.path), text, self._diagnostics)
-        EntryReader(file, ATEN, entries).read()
+        read_schema_file(file, ATEN, entries)
         self.is_loaded = True
         self.declarations = {each.schema.name: each for each in entries.declarations}
         self.variants = frozenset(
@@ -78,9 +79,24 @@ class InstalledAten:
             )
             if found
         ]
-        if not parts or not self.is_loaded:
+        if not parts:
             return
         remedy = "if they are your own operators, give their namespace with --namespace"
+        if not self.is_loaded:
+            if absent:
+                message = (
+                    f"no PyTorch is installed, so {_summary(absent)} of aten cannot be "
+                    "paired with aten's other operators"
+                )
+                remedy += f"; or {INSTALL_TORCH}"
+                self._diagnostics.warning(
+                    "not-in-aten", message, remedy, min(absent)[0]
+                )
+            return
+        if not absent and not changed:
+            remedy = (
+                "check the spelling; an operator of your own needs its whole schema"
+            )
         if len(named) == 1 and not absent and not changed:
             near = suggest(unknown[0].name.local, self.local_names(), "")
             remedy = f"{near} Or, {remedy}" if near else remedy

@@ -1,8 +1,9 @@
-"""The layouts of schema files -> their entries, one by one."""
+"""One entry of a schema file -> a declaration, or a reference to one."""
 
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,34 +12,39 @@ from ..schema.model import Name, Schema
 from ..schema.parser import SchemaError, parse_name, parse_schema
 from ..schema.tokens import word_set
 from .declarations import Declaration
+from .pasted import pasted_definition
+from .slips import (
+    check_dispatch,
+    check_key,
+    check_tag,
+    remedy_for_headless,
+    spacing_remedy,
+)
 from .tree import Mapping, Node, Scalar, Sequence, YamlFile, describe, is_null
-
-RULES_KEY = "functionalize"
-
-# A backend's lists of operator names. Under another heading, words may be anything.
-_NAME_SECTIONS = word_set(
-    """autograd custom custom_autograd full_codegen ir_gen official supported
-    symint"""
+from .vocabulary import (
+    ENTRY_SHAPE,
+    KNOWN_ENTRY_KEYS,
+    RULES_KEY,
+    is_dispatch_key,
+    naming_key,
+    naming_node,
+    unscoped_words,
 )
-# `non_native` declares nodes of a lazy backend's graph, which are no operators.
-_IGNORED_SECTIONS = frozenset({"non_native", "unsupported"})
-_KNOWN_KEYS = word_set(
-    """autogen device_check device_guard dispatch func op python_module structured
-    structured_delegate structured_inherits tags variants functionalize"""
-)
-_ENTRY_SHAPE = "an entry reads `- func: name(Tensor self) -> Tensor` or `- op: add.out`"
+
+# Rules that nobody else would have as a key.
+_UNMISTAKABLE_RULES = ("mutates", "mutates_when", "inverse", "decomposition")
 
 
 class Reference(NamedTuple):
     """An entry that only names an operator. `is_bare` says it gave no namespace.
 
-    With `is_guess`, it stands under an unknown heading and may be no name at all.
+    `guessed_in` is its list, if that has an unknown heading: it may be no name at all.
     """
 
     name: Name
     position: Position
     is_bare: bool
-    is_guess: bool = False
+    guessed_in: Position | None = None
 
 
 class InlineRule(NamedTuple):
@@ -70,60 +76,23 @@ class _BadEntry(Exception):
 
 
 class EntryReader:
-    """Adds the entries of one file to `entries`."""
+    """Adds entries of one file to `entries`."""
 
     def __init__(self, file: YamlFile, namespace: str, entries: Entries) -> None:
         self._file = file
         self._namespace = namespace
         self._entries = entries
 
-    def read(self) -> None:
-        for node, is_item in self._file.top_nodes():
-            if is_item or _is_entry(node):
-                self._read_entry(node)
-            elif isinstance(node, Mapping):
-                self._read_sections(node)
-            elif not is_null(node):
-                message = f"expected a list of entries, found {describe(node)}"
-                self._file.error("bad-layout", message, _ENTRY_SHAPE, node)
+    def guess(self, node: Node, section: Position) -> bool:
+        """Take a word under an unknown heading, if it could name an operator."""
+        if isinstance(node, Scalar):
+            with suppress(_BadEntry):
+                reference = self._reference(node)._replace(guessed_in=section)
+                self._entries.references.append(reference)
+                return True
+        return False
 
-    def _read_sections(self, sections: Mapping) -> None:
-        if "rules" in sections and sections.keys() <= {"rules", "version"}:
-            message = "this is a rules file, not a list of operators"
-            self._file.error("bad-layout", message, "pass it with --rules", sections)
-            return
-        first = len(self._entries.declarations)
-        for heading, section in sections.items():
-            if heading in ("rules", RULES_KEY):
-                message = f"`{heading}:` cannot be a section of a schema file"
-                remedy = f"put rules under an entry's `{RULES_KEY}:`, or pass --rules"
-                key = sections.key_nodes[heading]
-                self._file.error("bad-layout", message, remedy, key)
-            elif heading in _IGNORED_SECTIONS:
-                continue
-            elif isinstance(section, Sequence):
-                self._read_section(heading, section)
-            elif heading in _NAME_SECTIONS and _is_entry(section):
-                self._read_entry(section)
-            elif isinstance(section, Mapping) and not _is_entry(section):
-                self._read_sections(section)
-        added = self._entries.declarations[first:]
-        self._entries.in_sections.update(each.position for each in added)
-
-    def _read_section(self, heading: str, section: Sequence) -> None:
-        if heading in _NAME_SECTIONS or any(map(_is_entry, section)):
-            for node in section:
-                self._read_entry(node)
-            return
-        for node in section:
-            if isinstance(node, Scalar):
-                try:
-                    reference = self._reference(node)
-                except _BadEntry:
-                    continue
-                self._entries.references.append(reference._replace(is_guess=True))
-
-    def _read_entry(self, node: Node) -> None:
+    def read(self, node: Node) -> None:
         try:
             if isinstance(node, Mapping):
                 if node.is_faulty:
@@ -131,7 +100,7 @@ class EntryReader:
                 else:
                     self._read_mapping(node)
             elif isinstance(node, Sequence):
-                raise self._bad("expected an entry, found a list", _ENTRY_SHAPE, node)
+                raise self._bad("expected an entry, found a list", ENTRY_SHAPE, node)
             elif "(" in node.value:
                 declaration = Declaration(self._schema(node), self._file.position(node))
                 self._entries.declarations.append(declaration)
@@ -142,22 +111,21 @@ class EntryReader:
             self._note_faulty(node)
 
     def _read_mapping(self, entry: Mapping) -> None:
-        if not entry.keys() <= _KNOWN_KEYS:
-            self._check_other_keys(entry)
         if "func" in entry and "op" in entry:
             message = "the entry has both `func:` and `op:`"
             raise self._bad(message, "start each entry with `- `", entry)
-        if "func" not in entry and "op" not in entry:
-            near = next((k for k in entry if _is_near(k.lower(), "func")), None)
-            remedy = f"did you mean `func:` for `{near}:`?" if near else _ENTRY_SHAPE
-            raise self._bad("the entry has no `func:` or `op:`", remedy, entry)
-        key = "func" if "func" in entry else "op"
+        key = naming_key(entry)
+        if key is None:
+            message = "the entry has no `func:` or `op:`"
+            raise self._bad(message, remedy_for_headless(entry), entry)
+        if not entry.keys() <= KNOWN_ENTRY_KEYS:
+            self._check_other_keys(entry, key)
         node = entry[key]
         if not isinstance(node, Scalar) or is_null(node):
             message = f"`{key}:` takes text, not {describe(node)}"
-            raise self._bad(message, _ENTRY_SHAPE, entry.key_nodes[key])
+            raise self._bad(message, ENTRY_SHAPE, entry.key_nodes[key])
         subject: Name | Reference
-        if key == "func" or "(" in node.value:
+        if "(" in node.value or (key != "op" and not _only_names(node.value)):
             declaration = self._declaration(node, entry)
             self._entries.declarations.append(declaration)
             subject = declaration.schema.name
@@ -169,16 +137,19 @@ class EntryReader:
                 InlineRule(subject, entry[RULES_KEY], self._file)
             )
 
-    def _check_other_keys(self, entry: Mapping) -> None:
+    def _check_other_keys(self, entry: Mapping, head: str) -> None:
         """Other projects' keys pass, but not a slip that would lose a rule."""
-        for key in entry.keys() - _KNOWN_KEYS:
-            if _is_near(key.lower(), RULES_KEY):
+        for key, node in entry.key_nodes.items():
+            if key in KNOWN_ENTRY_KEYS or key in (head, "<<"):
+                continue
+            # A name such as `function_name` is as like, but holds no mapping.
+            if isinstance(entry[key], Mapping) and _is_like_rules_key(key.lower()):
                 remedy = f"did you mean `{RULES_KEY}`?"
-                raise self._bad(f"unknown key `{key}`", remedy, entry.key_nodes[key])
-            if key in ("mutates", "mutates_when", "inverse", "decomposition"):
+                raise self._bad(f"unknown key `{key}`", remedy, node)
+            if key in _UNMISTAKABLE_RULES:
                 message = f"the rule `{key}` stands outside `{RULES_KEY}:`"
-                remedy = f"indent it under `{RULES_KEY}:`"
-                raise self._bad(message, remedy, entry.key_nodes[key])
+                raise self._bad(message, f"indent it under `{RULES_KEY}:`", node)
+            check_key(self._file, entry, key)
 
     def _declaration(self, node: Scalar, entry: Mapping) -> Declaration:
         schema = self._schema(node)
@@ -238,13 +209,24 @@ class EntryReader:
     def _dispatch_keys(self, node: Node) -> frozenset[str] | None:
         if is_null(node):
             return None
+        if isinstance(node, Scalar):
+            # Some backends list the keys alone, and derive the kernels' names.
+            keys = word_set(node.value)
+            if keys and all(map(is_dispatch_key, keys)):
+                return keys
         if not isinstance(node, Mapping):
             message = f"`dispatch:` takes a mapping, not {describe(node)}"
             raise self._bad(message, "write lines such as `CPU: my_kernel`", node)
-        return word_set(",".join(node))
+        check_dispatch(self._file, node)
+        return unscoped_words(",".join(node))
 
     def _tags(self, node: Node) -> frozenset[str]:
-        return word_set(",".join(each.value for each in self._scalars(node, "tags")))
+        tags = set()
+        for scalar in self._scalars(node, "tags"):
+            for tag in sorted(unscoped_words(scalar.value)):
+                check_tag(self._file, tag, scalar)
+                tags.add(tag)
+        return frozenset(tags)
 
     def _autogen(self, node: Node, namespace: str) -> tuple[Name, ...]:
         names = []
@@ -269,7 +251,7 @@ class EntryReader:
 
     def _note_faulty(self, node: Node) -> None:
         """Remember the name, so that its rules and references raise no second error."""
-        text = node.get("func", node.get("op")) if isinstance(node, Mapping) else node
+        text = naming_node(node)
         if isinstance(text, Scalar):
             head = "".join(text.value.partition("(")[0].split())
             self._entries.faulty.add(Name.parse(head, self._namespace))
@@ -278,23 +260,25 @@ class EntryReader:
         return _BadEntry("bad-entry", message, remedy, self._file.position(node))
 
     def _misspelt(self, error: SchemaError, node: Scalar) -> _BadEntry:
+        if pasted := pasted_definition(node.value):
+            return _BadEntry("schema-syntax", *pasted, self._file.position(node))
+        remedy = spacing_remedy(node.value) or error.remedy
         head = "".join(node.value.partition("(")[0].split())
         subject = f"in {head}: " if "(" in node.value and 0 < len(head) < 120 else ""
         position = self._file.position_in(node, error.offset)
-        return _BadEntry(error.code, subject + error.message, error.remedy, position)
+        return _BadEntry(error.code, subject + error.message, remedy, position)
 
 
 _NO_TAGS: frozenset[str] = frozenset()
 
 
-def _is_entry(node: Node) -> bool:
-    if isinstance(node, Scalar):
-        return "(" in node.value and "->" in node.value
-    return isinstance(node, Mapping) and ("func" in node or "op" in node)
+def _only_names(text: str) -> bool:
+    """Backends write `func: cat.out` for an operator whose schema is aten's."""
+    return "(" not in text and len(text.split()) == 1
 
 
 @lru_cache(maxsize=1024)
-def _is_near(key: str, wanted: str) -> bool:
-    if key == "functional" or key[:2] != wanted[:2]:
+def _is_like_rules_key(key: str) -> bool:
+    if key == "functional" or key[:2] != RULES_KEY[:2]:
         return False
-    return bool(suggest(key, [wanted], ""))
+    return bool(suggest(key, [RULES_KEY], ""))

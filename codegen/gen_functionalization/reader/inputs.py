@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
@@ -14,10 +15,13 @@ from ..schema.model import ATEN, Name
 from .aten import InstalledAten
 from .declarations import Declaration, Inputs, PlacedRule, Rule
 from .duplicates import merge_duplicates
-from .entries import Entries, EntryReader, Reference
+from .entries import Entries, Reference
+from .installed import INSTALL_TORCH
+from .layouts import read_schema_file
 from .rules import Row, RuleBook, qualified, read_rules_file, read_values, words_of
 from .source import read_text
 from .tree import YamlFile
+from .undeclared import report_undeclared
 
 
 def read_inputs(
@@ -50,6 +54,9 @@ class _Reading:
         self._empty_files: list[str] = []
         self._declared: dict[Name, Declaration] = {}
         self._wanted: set[Name] = set()
+        self._autogen: set[Name] = set()
+        self._lacks_torch = False
+        self._undeclared: list[tuple[str, Name, Position]] = []
 
     def add_schema_file(self, path: str) -> None:
         file = self._open(path)
@@ -59,9 +66,12 @@ class _Reading:
             self._installed.load(shown_as=path)
             self._takes_installed = True
             return
-        before = len(self._entries), len(self._diagnostics.items)
-        EntryReader(file, self._namespace, self._entries).read()
-        if before == (len(self._entries), len(self._diagnostics.items)):
+        count, reported = len(self._entries), len(self._diagnostics.items)
+        read_schema_file(file, self._namespace, self._entries)
+        faults = (
+            item.severity == "error" for item in self._diagnostics.items[reported:]
+        )
+        if count == len(self._entries) and not any(faults):
             self._empty_files.append(path)
 
     def add_installed_aten(self) -> None:
@@ -88,9 +98,12 @@ class _Reading:
         entries.faulty |= lost
         given = list(self._declared.values())
         self._adopt_installed_entries()
-        unknown = [each for each in entries.references if not self._follow(each)]
-        installed.warn_of_strangers(given, unknown)
+        self._autogen = {name for each in entries.declarations for name in each.autogen}
+        installed.warn_of_strangers(given, self._follow_references())
         rules = self._merge_rules()
+        report_undeclared(
+            self._undeclared, self._declared, installed, self._diagnostics
+        )
         self._warn_of_hidden_mutations(rules)
         self._report_emptiness()
         context = () if self._takes_installed else installed.declarations.values()
@@ -101,12 +114,14 @@ class _Reading:
         text = read_text(path, self._diagnostics)
         return None if text is None else YamlFile(path, text, self._diagnostics)
 
-    def _load_installed(self, *, is_needed: bool = False) -> None:
+    def _load_installed(
+        self, *, is_needed: bool = False, position: Position | None = None
+    ) -> None:
         self._installed.load()
-        if is_needed and self._installed.path is None:
+        if is_needed and self._installed.path is None and not self._lacks_torch:
+            self._lacks_torch = True
             message = "found no installed PyTorch with a native_functions.yaml"
-            remedy = "install torch into the environment that runs this command"
-            self._diagnostics.error("no-torch", message, remedy)
+            self._diagnostics.error("no-torch", message, INSTALL_TORCH, position)
 
     def _adopt_installed_entries(self) -> None:
         installed = self._installed
@@ -136,39 +151,40 @@ class _Reading:
     def _is_given(self, name: Name) -> bool:
         return name in self._declared or name in self._entries.faulty
 
+    def _follow_references(self) -> list[Reference]:
+        """Declare what entries name. Returns the names that aten lacks."""
+        missed = []
+        # Under an unknown heading, a word counts as a name if most of its list do.
+        balance: Counter[Position | None] = Counter()
+        for reference in self._entries.references:
+            is_found = self._follow(reference)
+            balance[reference.guessed_in] += 1 if is_found else -1
+            if not is_found:
+                missed.append(reference)
+        unknown = []
+        for reference in missed:
+            name = self._resolve(reference)
+            if name.namespace == ATEN:
+                if reference.guessed_in is None or balance[reference.guessed_in] > 0:
+                    unknown.append(reference)
+            elif reference.guessed_in is None:
+                self._undeclared.append(("the entry", name, reference.position))
+        return unknown
+
     def _follow(self, reference: Reference) -> bool:
-        """Declare what an entry names. False if it is aten's and aten lacks it."""
         name = self._resolve(reference)
         if self._is_given(name):
             return True
         if name.namespace == ATEN:
-            self._load_installed(is_needed=not reference.is_guess)
+            is_needed = reference.guessed_in is None
+            self._load_installed(is_needed=is_needed, position=reference.position)
             if own := self._installed.declarations.get(name):
                 self._declared[name] = own._replace(position=reference.position)
                 return True
             if name in self._installed.variants:
                 self._wanted.add(name)
                 return True
-        if reference.is_guess or any(
-            name in each.autogen for each in self._entries.declarations
-        ):
-            return True
-        if name.namespace != ATEN:
-            self._report_undeclared("the entry", name, reference.position)
-        return name.namespace != ATEN
-
-    def _report_undeclared(self, subject: str, name: Name, position: Position) -> None:
-        candidates = [*self._declared]
-        if name.namespace == ATEN:
-            candidates += [*self._installed.declarations, *self._installed.variants]
-        alike = sorted(str(each) for each in candidates if each.base == name.base)
-        remedy = "declare it with `func:`, or check its namespace and overload name"
-        if alike:
-            remedy = f"did you mean {' or '.join(f'`{n}`' for n in alike[:3])}?"
-        else:
-            remedy = suggest(str(name), map(str, candidates), remedy)
-        message = f"{subject} names {name}, which no input declares"
-        self._diagnostics.error("unknown-operator", message, remedy, position)
+        return name in self._autogen
 
     def _merge_rules(self) -> dict[Name, PlacedRule]:
         rows = [*self._inline_rows(), *self._rows]
@@ -189,7 +205,7 @@ class _Reading:
                 if name in known:
                     self._add_rule(book, row, name, position, known)
                 elif name not in self._entries.faulty:
-                    self._report_undeclared("the rule", name, position)
+                    self._undeclared.append(("the rule", name, position))
         return book.rules()
 
     def _inline_rows(self) -> Iterable[Row]:

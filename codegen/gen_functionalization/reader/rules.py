@@ -7,10 +7,12 @@ from functools import cache
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from ..diagnostics import Diagnostics, Position, suggest
+from ..diagnostics.spelling import near_miss
 from ..schema.model import Name
 from ..schema.parser import SchemaError, parse_name
 from .declarations import PlacedRule, Rule
 from .tree import Mapping, Node, Scalar, Sequence, YamlFile, describe, is_null
+from .vocabulary import DEVICE_KEYS, is_dispatch_key
 
 _FILE_SHAPE = "a rules file has `version: 1` and a list under `rules:`"
 _ROW_SHAPE = "a row has `op:` or `ops:`, then keys such as `mutates: [cache]`"
@@ -73,6 +75,7 @@ def read_values(
                 remedy = suggest(key, Rule._fields, known)
                 raise _BadRule(f"unknown rule `{key}`", remedy, node.key_nodes[key])
             values[key] = _read_value(key, value)
+            _check_free_text(file, key, value)
         except _BadRule as fault:
             file.error("bad-rule", *fault.args)
             is_faulty = True
@@ -192,6 +195,18 @@ def _read_value(key: str, node: Node) -> object:
     choices = "true or false" if bool in types else f"one of {', '.join(words)}"
     remedy = suggest(text, words, f"it takes {choices}")
     raise _BadRule(f"`{key}` cannot be {describe(node)}", remedy, node)
+
+
+def _check_free_text(file: YamlFile, key: str, node: Node) -> None:
+    """These two rules take any text, so a slip in it would pass."""
+    for item in _items(node):
+        text = getattr(item, "value", "")
+        if key == "skip" and text.lower() != "false" and near_miss(text, ["false"]):
+            message = f"`{text}` is read as the reason to skip the operator"
+            file.warning("likely-slip", message, "did you mean `false`?", item)
+        elif key == "refunctionalize" and not is_dispatch_key(text):
+            remedy = suggest(text, DEVICE_KEYS, "name a key such as `XLA` or `Lazy`")
+            file.warning("likely-slip", f"`{text}` is no backend's key", remedy, item)
 
 
 def _items(node: Node) -> list[Node]:

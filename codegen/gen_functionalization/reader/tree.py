@@ -89,7 +89,9 @@ class YamlFile:
         for number in range(first, node.end_mark.line + 2):  # type: ignore[union-attr]
             line = self._line(number)
             for column in range(start, len(line)):
-                if matched < len(wanted) and line[column] == wanted[matched]:
+                if matched == len(wanted):
+                    break
+                if line[column] == wanted[matched]:
                     matched += 1
                     found = Position(self.path, number, column + 1)
             start = 0
@@ -99,16 +101,23 @@ class YamlFile:
     def error(self, code: str, message: str, remedy: str, node: Node) -> None:
         self.diagnostics.error(code, message, remedy, self.position(node))
 
+    def warning(self, code: str, message: str, remedy: str, node: Node) -> None:
+        self.diagnostics.warning(code, message, remedy, self.position(node))
+
     def top_nodes(self) -> Iterator[tuple[Node, bool]]:
         """Each document, with False; or where that is a list, each item, with True.
 
         Items come as soon as they end, so a long list is never held in memory.
         """
         try:
-            allowed = len(self.diagnostics.items) + MAX_ERRORS
+            items = self.diagnostics.items
+            seen, errors = len(items), 0
             for node, is_item in self._compose():
                 yield node, is_item
-                if len(self.diagnostics.items) >= allowed:
+                if len(items) > seen:
+                    errors += sum(item.severity == "error" for item in items[seen:])
+                    seen = len(items)
+                if errors >= MAX_ERRORS:
                     message = f"gave up after {MAX_ERRORS:,} errors"
                     remedy = "mend those above, and check that this is the right file"
                     raise _Unreadable(

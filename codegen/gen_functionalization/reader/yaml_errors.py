@@ -8,10 +8,12 @@ import yaml
 
 from ..diagnostics import Position, split_lines
 from ..schema.tokens import describe_character
+from .pasted import pasted_definition
 from .source import position_after
 
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _FALSE_SPACE = re.compile(r"[^\S\x00-\x7f]")
+_TIGHT_DASH = re.compile(r" *-[A-Za-z_]")
 _STRAY_LINES = {
     ("<<<<<<<", "=======", ">>>>>>>"): "resolve the merge conflict",
     ("```",): "remove the Markdown fence",
@@ -41,6 +43,11 @@ def explain(error: yaml.YAMLError, path: str, text: str) -> tuple[str, str, Posi
         if space := _FALSE_SPACE.search(lines[near]):
             message = f"YAML does not take {describe_character(space[0])} as a space"
             return message, "type a plain one", Position(path, near + 1, space.end())
+    if pasted := pasted_definition(line):
+        return *pasted, Position(path, number + 1, mark.column + 1)
+    if _TIGHT_DASH.match(line):
+        position = Position(path, number + 1, line.index("-") + 1)
+        return "an item of a list starts with `- `", "put a space after `-`", position
     remedy = next(
         (remedy for start, remedy in _STRAY_LINES.items() if line.startswith(start)),
         "check the indentation, and quote text that holds `: ` or ` #`",

@@ -1,0 +1,63 @@
+"""The layouts of schema files: a list of entries, or a backend's sections."""
+
+from __future__ import annotations
+
+from .entries import Entries, EntryReader
+from .pasted import pasted_definition
+from .slips import check_heading, check_item
+from .tree import Mapping, Scalar, Sequence, YamlFile, describe, is_null
+from .vocabulary import (
+    ENTRY_SHAPE,
+    IGNORED_SECTIONS,
+    NAME_SECTIONS,
+    RULES_KEY,
+    is_entry,
+)
+
+
+def read_schema_file(file: YamlFile, namespace: str, entries: Entries) -> None:
+    """Adds the entries of one file to `entries`."""
+    reader = EntryReader(file, namespace, entries)
+    for node, is_item in file.top_nodes():
+        if is_item or is_entry(node):
+            reader.read(node)
+        elif isinstance(node, Mapping):
+            first = len(entries.declarations)
+            _read_sections(file, reader, node)
+            added = entries.declarations[first:]
+            entries.in_sections.update(each.position for each in added)
+        elif not is_null(node):
+            pasted = isinstance(node, Scalar) and pasted_definition(node.value)
+            message = f"expected a list of entries, found {describe(node)}"
+            file.error("bad-layout", *(pasted or (message, ENTRY_SHAPE)), node)
+
+
+def _read_sections(file: YamlFile, reader: EntryReader, sections: Mapping) -> None:
+    if "rules" in sections and sections.keys() <= {"rules", "version"}:
+        message = "this is a rules file, not a list of operators"
+        file.error("bad-layout", message, "pass it with --rules", sections)
+        return
+    for heading, section in sections.items():
+        if heading in ("rules", RULES_KEY):
+            message = f"`{heading}:` cannot be a section of a schema file"
+            remedy = f"put rules under an entry's `{RULES_KEY}:`, or pass --rules"
+            file.error("bad-layout", message, remedy, sections.key_nodes[heading])
+        elif heading in NAME_SECTIONS and is_entry(section):
+            reader.read(section)
+        elif heading not in IGNORED_SECTIONS:
+            check_heading(file, sections, heading)
+            if isinstance(section, Sequence):
+                _read_section(file, reader, heading, section)
+            elif isinstance(section, Mapping) and not is_entry(section):
+                _read_sections(file, reader, section)
+
+
+def _read_section(
+    file: YamlFile, reader: EntryReader, heading: str, section: Sequence
+) -> None:
+    holds_entries = heading in NAME_SECTIONS or any(map(is_entry, section))
+    for node in section:
+        if holds_entries:
+            reader.read(node)
+        elif not reader.guess(node, file.position(section)):
+            check_item(file, node)

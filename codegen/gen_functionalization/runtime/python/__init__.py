@@ -1,39 +1,12 @@
-"""What a generated module calls. It needs torch, and never the generator.
-
-The rooms that only a module with aten has are imported on first use.
-"""
+"""What a module with aten calls. Its own rooms are imported on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from .compat import find
-from .core.kernel_helpers import (
-    by_item,
-    copy_of_reshape,
-    copy_of_view,
-    dtype_or,
-    given_or,
-    writes_any,
-)
-from .custom_ops.module_library import ModuleLibrary as Library
-from .custom_ops.registration import register
-
-__all__ = [
-    "Library",
-    "add_back_views",
-    "by_item",
-    "copy_of_reshape",
-    "copy_of_view",
-    "dtype_or",
-    "find",
-    "functionalize",
-    "given_or",
-    "refunctionalize",
-    "register",
-    "writes_any",
-]
+from .kernel_api import *
+from .kernel_api import Library
 
 Function = Callable[..., Any]
 

@@ -1,0 +1,1 @@
+"""The mechanics of the kernels, in both languages. They are copied beside the output."""

@@ -1,0 +1,5 @@
+- func: stored::scale_(Tensor(a!) x, float factor) -> Tensor(a!)
+- func: stored::put(Tensor! cache, Tensor row) -> ()
+- func: stored::count(Tensor calls, Tensor x) -> Tensor
+- func: stored::heads(Tensor(a) x, int count) -> Tensor(a)
+- func: stored::tail(Tensor(a) x) -> Tensor(a)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from ..reader.declarations import OverlapPolicy, Rule
-from ..schema.model import ATEN, Alias, Argument, Return, Schema
+from ..schema.model import ATEN, Argument, Return, Schema
+from .amendments import origins_of, with_hidden_writes, with_origins, with_writes
 from .catalog import Catalog, Entry, RuleError
 from .pairing import functional_namesake
 from .plan import (
@@ -50,7 +51,9 @@ def refusal(schema: Schema, why: str) -> Decision:
 
 def plan_mutation(entry: Entry, rule: Rule, catalog: Catalog) -> Decision:
     declared = entry.schema
-    schema = _with_hidden_writes(declared, rule)
+    schema = with_hidden_writes(declared, rule)
+    if rule.returns is not None:
+        return _plan_with_returns(entry, schema, rule, catalog)
     if why := _why_unsupported(schema):
         return refusal(schema, why)
     mutation, reason, variants = _mutation(entry, schema, rule, catalog)
@@ -71,32 +74,28 @@ def plan_mutation(entry: Entry, rule: Rule, catalog: Catalog) -> Decision:
     )
 
 
-def _with_hidden_writes(schema: Schema, rule: Rule) -> Schema:
-    if rule.mutates_when is not None:
-        flag = schema.argument(rule.mutates_when)
-        if flag is None or str(flag.type) != "bool" or not rule.mutates:
-            raise RuleError(
-                f"`mutates_when: {rule.mutates_when}` does not fit {schema.name}",
-                "name a bool argument, and list the tensors under `mutates`",
-            )
-    if not rule.mutates:
-        return schema
-    arguments = {a.name: a for a in schema.arguments}
-    for name in rule.mutates:
-        argument = arguments.get(name)
-        if argument is None or not argument.type.holds_tensors:
-            tensors = ", ".join(
-                a.name for a in schema.arguments if a.type.holds_tensors
-            )
-            raise RuleError(
-                f"`mutates` names {name}, which is no tensor argument of {schema.name}",
-                f"its tensor arguments are: {tensors}",
-            )
-        if not argument.is_written:
-            sets = argument.alias.sets if argument.alias else ()
-            arguments[name] = argument._replace(alias=Alias(sets, is_write=True))
-    marked = schema._replace(arguments=tuple(arguments.values()))
-    return schema if marked == schema else marked
+def _plan_with_returns(
+    entry: Entry, schema: Schema, rule: Rule, catalog: Catalog
+) -> Decision:
+    """A returned argument goes through the variant as a written one does, as a clone.
+
+    That keeps the variant's results apart from its inputs. The kernel then hands the caller
+    the argument itself, and writes back only what the operator writes.
+    """
+    targets = {a.name for a in written(schema)}
+    origins = origins_of(entry.schema, rule)
+    returned = [name for origin in origins for name in origin.arguments]
+    schema = with_origins(with_writes(schema, returned), origins)
+    if why := _why_unsupported(schema):
+        return refusal(schema, why)
+    mutation, reason, variants = _mutation(entry, schema, rule, catalog)
+    writes = tuple(write for write in mutation.writes if write.argument in targets)
+    names = tuple(origin.arguments[0] if origin.arguments else "" for origin in origins)
+    return Decision(
+        mutation._replace(writes=writes),
+        f"a rule says that it returns {', '.join(returned) or 'no argument'}; {reason}",
+        tuple(variant._replace(returns=names) for variant in variants),
+    )
 
 
 def _why_unsupported(schema: Schema) -> str | None:

@@ -111,7 +111,7 @@ def _ruled_out(owner: Schema, other: Schema, catalog: Catalog) -> str | None:
     if catalog.rule(owner.name).derive:
         return "a rule says so"
     rule = catalog.rule(other.name)
-    if rule.mutates or rule.view:
+    if rule.mutates or rule.view or set(rule.returns or ()) - {"_"}:
         return "a rule says that it writes or aliases"
     return None
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..diagnostics import Position
-from ..reader.declarations import Builtin, InverseMethod, LayoutNeed, OverlapPolicy
+from ..reader.declarations import (
+    Builtin,
+    InverseMethod,
+    LayoutNeed,
+    OverlapPolicy,
+    Rule,
+)
 from ..schema.model import Name, Schema
 
 Kind = Literal["composite", "view", "mutable", "functional"]
@@ -152,6 +158,7 @@ class Variant(NamedTuple):
 
     functional: clone the arguments in `mutated`, keeping strides, and call `source`. Return
     its returns (a clone where it returns an argument), then the clones not yet returned.
+    Where a rule says which argument each return is, `returns` has their names, or "".
     copy: `source`, then a contiguous clone of each output. `reshapes` marks the one that
     also takes shapes that only reshape can give.
     scatter: clone the base, keeping strides, take the view, and copy the second argument in.
@@ -162,6 +169,7 @@ class Variant(NamedTuple):
     source: Schema
     mutated: tuple[str, ...] = ()
     reshapes: bool = False
+    returns: tuple[str, ...] = ()
 
 
 class Operator(NamedTuple):
@@ -191,6 +199,7 @@ class Operator(NamedTuple):
     # Arguments that only a rule says it writes to, and the bool argument that decides.
     hidden_writes: tuple[str, ...] = ()
     hidden_flag: str | None = None
+    rule: Rule = Rule()
 
     @property
     def name(self) -> Name:

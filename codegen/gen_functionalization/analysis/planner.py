@@ -10,6 +10,7 @@ from ..diagnostics import Diagnostics
 from ..reader.declarations import Inputs, Rule
 from ..resources import resource_dir
 from ..schema.model import ATEN, Name, Schema
+from .amendments import origins_of, with_hidden_writes, with_origins
 from .catalog import NO_RULE, Catalog, Entry, RuleError
 from .classify import Facts, classify
 from .decompositions import checked_decomposition
@@ -121,7 +122,27 @@ def _plan_or_report(
             "give it a `decomposition` rule, or a `skip` rule to leave it alone",
             operator.position,
         )
+    if _is_named_like_a_mutation(operator):
+        diagnostics.warning(
+            "unmarked-write",
+            f"{name} is named like a mutation, but declares no write",
+            "mark what it writes to, as in `Tensor(a!) out`, or give it the rule"
+            " `mutates: [NAME]`; `mutates: []` says that it writes to nothing",
+            operator.position,
+        )
     return operator
+
+
+def _is_named_like_a_mutation(operator: Operator) -> bool:
+    schema, rule, name = operator.schema, operator.rule, operator.name
+    if name.namespace == ATEN or operator.mutated or name.base.endswith("__"):
+        return False
+    # One that returns nothing has had the reader's warning.
+    returns_nothing = all(result.type.base == "NoneType" for result in schema.returns)
+    if returns_nothing or rule.mutates is not None or rule.skip is not None:
+        return False
+    is_named = name.base.endswith(("_", "_out")) or f"_{name.overload}".endswith("_out")
+    return is_named and any(a.type.holds_tensors for a in schema.arguments)
 
 
 def _plan(entry: Entry, rule: Rule, catalog: Catalog, views: Views) -> Operator:
@@ -152,6 +173,7 @@ def _plan(entry: Entry, rule: Rule, catalog: Catalog, views: Views) -> Operator:
         refunctionalize=rule.refunctionalize or (),
         hidden_writes=tuple(n for n in rule.mutates or () if n not in facts.mutated),
         hidden_flag=rule.mutates_when,
+        rule=rule,
     )
 
 
@@ -169,10 +191,15 @@ def _decide(
             )
         reason = f"it acts on storage, so the runtime's `{rule.builtin}` serves it"
         return Decision(BuiltinCall(rule.builtin), reason)
-    if rule.mutates == () and not facts.is_view:
+    if rule.mutates == () and not facts.is_view and rule.returns is None:
         return Decision(PassThrough(), "a rule says that it changes no values")
     if facts.is_composite and not (rule.functional or rule.mutates or rule.view):
+        origins_of(
+            schema, rule
+        )  # A faulty rule is reported even where it is not needed.
         return Decision(Decompose(), "it is decomposed above the pass")
+    if rule.returns is not None:
+        return _decide_by_returns(entry, facts, rule, catalog, views)
     if facts.mutates_metadata or rule.view or (facts.is_view and not facts.mutated):
         _reject_keys(entry, rule, ("mutates", *_MUTATION_KEYS), "a mutation")
         return views.plan_call(schema, rule, facts.mutates_metadata)
@@ -188,6 +215,26 @@ def _decide(
             PassThrough(), "its alias annotations have no effect on tensors"
         )
     return Decision(None, "it needs none: a functional operator runs on current values")
+
+
+def _decide_by_returns(
+    entry: Entry, facts: Facts, rule: Rule, catalog: Catalog, views: Views
+) -> Decision:
+    schema, origins = entry.schema, origins_of(entry.schema, rule)
+    writes = bool(facts.mutated or rule.mutates)
+    bases = [name for origin in origins if origin.is_view for name in origin.arguments]
+    if bases and writes and not facts.mutates_metadata:
+        with_hidden_writes(schema, rule)
+        return refusal(schema, f"it both mutates and returns a view of {bases[0]}")
+    if bases or facts.mutates_metadata or rule.view:
+        _reject_keys(entry, rule, ("mutates", *_MUTATION_KEYS), "a mutation")
+        meant = with_origins(schema, origins)
+        return views.plan_call(meant, rule, facts.mutates_metadata)
+    _reject_keys(entry, rule, _VIEW_KEYS, "a view")
+    if writes or any(origin.arguments for origin in origins):
+        return plan_mutation(entry, rule, catalog)
+    _reject_keys(entry, rule, _MUTATION_KEYS, "a mutation")
+    return Decision(PassThrough(), "a rule says that its results are new")
 
 
 def _base_of_unmarked_returns(schema: Schema) -> str | None:

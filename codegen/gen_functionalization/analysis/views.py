@@ -81,17 +81,20 @@ class Views:
         base, outputs = _shape(schema)
         is_aten = schema.name.namespace == ATEN
         copy, is_declared = self._copy(schema, rule)
+        # A variant calls the operator as it is defined, whatever a rule adds to its schema.
+        source = self._catalog.declared.get(schema.name)
+        defined = source.schema if source else schema
         variants = []
         # aten's own copying forms are offered as functions, and left alone in the dispatcher.
         if is_aten or not is_declared:
             reshapes = rule.inverse == "reshape" and rule.layout == "contiguous"
-            variants.append(Variant("copy", copy, schema, reshapes=reshapes))
+            variants.append(Variant("copy", copy, defined, reshapes=reshapes))
         inverse = self._declared_inverse(schema, rule, base, outputs)
         if inverse is None:
             scatter = self._scatter(schema, base, outputs)
             inverse = Inverse("scatter", scatter.name)
             if self._catalog.entry(scatter.name) is None:
-                variants.append(Variant("scatter", scatter, schema))
+                variants.append(Variant("scatter", scatter, defined))
         is_known = is_aten and (rule.inverse or rule.inverse_view) is not None
         self.variants[schema.name] = tuple(variants)
         self.records[schema.name] = View(

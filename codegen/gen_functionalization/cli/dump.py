@@ -130,6 +130,8 @@ def _entries(namespace: str, diagnostics: Diagnostics) -> Iterator[dict[str, obj
             entry["dispatch"] = {_COMPOSITE: base.partition("::")[2]}
         elif namespace == "aten":  # There, no `dispatch:` would mean composite.
             entry["dispatch"] = {}
+        if tags := torch._C._get_operation_overload(base, overload)[2]:
+            entry["tags"] = sorted(tag.name for tag in tags)
         yield entry
 
 

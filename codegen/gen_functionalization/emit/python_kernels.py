@@ -88,6 +88,8 @@ class KernelBuilder:
             options += (named("hidden", listing(map(string, hidden))),)
             if flag := self._operator.hidden_flag:
                 options += (named("when", string(flag)),)
+        if kind != "composite" and self._operator.rule.returns is not None:
+            options += ("hides_results=True",)
         decorator = call(f"library.{kind}", string(str(self._schema)), *options)
         signature = call(self._function, "ctx", *self._local.values())
         return PythonKernel(self._operator, decorator, signature, returned=returned)

@@ -37,6 +37,8 @@ def variant_record(names: Names, variant: Variant) -> Record:
         options.append(named("mutated", listing(map(string, variant.mutated))))
     if variant.reshapes:
         options.append("reshapes=True")
+    if variant.returns:
+        options.append(named("returns", listing(map(string, variant.returns))))
     value = call(
         "library.variant",
         string(variant.role),

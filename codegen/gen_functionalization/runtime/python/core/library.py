@@ -75,7 +75,8 @@ class Op:
 class Variant(Op):
     """An operator derived from `source`.
 
-    `role` is "functional", "copy" or "scatter".
+    `role` is "functional", "copy" or "scatter". Where a rule says which argument each result
+    of `source` is, `returns` has their names, or "" for a new value.
     """
 
     def __init__(
@@ -85,10 +86,11 @@ class Variant(Op):
         source: str,
         mutated: Sequence[str],
         reshapes: bool,
+        returns: Sequence[str] = (),
     ) -> None:
         super().__init__(name_in(schema))
         self.role, self.schema, self.source = role, schema, source
-        self.mutated, self.reshapes = mutated, reshapes
+        self.mutated, self.reshapes, self.returns = mutated, reshapes, returns
 
 
 class View:
@@ -123,7 +125,8 @@ class Kernel(NamedTuple):
     """`function(ctx, ...)` takes one value for each argument of `schema`, in order.
 
     `kind` is the name of the Library method that declared it. `hidden` are arguments that a
-    rule says it writes to, in calls where the bool argument `when`, if any, is true.
+    rule says it writes to, in calls where the bool argument `when`, if any, is true. With
+    `hides_results`, a rule and not the schema says which results are arguments or views.
     """
 
     kind: str
@@ -132,6 +135,7 @@ class Kernel(NamedTuple):
     decomposition: Function | None
     hidden: Sequence[str]
     when: str
+    hides_results: bool = False
 
 
 class Library:
@@ -149,9 +153,12 @@ class Library:
         decomposition: Function | None = None,
         hidden: Sequence[str] = (),
         when: str = "",
+        hides_results: bool = False,
     ) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
-            kernel = Kernel(kind, schema, function, decomposition, hidden, when)
+            kernel = Kernel(
+                kind, schema, function, decomposition, hidden, when, hides_results
+            )
             self.kernels[name_in(schema)] = kernel
             return function
 

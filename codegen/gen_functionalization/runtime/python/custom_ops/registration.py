@@ -106,7 +106,8 @@ class Registration:
         is_ours = is_from_our_python(origin) or is_from_our_cpp(origin)
         if kind not in ("mutation", "decomposed") or not is_ours:
             return
-        if compat.has_dispatch_rule(name, mode):
+        # PyTorch's own wrapper for mutations goes by the schema.
+        if served.kernel.hides_results or compat.has_dispatch_rule(name, mode):
             return
         rule, library = Rule(served), registrations.library_for(name)
         torch.library.register_torch_dispatch(name, mode, rule, lib=library)

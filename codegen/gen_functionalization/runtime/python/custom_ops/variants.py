@@ -124,7 +124,9 @@ class Functional(Implementation):
 
     @cached_property
     def returned(self) -> list[int | None]:
-        return returned_arguments(self.schema)
+        names = [argument.name for argument in self.schema.arguments]
+        by_rule = [names.index(name) if name else None for name in self.variant.returns]
+        return by_rule or returned_arguments(self.schema)
 
     def returned_in(self, arguments: list[Any]) -> list[int | None]:
         """In place of an optional argument that is absent, a kernel returns what it likes."""

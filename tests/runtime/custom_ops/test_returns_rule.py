@@ -1,0 +1,126 @@
+"""The `returns` rule, under the Python pass, register() and the C++."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from harness.custom_stacks import STACKS, faults, function_stacks
+from harness.isolation import isolated, warm_up
+
+SCHEMAS = Path(__file__).with_name("results.yaml")
+ops = torch.ops.results
+
+
+def lookup(x, out=None):
+    return x + 1 if out is None else out.copy_(x + 1)
+
+
+def previous_(x):
+    before = x.clone()
+    x.add_(1)
+    return before
+
+
+KERNELS = {
+    "checked": lambda x: x,
+    "with_sum": lambda y, x: (x + y, x),
+    "double_out": lambda out, x: out.copy_(x * 2),
+    "lookup": lookup,
+    "count": lambda calls, x: (calls.add_(1), x)[1],
+    "reduce_": lambda tensors: [tensor.mul_(2) for tensor in tensors],
+    "previous_": previous_,
+    "first_row": lambda x: x[0],
+    "last_row": lambda x: x[-1],
+}
+
+
+def written_both_ways(call):
+    """A write through either name of a tensor must show through the other."""
+
+    def program(x, y):
+        x, y = x * 1, y * 1
+        result = call(x, y)
+        result.add_(10)
+        x.mul_(3)
+        y.mul_(5)
+        return x, y, result + 0
+
+    return program
+
+
+CALLS = {
+    "checked": lambda x, y: ops.checked(x),
+    "checked view": lambda x, y: ops.checked(x[1]),
+    "with_sum": lambda x, y: ops.with_sum(y, x)[1],
+    "with_sum new": lambda x, y: ops.with_sum(y, x)[0],
+    "double_out": lambda x, y: ops.double_out(x, y),
+    "lookup": lambda x, y: ops.lookup(x, y),
+    "lookup absent": lambda x, y: ops.lookup(x),
+    "count": lambda x, y: ops.count(x, y),
+    "reduce_": lambda x, y: ops.reduce_([x, y])[1],
+    "previous_": lambda x, y: ops.previous_(x),
+    "first_row": lambda x, y: ops.first_row(x),
+    "last_row": lambda x, y: ops.last_row(x),
+}
+PROGRAMS = {name: written_both_ways(call) for name, call in CALLS.items()}
+
+
+def inputs():
+    return [torch.arange(6.0).view(2, 3), torch.arange(6.0, 12).view(2, 3)]
+
+
+@functools.cache
+def define():
+    library = torch.library.Library("results", "DEF")
+    for entry in yaml.safe_load(SCHEMAS.read_text()):
+        name = library.define(entry["func"].removeprefix("results::"))
+        for key in ("CPU", "Meta"):
+            library.impl(name, KERNELS[name], key)
+    return library
+
+
+@pytest.fixture(scope="module")
+def module(generated):
+    define()
+    return generated("Results", [SCHEMAS])
+
+
+def test_the_python_pass(module, aten_module):
+    functionalize = functools.partial(aten_module.functionalize, libraries=[module])
+    for name, stack in function_stacks(functionalize, "pass").items():
+        assert faults(stack, PROGRAMS, inputs) == {}, name
+
+
+def test_the_result_is_the_argument_itself_and_keeps_its_gradient(module, aten_module):
+    def program(x):
+        assert ops.checked(x) is x
+        return ops.checked(x * 2).sum()
+
+    x = torch.ones(3, requires_grad=True)
+    aten_module.functionalize(program, libraries=[module])(x).backward()
+    assert x.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("stack", ["func-mutations-make_fx", "aot_eager", "export"])
+def test_register(module, stack):
+    # As for any custom view, register() needs a decomposition.
+    programs = {name: each for name, each in PROGRAMS.items() if name != "last_row"}
+    with module.register():
+        assert faults(STACKS[stack], programs, inputs) == {}
+
+
+@pytest.mark.slow
+def _test_the_cpp(compiled):
+    library = compiled("ResultsCpp", [SCHEMAS])
+    define()
+    warm_up()
+
+    def run():
+        torch.ops.load_library(library)
+        stacks = ("func-mutations", "func-mutations_and_views-make_fx", "aot_eager")
+        return [faults(STACKS[name], PROGRAMS, inputs) for name in stacks]
+
+    assert isolated(run) == [{}, {}, {}]

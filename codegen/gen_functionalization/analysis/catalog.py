@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Collection, Iterator
+from itertools import count, islice
 from typing import NamedTuple
 
 from ..diagnostics import Diagnostics
 from ..reader.declarations import Declaration, Inputs, Rule
 from ..schema.model import ATEN, Name, Schema
 from .autogen import autogen_schema
-from .signatures import FamilyKey, family_key, written
+from .signatures import FamilyKey, family_key, has_aliases, written
 
 NO_RULE = Rule()
 
@@ -39,7 +39,11 @@ class Catalog:
             self.declared.setdefault(name, context[name])
         self._entries = context | self.declared
         self._by_base = _by_base(self._entries)
-        self._installed, self._installed_by_base = context, _by_base(context)
+        self._families = _Families(self._by_base)
+        self._installed, self._installed_families = context, _Families(
+            _by_base(context)
+        )
+        self._first_free: dict[tuple[str, str], int] = {}
         self._derived: dict[Name, Name] = {}
 
     def rule(self, name: Name) -> Rule:
@@ -61,37 +65,66 @@ class Catalog:
             )
         return entry.schema
 
-    def overloads(self, namespace: str, base: str) -> list[Schema]:
-        return self._by_base.get((namespace, base), [])
-
     def namesakes(self, owner: Schema, key: FamilyKey, *bases: str) -> Iterator[Schema]:
         """The operators among `bases` that belong to the family `key` and mutate nothing.
 
         An operator that the installed aten has will run there, so its partner must too,
-        whatever another release's file pairs it with.
+        whatever another release's file pairs it with. Of a large family come only the
+        first, and those that their overload name or `autogen:` ties to `owner`.
         """
         installed = self._installed.get(owner.name)
         will_run = installed and family_key(installed.schema) == family_key(owner)
-        known = self._installed_by_base if will_run else self._by_base
+        families = self._installed_families if will_run else self._families
+        entry = self._entries.get(owner.name)
+        source = entry.declaration if entry else None
+        kin = [owner.name, *([source.schema.name, *source.autogen] if source else [])]
+        overloads = {name.overload for name in kin}
+        overloads |= {"", owner.name.overload.removesuffix("_out")}
         for base in bases:
-            for schema in known.get((key[0], base), ()):
-                is_candidate = len(schema.arguments) >= len(key[2]) and not written(
-                    schema
-                )
-                if is_candidate and family_key(schema)[2:] == key[2:]:
-                    yield schema
+            yield from families.members((key[0], base, *key[2:]), overloads)
 
     def free_name(self, owner: Name, base: str) -> Name:
         """A name for a variant of `owner`: `base`, or `base` with a number."""
-        for candidate in _numbered(base):
+        for candidate in self._free_bases(owner.namespace, base):
             name = owner._replace(base=candidate)
-            # A new overload could change what a call of the author's operator resolves to.
-            joins_author = owner.namespace != ATEN and name[:2] in self._by_base
-            if joins_author or name in self._entries:
+            if name in self._entries:
                 continue
             if self._derived.setdefault(name, owner) == owner:
                 return name
         raise AssertionError("the candidates never end")
+
+    def _free_bases(self, namespace: str, base: str) -> Iterator[str]:
+        """Many overloads ask for one base, so the numbers that are taken are tried once."""
+        first = self._first_free.get((namespace, base), 1)
+        is_first = True
+        for number in count(first):
+            candidate = base if number == 1 else f"{base}_{number}"
+            # A new overload could change what a call of the author's operator resolves to.
+            if namespace == ATEN or (namespace, candidate) not in self._by_base:
+                if is_first:
+                    self._first_free[namespace, base], is_first = number, False
+                yield candidate
+
+
+class _Families:
+    """The operators that mutate nothing, by name and family; indexed as they are asked for."""
+
+    def __init__(self, by_base: dict[tuple[str, str], list[Schema]]) -> None:
+        self._unread = dict(by_base)
+        self._members: dict[tuple[FamilyKey, bool], dict[str, Schema]] = {}
+
+    def members(self, key: FamilyKey, overloads: Collection[str]) -> list[Schema]:
+        """Those of the given overload names, and enough others to show that there are more."""
+        for schema in self._unread.pop(key[:2], ()):
+            if not written(schema):
+                place = family_key(schema, key[1]), has_aliases(schema)
+                self._members.setdefault(place, {})[schema.name.overload] = schema
+        found = []
+        for is_view in (False, True):
+            if members := self._members.get((key, is_view)):
+                chosen = {*islice(members, 2), *filter(members.__contains__, overloads)}
+                found += [members[overload] for overload in chosen]
+        return sorted(found, key=lambda schema: schema.name)
 
 
 def why_composite(declaration: Declaration) -> str | None:
@@ -109,11 +142,6 @@ def _by_base(entries: dict[Name, Entry]) -> dict[tuple[str, str], list[Schema]]:
     for name in sorted(entries):
         overloads.setdefault(name[:2], []).append(entries[name].schema)
     return overloads
-
-
-def _numbered(base: str) -> Iterator[str]:
-    yield base
-    yield from (f"{base}_{number}" for number in count(2))
 
 
 def _expand(

@@ -169,9 +169,10 @@ def _not_view_form(schema: Schema) -> str | None:
 
 def _rival(schema: Schema, catalog: Catalog) -> str | None:
     """`f_functional` belongs to a mutable `f` before it belongs to `f_`."""
-    for other in catalog.overloads(schema.name.namespace, stem(schema)):
-        is_rival = other.name != schema.name and written(other) and not _outs(other)
-        if is_rival and other.name.overload == schema.name.overload:
+    entry = catalog.entry(schema.name._replace(base=stem(schema)))
+    if entry and entry.schema.name != schema.name:
+        other = entry.schema
+        if written(other) and not _outs(other):
             return f"it may belong to {other.name}"
     return None
 

@@ -66,6 +66,8 @@ CALLS = {
     "last_row": lambda x, y: ops.last_row(x),
 }
 PROGRAMS = {name: written_both_ways(call) for name, call in CALLS.items()}
+# Their tracers put the argument in place of a result marked `(a!)`, above any kernel.
+BELIEVED_BY_COMPILERS = {"previous_"}
 
 
 def inputs():
@@ -107,7 +109,8 @@ def test_the_result_is_the_argument_itself_and_keeps_its_gradient(module, aten_m
 @pytest.mark.parametrize("stack", ["func-mutations-make_fx", "aot_eager", "export"])
 def test_register(module, stack):
     # As for any custom view, register() needs a decomposition.
-    programs = {name: each for name, each in PROGRAMS.items() if name != "last_row"}
+    left_out = {"last_row"} | (set() if "func" in stack else BELIEVED_BY_COMPILERS)
+    programs = {name: each for name, each in PROGRAMS.items() if name not in left_out}
     with module.register():
         assert faults(STACKS[stack], programs, inputs) == {}
 

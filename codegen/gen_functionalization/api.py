@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,6 +70,8 @@ def check(config: Config, diagnostics: Diagnostics | None = None) -> Drift:
     files = render_files(config, make_plan(config, diagnostics), diagnostics)
     directory = Path(config.output)
     try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            directory.stat()  # Path.is_file would take a loop of links for no file.
         with locked(directory):
             drift = find_drift(directory, config.name, files)
     except OSError as error:
@@ -95,12 +97,13 @@ def _generated(config: Config, diagnostics: Diagnostics) -> Iterator[Result]:
     outputs = tuple(directory / path for path in files)
     try:
         _check_side_files(config, outputs, diagnostics)
+        depfile = _depfile_text(config, outputs, diagnostics)
         directory.mkdir(parents=True, exist_ok=True)
         with locked(directory) as is_locked:
             if is_locked:
                 remove_staged_files(directory, config.name, files)
             changes = update_folder(directory, config.name, files)
-            _write_side_files(config, outputs, diagnostics)
+            _write_side_files(config, depfile, diagnostics)
             yield Result(
                 outputs=outputs,
                 written=tuple(directory / path for path in changes.written),
@@ -139,14 +142,19 @@ def _check_side_files(
             raise GenerationError(diagnostics)
 
 
-def _write_side_files(
+def _depfile_text(
     config: Config, outputs: tuple[Path, ...], diagnostics: Diagnostics
-) -> None:
+) -> str:
+    if config.depfile is None:
+        return ""
+    targets = outputs if config.stamp is None else [Path(config.stamp)]
+    return depfile_text(targets, dependencies(config, diagnostics))
+
+
+def _write_side_files(config: Config, depfile: str, diagnostics: Diagnostics) -> None:
     stamp = None if config.stamp is None else Path(config.stamp)
     if config.depfile is not None:
-        needed = dependencies(config, diagnostics)
-        text = depfile_text([stamp] if stamp else outputs, needed)
-        write_file(Path(config.depfile), text)
+        write_file(Path(config.depfile), depfile)
     # A run that skipped entries fails its build step, which must then run again.
     if stamp is not None and not diagnostics.errors:
         stamp.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .config import EmitOptions
 from .emit.cpp import source_files
-from .reader.installed import torch_dir
+from .reader.installed import include_dir, require_torch
 
 COMPILE_FLAGS = (
     *("-std=c++20", "-O1", "-fPIC", "-Wall", "-Wextra"),
@@ -74,10 +74,8 @@ def _run_showing_progress(command: list[str], folder: Path) -> int:
 
 
 def _ninja_script(sources: list[str], library: str) -> str:
-    torch = torch_dir()
-    if torch is None:
-        raise BuildError("PyTorch is not installed, and the C++ needs its headers")
-    compile_flags = [*COMPILE_FLAGS, "-isystem", str(torch / "include")]
+    torch = require_torch("build")
+    compile_flags = [*COMPILE_FLAGS, "-isystem", str(include_dir(torch))]
     no_undefined = "-undefined,error" if sys.platform == "darwin" else "--no-undefined"
     link_flags = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", f"-Wl,{no_undefined}"]
     lines = [

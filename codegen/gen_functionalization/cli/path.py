@@ -1,10 +1,11 @@
-"""Print the folder of the CMake module, of the templates or of the built-in rules."""
+"""Print a folder that a build needs: one of ours, or PyTorch's headers or libraries."""
 
 from __future__ import annotations
 
 import argparse
 
 from ..diagnostics import Diagnostics
+from ..reader.installed import include_dir, require_torch
 from ..resources import resource_dir
 from . import console
 from .commands import CLEAN
@@ -16,10 +17,17 @@ EXAMPLES = """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("what", choices=("cmake", "templates", "rules"))
+    parser.add_argument(
+        "what", choices=("cmake", "templates", "rules", "torch-include", "torch-lib")
+    )
 
 
 def run(arguments: argparse.Namespace, diagnostics: Diagnostics) -> int:
-    folder = resource_dir("yaml" if arguments.what == "rules" else arguments.what)
+    what = arguments.what
+    if what.startswith("torch-"):
+        torch = require_torch(f"path {what}")
+        folder = include_dir(torch) if what == "torch-include" else torch / "lib"
+    else:
+        folder = resource_dir("yaml" if what == "rules" else what)
     console.write(folder.as_posix())
     return CLEAN

@@ -47,19 +47,33 @@ endfunction()
 # no CUDA toolkit. A project that has found Torch keeps that one.
 function(_gen_functionalization_link_torch target)
   if(TARGET torch)
-    target_link_libraries(${target} PRIVATE torch)
+    target_link_libraries(${target} PUBLIC torch)
     return()
   endif()
-  execute_process(
-    COMMAND "${GenFunctionalization_PYTHON}" -c
-            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-    OUTPUT_VARIABLE torch OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  target_include_directories(${target} SYSTEM PRIVATE "${torch}/include")
+  foreach(part include lib)
+    execute_process(
+      COMMAND "${GenFunctionalization_PYTHON}" -m gen_functionalization path torch-${part}
+      ENCODING UTF8 OUTPUT_VARIABLE ${part} OUTPUT_STRIP_TRAILING_WHITESPACE
+      COMMAND_ERROR_IS_FATAL ANY)
+  endforeach()
+  target_include_directories(${target} SYSTEM PUBLIC "$<BUILD_INTERFACE:${include}>")
   foreach(library c10 torch_cpu)
     find_library(GenFunctionalization_${library} ${library}
-                 PATHS "${torch}/lib" NO_DEFAULT_PATH REQUIRED)
-    target_link_libraries(${target} PRIVATE "${GenFunctionalization_${library}}")
+                 PATHS "${lib}" NO_DEFAULT_PATH REQUIRED)
+    # conda links to it from torch's folder, and keeps what it needs beside the file itself.
+    get_filename_component(file "${GenFunctionalization_${library}}" REALPATH)
+    target_link_libraries(${target} PRIVATE "${file}" INTERFACE "$<BUILD_INTERFACE:${file}>")
   endforeach()
+endfunction()
+
+# The kernels register themselves, so a program uses no symbol of the library, and a
+# linker that runs with --as-needed would leave it out.
+function(_gen_functionalization_keep_linked target)
+  if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
+    set(file "$<TARGET_LINKER_FILE:$<TARGET_NAME:${target}>>")
+    target_link_options(${target} INTERFACE
+      "SHELL:-Wl,--push-state,--no-as-needed \"${file}\" -Wl,--pop-state")
+  endif()
 endfunction()
 
 function(gen_functionalization target)
@@ -111,7 +125,7 @@ function(gen_functionalization target)
   add_custom_command(
     OUTPUT "${stamp}"
     BYPRODUCTS ${outputs}
-    COMMAND ${command} --quiet --stamp "${stamp}" --depfile "${stamp}.d"
+    COMMAND ${command} --quiet --stamp "${target}.stamp" --depfile "${stamp}.d"
     DEPFILE "${stamp}.d"
     COMMENT "Generating functionalization kernels for ${target}"
     VERBATIM)
@@ -137,6 +151,9 @@ function(gen_functionalization target)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
   _gen_functionalization_link_torch(${target})
+  if(arg_TYPE STREQUAL "SHARED")
+    _gen_functionalization_keep_linked(${target})
+  endif()
 endfunction()
 
 _gen_functionalization_find_python()

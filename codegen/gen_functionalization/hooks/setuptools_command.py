@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from setuptools import Command
+from setuptools import Command, Extension
 from setuptools.errors import SetupError
 
 from .. import api
 from ..config import Config
 from ..diagnostics import Diagnostics, GenerationError, format_diagnostics, suggest
 from ..emit.cpp import source_files
+from ..reader.installed import include_dir, torch_dir
 from .pyproject import Job, bad_setting, job_from, read_tables
-from .setuptools_plugin import PYPROJECT
 
 
 class BuildFunctionalization(Command):
@@ -32,7 +32,7 @@ class BuildFunctionalization(Command):
     def finalize_options(self) -> None:
         self.set_undefined_options("build_py", ("build_lib", "build_lib"))
         with _reported():
-            self._jobs = [job_from(table) for table in read_tables(PYPROJECT)]
+            self._jobs = [job_from(table) for table in read_tables()]
             names = [job.config.name for job in self._jobs]
             if len(set(names)) < len(names):
                 raise bad_setting("two tables have one `name`", "give each its own")
@@ -104,6 +104,19 @@ class BuildFunctionalization(Command):
         extension = extensions[job.extension]
         extension.sources = [*extension.sources, *map(str, sources)]
         extension.depends += [str(path) for path in outputs if path.suffix == ".h"]
+        _equip_for_kernels(extension)
+
+
+def _equip_for_kernels(extension: Extension) -> None:
+    """Add what the C++ needs, and the CppExtension of some releases does not give."""
+    if (torch := torch_dir()) and str(include_dir(torch)) not in extension.include_dirs:
+        extension.include_dirs = [*extension.include_dirs, str(include_dir(torch))]
+    given: Any = extension.extra_compile_args
+    flags = given.get("cxx", []) if isinstance(given, dict) else given
+    if not any(flag.startswith(("-std=", "/std:")) for flag in flags):
+        flags = [*flags, "/std:c++20" if os.name == "nt" else "-std=c++20"]
+        given = {**given, "cxx": flags} if isinstance(given, dict) else flags
+        extension.extra_compile_args = given
 
 
 @contextmanager

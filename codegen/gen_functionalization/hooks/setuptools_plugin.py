@@ -5,20 +5,23 @@ setuptools calls `configure` in every build of an environment that has this pack
 
 from __future__ import annotations
 
-from pathlib import Path
+import sys
 from typing import TYPE_CHECKING, Any
 
+from ..diagnostics import Diagnostics, format_diagnostics
 from .pyproject import read_tables
 
 if TYPE_CHECKING:
     from setuptools import Distribution
 
 COMMAND = "build_functionalization"
-PYPROJECT = Path("pyproject.toml")
 
 
 def configure(distribution: Distribution) -> None:
-    if not read_tables(PYPROJECT):
+    diagnostics = Diagnostics()
+    tables = read_tables(diagnostics)
+    sys.stderr.write(format_diagnostics(diagnostics, "text"))
+    if not tables:
         return
     from setuptools.command.build import build
 
@@ -37,4 +40,4 @@ def configure(distribution: Distribution) -> None:
 
 
 def _is_wanted(build: Any) -> bool:
-    return bool(read_tables(PYPROJECT))
+    return bool(read_tables())

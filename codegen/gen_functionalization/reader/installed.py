@@ -1,7 +1,8 @@
-"""The installed PyTorch's own operator list, found without importing torch."""
+"""The installed PyTorch's operator list and headers, found without importing torch."""
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from importlib.util import find_spec
@@ -39,8 +40,18 @@ def torch_dir() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def require_torch(command: str) -> None:
-    """For commands that run PyTorch or compile against it. Raises GenerationError."""
-    if torch_dir() is None:
+def require_torch(command: str) -> Path:
+    """Its folder, for a command that runs or links PyTorch. Raises GenerationError."""
+    torch = torch_dir()
+    if torch is None:
         message = f"`{command}` needs PyTorch, and {sys.executable} has none"
         raise GenerationError.of("no-torch", message, INSTALL_TORCH)
+    return torch
+
+
+def include_dir(torch: Path) -> Path:
+    """A wheel holds its headers. conda's lie under the prefix, which its libraries link to."""
+    linked = (Path(os.path.realpath(path)) for path in torch.glob("lib/libc10.*"))
+    roots = (torch, *(path.parents[1] for path in linked), Path(sys.base_prefix))
+    found = (root / "include" for root in roots if (root / "include/ATen").is_dir())
+    return next(found, torch / "include")

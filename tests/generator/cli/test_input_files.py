@@ -134,3 +134,12 @@ def test_limits_hold_under_a_memory_cap(ops, kind):
 
 def test_an_endless_file_is_refused():
     assert "file-limit" in gen("--yaml", "/dev/zero", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "words", ["--yaml loop", "-o loop", "-o loop/below --check", "--stamp loop/stamp"]
+)
+def test_a_loop_of_symbolic_links(words):
+    Path("loop").symlink_to("loop")
+    errors = gen("--yaml", "ops.yaml", *words.split(), status=2).stderr
+    assert "loop" in errors

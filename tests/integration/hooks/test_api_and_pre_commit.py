@@ -47,9 +47,9 @@ def test_the_pre_commit_hooks(source_copy, tmp_path):
     project = tmp_path / "project"
     project.mkdir()
     (project / "ops.yaml").write_text(LIBRARY)
-    # As `system` hooks they use this environment, and download nothing.
+    # As `unsupported` hooks they use this environment, and download nothing.
     hooks = [
-        {"id": name, "language": "system", "args": ["--yaml", "ops.yaml"]}
+        {"id": name, "language": "unsupported", "args": ["--yaml", "ops.yaml"]}
         for name in ("gen-functionalization", "gen-functionalization-check")
     ]
     repo = {"repo": str(source_copy), "rev": commit_all(source_copy), "hooks": hooks}

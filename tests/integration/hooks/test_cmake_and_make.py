@@ -17,11 +17,34 @@ def append(path, text):
         file.write(text)
 
 
+# It uses no symbol of the library, and defines its operator after that has loaded.
+PROGRAM = """
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+TORCH_LIBRARY_FRAGMENT(cache, m) {
+  m.def("scale_(Tensor(a!) x, float factor) -> Tensor(a!)");
+}
+
+int main() {
+  return c10::Dispatcher::singleton().findSchema({"cache::scale_functional", ""}) ? 0 : 1;
+}
+"""
+LINK_THE_PROGRAM = """
+add_executable(program program.cpp)
+target_compile_features(program PRIVATE cxx_std_20)
+target_link_libraries(program PRIVATE cache_kernels)
+"""
+
+
 @pytest.mark.slow
 def test_cmake_example(enter_example):
-    enter_example("cmake", "my pr\u00f6ject")
-    configure("-GNinja")
+    enter_example("cmake", "my pr\u00f6ject=1")
+    Path("program.cpp").write_text(PROGRAM)
+    append("CMakeLists.txt", LINK_THE_PROGRAM)
+    configure("-GNinja", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--as-needed")
     run("cmake", "--build", "build", "-j1")
+    run("build/program")
     printed = python("demo.py").stdout
     assert "cache.write_row_functional" in printed
     assert printed.endswith("[[0.0, 0.0, 0.0], [2.0, 2.0, 2.0]]\n")
@@ -30,7 +53,7 @@ def test_cmake_example(enter_example):
     before = times("build", "*.o")
     Path("ops.yaml").write_text(Path("ops.yaml").read_text().replace("factor", "gain"))
     run("cmake", "--build", "build")
-    assert len(before) == 2
+    assert len(before) == 3
     assert len(touched("build", before, "*.o")) == 1
 
 
@@ -88,7 +111,7 @@ def test_make_example(enter_example):
 
 @pytest.mark.parametrize("tool", ["make", "ninja"])
 def test_a_depfile_with_awkward_paths(tool):
-    schemas = Path("my ops #1 $x \u00e9.yaml")
+    schemas = Path("my ops #1 $x a=b 5% \u00e9.yaml")
     schemas.write_text(LIBRARY)
     Path("generate").write_text(
         f"gen-functionalization --yaml '{schemas}' --stamp stamp --depfile stamp.d"
@@ -101,6 +124,20 @@ def test_a_depfile_with_awkward_paths(tool):
     assert "operators" not in run(tool).stdout
     append(schemas, "- func: lib::more(Tensor x) -> Tensor\n")
     assert "5 operators" in run(tool).stdout
+
+
+@pytest.mark.parametrize("sign", ";|*")
+def test_a_depfile_refuses_by_name_what_no_escape_serves(sign, monkeypatch):
+    folder = Path(f"a{sign}b")
+    folder.mkdir()
+    (folder / "ops.yaml").write_text(LIBRARY)
+    words = ("--stamp", "stamp", "--depfile", "stamp.d")
+    errors = gen("--yaml", folder / "ops.yaml", *words, status=2).stderr
+    assert f"{folder}/ops.yaml: Make or ninja would misread its `{sign}`" in errors
+    assert not Path("generated").exists()
+    monkeypatch.chdir(folder)
+    gen("--yaml", "ops.yaml", *words)
+    assert Path("stamp.d").read_text().startswith("stamp: \\\n  ops.yaml \\\n")
 
 
 def test_without_a_stamp_the_outputs_are_the_depfiles_targets():

@@ -87,6 +87,7 @@ def test_mistakes_are_reported_without_a_traceback(python_only):
     text = python_only.read_text()
     for mistake, report in [
         ("shard = 2", "did you mean `shards`?"),
+        ("keep_going = true", f"pyproject.toml:{len(text.splitlines()) + 1}:1: error"),
         ("aten = 'yes'", "it takes a boolean"),
         ("extension = 'absent'", "no extension `absent`"),
         ("rules = ['ops.yaml']", "ops.yaml:1:3: error[bad-layout]"),
@@ -96,3 +97,20 @@ def test_mistakes_are_reported_without_a_traceback(python_only):
         assert report in errors
         assert "Traceback" not in errors
         shutil.rmtree("build", ignore_errors=True)
+
+
+@pytest.mark.parametrize(
+    ("heading", "is_understood"),
+    [
+        ("tool.gen_functionalization", True),
+        ("tool.gen-functionalisation", False),
+        ("tools.gen-functionalization", False),
+    ],
+)
+def test_a_slip_in_the_heading(python_only, heading, is_understood):
+    before, _, after = python_only.read_text().partition("tool.gen-functionalization")
+    python_only.write_text(before + heading + after)
+    errors = python("-c", "import setuptools; setuptools.setup()", "build").stderr
+    warning = f"pyproject.toml:{len(before.splitlines())}:1: warning[likely-slip]"
+    assert Path("build/lib/scaling/kernels.py").exists() == is_understood
+    assert (warning in errors) != is_understood

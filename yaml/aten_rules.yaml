@@ -99,13 +99,16 @@ rules:
     mutates: [running_mean, running_var]
     mutates_when: training
     functional: _native_batch_norm_legit_functional
-  - ops:
-      - cudnn_batch_norm
-      - cudnn_batch_norm.out
-      - miopen_batch_norm
-      - miopen_batch_norm.out
+  - ops: [cudnn_batch_norm, cudnn_batch_norm.out]
     mutates: [running_mean, running_var]
     mutates_when: training
+    functional: _batch_norm_with_update_functional
+    renames: [exponential_average_factor as momentum, epsilon as eps]
+  - ops: [miopen_batch_norm, miopen_batch_norm.out]
+    mutates: [running_mean, running_var]
+    mutates_when: training
+    functional: _native_batch_norm_legit_functional
+    renames: [exponential_average_factor as momentum, epsilon as eps]
   - ops:
       - batch_norm_gather_stats
       - batch_norm_gather_stats.out
@@ -122,6 +125,10 @@ rules:
   # Functional forms under another name, or with their arguments in another order.
   - op: polygamma_
     functional: polygamma
+  - op: _cummax_helper
+    functional: cummax
+  - op: _cummin_helper
+    functional: cummin
   - op: adaptive_avg_pool3d_backward.grad_input
     functional: _adaptive_avg_pool3d_backward
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..reader.declarations import OverlapPolicy, Rule
 from ..schema.model import ATEN, Argument, Return, Schema
@@ -15,7 +15,6 @@ from .plan import (
     Mutation,
     PassThrough,
     Refuse,
-    Source,
     Variant,
     Write,
 )
@@ -27,12 +26,7 @@ from .signatures import (
     unreturned_writes,
     written,
 )
-
-_FROM_TARGET: dict[str, Literal["dtype_of", "device_of", "layout_of"]] = {
-    "dtype": "dtype_of",
-    "device": "device_of",
-    "layout": "layout_of",
-}
+from .sources import sources
 
 
 class Decision(NamedTuple):
@@ -177,11 +171,11 @@ def _pair(
         if target is not None and target.name not in writes:
             resizes = derived or not in_place if rule.resizes is None else rule.resizes
             dtype = "same" if policy == "argument" else policy
-            writes[target.name] = Write(target.name, index, dtype, resizes)
+            writes[target.name] = Write(target.name, index, dtype, resizes, rule.stores)
     first_target = next(iter(writes))
     return Mutation(
         functional,
-        _sources(schema, functional, first_target, policy == "argument", derived),
+        sources(schema, functional, first_target, rule, derived),
         tuple(writes.values()),
         tuple(
             target.name if target else index
@@ -205,42 +199,6 @@ def _check_results(schema: Schema, functional: Schema) -> None:
             f"it must have no alias annotations, and return ({', '.join(map(str, wanted))}):"
             " the operator's returns, then its other mutated arguments",
         )
-
-
-def _sources(
-    schema: Schema,
-    functional: Schema,
-    target: str,
-    dtype_of_target: bool,
-    derived: bool,
-) -> tuple[Source, ...]:
-    given = {a.name: a for a in schema.arguments}
-    sources = []
-    for argument in functional.arguments:
-        name = argument.name
-        if name in given:
-            defaults_dtype = dtype_of_target and name == "dtype" and not derived
-            sources.append(
-                Source("dtype_or", name, target)
-                if defaults_dtype
-                else Source("value", name)
-            )
-            del given[name]
-        elif name in _FROM_TARGET and argument.keyword_only:
-            sources.append(Source(_FROM_TARGET[name], target=target))
-        elif argument.default is not None:
-            sources.append(Source("default"))
-        else:
-            raise RuleError(
-                f"{functional.name} needs `{name}`, which {schema.name} does not have",
-                "a functional form takes its arguments by name; rename it, or give it a default",
-            )
-    if dropped := [name for name, argument in given.items() if not argument.is_written]:
-        raise RuleError(
-            f"{functional.name} does not take `{dropped[0]}` of {schema.name}",
-            "a functional form takes every input of the mutation, by name",
-        )
-    return tuple(sources)
 
 
 def _itemwise(schema: Schema, rule: Rule, over_lists: bool) -> tuple[str, ...]:

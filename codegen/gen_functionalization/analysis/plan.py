@@ -12,6 +12,7 @@ from ..reader.declarations import (
     LayoutNeed,
     OverlapPolicy,
     Rule,
+    Stored,
 )
 from ..schema.model import Name, Schema
 
@@ -21,7 +22,7 @@ Kind = Literal["composite", "view", "mutable", "functional"]
 class Source(NamedTuple):
     """One argument of a functional variant, in terms of the mutation's arguments.
 
-    value: the current value of `argument`.
+    value: the current value of `argument`, once it has what it `takes` from `target`.
     dtype_of, device_of, layout_of: that property of the written tensor `target`.
     dtype_or: `argument`, or the dtype of `target` where it is None.
     default: the variant's own default.
@@ -30,6 +31,7 @@ class Source(NamedTuple):
     how: Literal["value", "dtype_of", "device_of", "layout_of", "dtype_or", "default"]
     argument: str = ""
     target: str = ""
+    takes: tuple[Literal["dtype", "shape"], ...] = ()
 
 
 class Write(NamedTuple):
@@ -40,8 +42,9 @@ class Write(NamedTuple):
 
     argument: str
     result: int
-    dtype: Literal["same", "cast", "any"]
+    dtype: Literal["same", "cast", "any", "truth"]
     resizes: bool
+    stores: Stored | None = None
 
 
 class Mutation(NamedTuple):

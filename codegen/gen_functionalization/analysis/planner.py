@@ -36,6 +36,10 @@ _MUTATION_KEYS = (
     "dtype",
     "overlap",
     "resizes",
+    "renames",
+    "stores",
+    "takes_dtype",
+    "takes_shape",
     "itemwise",
 )
 

@@ -140,7 +140,7 @@ class KernelBuilder:
             )
         # Only a result that the program can come to hold needs eager's strides.
         on_values = self._schema.name.namespace == ATEN and not (
-            any(write.resizes for write in mutation.writes)
+            any(write.resizes or write.stores for write in mutation.writes)
             or any(isinstance(item, int) for item in mutation.returns)
         )
         method = "ctx.write" if on_values else "ctx.assign"
@@ -150,8 +150,12 @@ class KernelBuilder:
                 string(write.dtype),
                 *(["resizes=True"] if write.resizes else []),
             ]
-            result = _result(mutation.functional, write.result)
-            writes.append(call(method, local[write.argument], result, *options))
+            target = local[write.argument]
+            result: Expression = _result(mutation.functional, write.result)
+            if write.stores:
+                how = string(write.stores)
+                result = call("runtime.stored", "ctx", how, target, result)
+            writes.append(call(method, target, result, *options))
         returns = [
             self._returned(mutation, *pair) for pair in enumerate(mutation.returns)
         ]
@@ -201,7 +205,11 @@ class KernelBuilder:
 
     def _source(self, source: Source) -> Expression:
         if source.how == "value":
-            return self._local[source.argument]
+            value: Expression = self._local[source.argument]
+            for taken in source.takes:
+                helper = f"runtime.with_{taken}_of"
+                value = call(helper, "ctx", value, self._local[source.target])
+            return value
         target = self._local[source.target]
         if source.how == "dtype_or":
             return call("runtime.dtype_or", self._local[source.argument], target)

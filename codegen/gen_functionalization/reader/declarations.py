@@ -39,7 +39,15 @@ DtypePolicy = Literal[
     "same",
     "cast",  # torch.can_cast
     "any",
+    "truth",  # bool or uint8
     "argument",  # its dtype is the default of the operator's `dtype` argument
+]
+
+# What an out= form leaves in `out`, where that is not the functional result as it is.
+Stored = Literal[
+    "clone",  # the functional form may return its input
+    "contiguous",  # a resized `out` does not take the result's strides
+    "reshaped",  # an `out` with as many elements keeps its shape
 ]
 
 # What eager does when a written tensor overlaps itself or another argument.
@@ -61,6 +69,7 @@ class Rule(NamedTuple):
 
     skip: str | None = None
     functional: Name | None = None
+    renames: tuple[str, ...] | None = None
     derive: bool | None = None
     returns: tuple[str, ...] | None = None
     mutates: tuple[str, ...] | None = None
@@ -76,6 +85,9 @@ class Rule(NamedTuple):
     dtype: DtypePolicy | None = None
     overlap: OverlapPolicy | None = None
     resizes: bool | None = None
+    stores: Stored | None = None
+    takes_dtype: str | None = None
+    takes_shape: str | None = None
     broadcasts_copy: bool | None = None
     itemwise: tuple[str, ...] | None = None
     leaks: tuple[Name, ...] | None = None

@@ -9,6 +9,7 @@ from .core.kernel_helpers import (
     given_or,
     writes_any,
 )
+from .core.out_forms import stored, with_dtype_of, with_shape_of
 from .custom_ops.module_library import ModuleLibrary as Library
 from .custom_ops.registration import register
 
@@ -21,5 +22,8 @@ __all__ = [
     "find",
     "given_or",
     "register",
+    "stored",
+    "with_dtype_of",
+    "with_shape_of",
     "writes_any",
 ]

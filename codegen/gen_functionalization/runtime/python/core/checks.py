@@ -34,7 +34,7 @@ class Unsupported(NotImplementedError):
 def check_write(
     target: torch.Tensor, value: torch.Tensor, dtype: str, resizes: bool = False
 ) -> None:
-    """`dtype` is "same", "cast" or "any". With `resizes`, the shapes may differ."""
+    """`dtype` is a policy of the rules. With `resizes`, the shapes may differ."""
     # A CPU scalar may go anywhere.
     if value.device != target.device and (value.dim() > 0 or not value.is_cpu):
         raise RuntimeError(
@@ -59,7 +59,9 @@ def check_write(
 
 
 def _check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
-    if policy == "same":
+    if policy == "same" or (
+        policy == "truth" and target not in (torch.bool, torch.uint8)
+    ):
         raise RuntimeError(
             f"Expected the written tensor to have dtype {result}, but got {target} instead"
         )

@@ -1,25 +1,28 @@
-"""One operator's kernel, variants and autograd record, as the templates take them."""
+"""One operator's kernel, as `cpp/kernel.cpp.jinja` takes it."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ..analysis.plan import (
-    BuiltinCall,
-    Decompose,
-    HiddenMutation,
-    Mutation,
-    Operator,
-    PassThrough,
-    Plan,
-    Refuse,
-    Source,
-    Variant,
-    View,
-    ViewCall,
-)
-from ..schema.model import ATEN, Name, Schema
-from .cpp_syntax import argument_names, braces, parameter_type, string
+import jinja2
+
+from ..analysis import plan as plans
+from ..analysis.dispatcher import dim_position, position
+from .cpp_syntax import argument_names, braces, string
+from .environment import BUILT_IN_PREFIX
+
+_BODY = "cpp/body.cpp.jinja"
+
+# The macro that writes each kind of kernel, and whether it names arguments.
+_MACROS: dict[type, tuple[str, bool]] = {
+    plans.Decompose: ("decompose", False),
+    plans.PassThrough: ("pass_through", False),
+    plans.BuiltinCall: ("builtin", False),
+    plans.Refuse: ("refuse", False),
+    plans.Mutation: ("mutation", True),
+    plans.ViewCall: ("view", True),
+}
 
 
 class Kernel(NamedTuple):
@@ -33,209 +36,57 @@ class Kernel(NamedTuple):
     otherwise: list[str] = []  # noqa: RUF012
 
 
-class Record(NamedTuple):
-    """A constant of the runtime's class `type`."""
+class KernelBuilder:
+    """A user's `body.cpp.jinja` need hold only the macros that it changes."""
 
-    type: str
-    name: str
-    fields: list[str]
+    def __init__(self, plan: plans.Plan, environment: jinja2.Environment) -> None:
+        variables = {
+            "plan": plan,
+            "string": string,
+            "listed": _listed,
+            "sources": _sources,
+            "position": position,
+            "dim_position": dim_position,
+        }
+        self._macros: dict[str, Any] = {}
+        for name in (f"{BUILT_IN_PREFIX}/{_BODY}", _BODY):
+            self._macros |= vars(environment.get_template(name).make_module(variables))
 
+    def build(self, operator: plans.Operator, function: str) -> Kernel:
+        kernel, schema = operator.kernel, string(operator.schema)
+        if isinstance(kernel, plans.HiddenMutation):
+            names = argument_names(operator.schema)
+            condition = str(self._macros["condition"](kernel, names)).strip()
+            then = self._statements(kernel.then, names)
+            otherwise = self._statements(kernel.otherwise, names)
+            return Kernel(
+                function, schema, [*names.values()], then, condition, otherwise
+            )
+        if type(kernel) not in _MACROS:
+            raise TypeError(
+                f"{operator.name}: no C++ for a {type(kernel).__name__} kernel"
+            )
+        names = argument_names(operator.schema) if _MACROS[type(kernel)][1] else {}
+        statements = self._statements(kernel, names)
+        if not names:  # such a kernel stands on one line
+            statements = ["\n".join(statements)]
+        return Kernel(function, schema, [*names.values()], statements)
 
-class CopyFunction(NamedTuple):
-    name: str
-    schema: str
-    returns: str
-    parameters: list[str]
-    call: str
-    result: str
-
-
-def has_kernel(operator: Operator) -> bool:
-    # Only PyTorch can tell a constant from a tensor that another pass has wrapped.
-    return operator.kernel is not None and operator.kernel != BuiltinCall("lift")
-
-
-def build_kernel(plan: Plan, operator: Operator, function: str) -> Kernel:
-    kernel = operator.kernel
-    schema = string(str(operator.schema))
-    if isinstance(kernel, Decompose):
-        return Kernel(function, schema, [], ["call.decompose();"])
-    if isinstance(kernel, BuiltinCall):
-        return Kernel(function, schema, [], [f"call.{kernel.builtin}();"])
-    if isinstance(kernel, Refuse):
-        return Kernel(function, schema, [], [f"call.refuse({string(kernel.message)});"])
-    if kernel is None or isinstance(kernel, PassThrough):
-        return Kernel(function, schema, [], ["call.pass_through();"])
-
-    names = argument_names(operator.schema)
-    arguments = list(names.values())
-    if isinstance(kernel, ViewCall):
-        return Kernel(function, schema, arguments, _view_call(plan, kernel, names))
-    if isinstance(kernel, Mutation):
-        return Kernel(function, schema, arguments, _mutation(kernel, names))
-    tests = [f"call.is_true({names[kernel.flag]})"] if kernel.flag else []
-    tests.append(f"call.any_given({braces(names[name] for name in kernel.tensors)})")
-    otherwise = ["call.pass_through();"]
-    if isinstance(kernel.otherwise, Mutation):
-        otherwise = _mutation(kernel.otherwise, names)
-    then = _mutation(kernel.then, names)
-    return Kernel(function, schema, arguments, then, " && ".join(tests), otherwise)
+    def _statements(self, kernel: object, names: dict[str, str]) -> list[str]:
+        macro = self._macros[_MACROS[type(kernel)][0]]
+        return str(macro(kernel, names)).strip().split("\n")
 
 
-def _mutation(mutation: Mutation, names: dict[str, str]) -> list[str]:
-    statements = []
-    if mutation.itemwise:
-        lists = braces(names[name] for name in mutation.itemwise)
-        statements.append(f"if (call.item_by_item({lists})) return;")
-    targets = braces([names[write.argument] for write in mutation.writes])
-    statements.append(f"call.check(Overlap::{mutation.overlap}, {targets});")
-    sources = [_source(source, names) for source in mutation.sources]
-    if mutation.broadcasts_copy:
-        statements.append(f"call.compute_copy({', '.join(sources[:2])});")
-    else:
-        functional = string(str(mutation.functional.name))
-        statements.append(f"call.compute({functional}, {braces(sources)});")
-    for write in mutation.writes:
-        shape = "resized" if write.resizes else "fixed"
-        statements.append(
-            f"call.write({names[write.argument]}, result({write.result}), "
-            f"Dtype::{write.dtype}, Shape::{shape});"
-        )
-    returns = [
-        names[item] if isinstance(item, str) else f"result({item})"
-        for item in mutation.returns
-    ]
-    return [*statements, f"call.finish({braces(returns)});"]
+def _listed(items: Iterable[str | int], names: dict[str, str]) -> str:
+    """Arguments by name, and results by number."""
+    return braces(names[i] if isinstance(i, str) else f"result({i})" for i in items)
 
 
-def _source(source: Source, names: dict[str, str]) -> str:
-    if source.how == "value":
-        return names[source.argument]
-    if source.how == "default":
-        return "its_default()"
-    if source.how == "dtype_or":
-        return f"dtype_or({names[source.argument]}, {names[source.target]})"
-    return f"{source.how}({names[source.target]})"
+def _sources(sources: Iterable[plans.Source], names: dict[str, str]) -> str:
+    def spelled(how: str, argument: str, target: str) -> str:
+        if how == "value":
+            return names[argument]
+        given = ", ".join(names[name] for name in (argument, target) if name)
+        return "its_default()" if how == "default" else f"{how}({given})"
 
-
-def _view_call(plan: Plan, call: ViewCall, names: dict[str, str]) -> list[str]:
-    method = "view_in_place" if call.in_place else "view"
-    arguments = braces(names[name] for name in call.arguments)
-    return [
-        "static constexpr View the_view{",
-        *(f"    .{field}," for field in _view_fields(plan.views[call.view])),
-        "};",
-        f"call.{method}(the_view, {arguments});",
-    ]
-
-
-def _view_fields(view: View) -> list[str]:
-    inverse = view.inverse
-    has_pieces = inverse.method in ("select_piece", "slice_piece")
-    fields = {
-        "view": string(str(view.schema.name)),
-        "copy": string(str(view.copy.name)),
-        "base": _position(view.schema, view.base),
-        "inverse": f"Inverse::{inverse.method}",
-        "inverse_operator": inverse.operator and string(str(inverse.operator)),
-        "inverse_copy": inverse.copy and string(str(inverse.copy)),
-        "dim": has_pieces and _position(view.schema, "dim"),
-        "layout": view.layout != "any" and f"Layout::{view.layout}",
-        "may_overlap": view.may_overlap and "true",
-        "copy_only": view.in_place and "true",
-    }
-    return [f"{key} = {value}" for key, value in fields.items() if value]
-
-
-def _position(schema: Schema, name: str) -> int:
-    return [argument.name for argument in schema.arguments].index(name)
-
-
-def _base_of(plan: Plan, variant: Variant) -> int:
-    return _position(variant.source, plan.views[variant.source.name].base)
-
-
-def variant_record(plan: Plan, variant: Variant, name: str) -> Record:
-    positions = [_position(variant.source, name) for name in variant.mutated]
-    fields = [
-        f"Variant::{variant.role}",
-        string(str(variant.schema)),
-        string(str(variant.source.name)),
-        braces(positions or [_base_of(plan, variant)]),
-    ]
-    return Record("Variant", f"variant_{name}", fields)
-
-
-def tracked_record(plan: Plan, operator: Operator, name: str) -> Record | None:
-    """What autograd must be told of a custom operator. It knows aten's."""
-    kernel = operator.kernel
-    if operator.name.namespace == ATEN:
-        return None
-    if isinstance(kernel, ViewCall):
-        if plan.views[kernel.view].inverse.method == "detach":
-            return None
-        role = "view_in_place" if kernel.in_place else "view"
-        arguments = [plan.views[kernel.view].base]
-    elif isinstance(kernel, Mutation | HiddenMutation):
-        role = "mutation"
-        mutation = kernel if isinstance(kernel, Mutation) else kernel.then
-        arguments = [write.argument for write in mutation.writes]
-    else:
-        return None
-    positions = braces(_position(operator.schema, name) for name in arguments)
-    fields = [f"Tracked::{role}", string(str(operator.name)), positions]
-    if flag := operator.hidden_flag:
-        hidden = [_position(operator.schema, name) for name in operator.hidden_writes]
-        fields += [braces(hidden), str(_position(operator.schema, flag))]
-    return Record("Tracked", f"tracked_{name}", fields)
-
-
-def declared_partners(plan: Plan) -> list[Name]:
-    """The authors' own operators that kernels call, which may lack a derivative."""
-    names = {
-        name
-        for view in plan.views.values()
-        for name in (view.copy.name, view.inverse.copy)
-    }
-    names |= {
-        v.inverse.operator for v in plan.views.values() if v.inverse.method == "scatter"
-    }
-    for operator in plan.operators:
-        kernel = operator.kernel
-        kernels = (
-            (kernel.then, kernel.otherwise)
-            if isinstance(kernel, HiddenMutation)
-            else (kernel,)
-        )
-        names.update(k.functional.name for k in kernels if isinstance(k, Mutation))
-    return sorted(
-        n for n in names if n and n.namespace != ATEN and n not in plan.variants
-    )
-
-
-def partner_record(partner: Name, name: str) -> Record:
-    return Record(
-        "Tracked", f"partner_{name}", ["Tracked::mutation", string(str(partner)), "{}"]
-    )
-
-
-def copy_function(plan: Plan, variant: Variant, name: str) -> CopyFunction:
-    names = argument_names(variant.schema)
-    parameters = [
-        f"{parameter_type(argument.type)} {names[argument.name]}"
-        for argument in variant.schema.arguments
-    ]
-    boxed = braces(f"c10::IValue({name})" for name in names.values())
-    fields = [string(str(variant.source.name)), boxed, str(_base_of(plan, variant))]
-    if variant.reshapes:
-        fields.append("/*reshapes=*/true")
-    returns, result = "at::Tensor", "outputs[0].toTensor()"
-    if len(variant.schema.returns) > 1:
-        count = len(variant.schema.returns)
-        returns = f"std::tuple<{', '.join([returns] * count)}>"
-        result = braces(f"outputs[{index}].toTensor()" for index in range(count))
-    elif variant.schema.returns[0].type.is_list:
-        returns, result = "std::vector<at::Tensor>", "outputs[0].toTensorVector()"
-    call = f"detail::copies_of({', '.join(fields)})"
-    schema = string(str(variant.schema))
-    return CopyFunction(name, schema, returns, parameters, call, result)
+    return ", ".join(spelled(*source) for source in sources)

@@ -44,8 +44,8 @@ _SCALARS = {
 _BY_VALUE = ("ScalarType", "SymInt", "bool", "float", "int")
 
 
-def string(text: str) -> str:
-    return f'"{_NEEDS_ESCAPE.sub(_escaped, text)}"'
+def string(text: str | Name | Schema) -> str:
+    return f'"{_NEEDS_ESCAPE.sub(_escaped, str(text))}"'
 
 
 def _escaped(match: re.Match[str]) -> str:

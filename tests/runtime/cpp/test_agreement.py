@@ -84,7 +84,4 @@ def test_it_serves_what_pytorchs_generated_kernels_serve(loaded):
 
     pytorchs = isolated(lambda: served_by("RegisterFunctionalization_"))
     assert len(pytorchs) > 1300
-    assert (
-        pytorchs - loaded(lambda: served_by("RegisterFunctionalizationEverything"))
-        == set()
-    )
+    assert pytorchs - loaded(lambda: served_by("gen-functionalization/cpp")) == set()

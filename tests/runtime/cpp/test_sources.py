@@ -6,8 +6,12 @@ from pathlib import Path
 import pytest
 
 from gen_functionalization import Config, generate
+from gen_functionalization.analysis import analyze
 from gen_functionalization.compiler import BuildError, compile_library
-from gen_functionalization.emit.options import EmitOptions
+from gen_functionalization.config import EmitOptions
+from gen_functionalization.diagnostics import Diagnostics
+from gen_functionalization.emit import render
+from gen_functionalization.reader import read_inputs
 from harness.command import LIBRARY, NAME, run
 
 
@@ -44,8 +48,16 @@ def test_a_new_operator_moves_no_other(tmp_path):
     )  # the whole, and a shard
 
 
-@pytest.mark.parametrize(("minor", "status"), [(12, 1), (13, 0), (14, 0), (15, 1)])
-def test_another_torch_is_named_at_compile_time(tmp_path, minor, status):
+@pytest.mark.parametrize(
+    ("minor", "status", "message"),
+    [
+        (8, 1, "need PyTorch 2.9 or later"),
+        (9, 0, ""),
+        (16, 0, ""),
+        (17, 0, "newer than 2.16"),
+    ],
+)
+def test_another_torch_is_named_at_compile_time(tmp_path, minor, status, message):
     sources(tmp_path, LIBRARY, shards=2)
     header = tmp_path / "include/torch/csrc/api/include/torch/version.h"
     header.parent.mkdir(parents=True)
@@ -54,7 +66,39 @@ def test_another_torch_is_named_at_compile_time(tmp_path, minor, status):
     )
     command = ("c++", "-std=c++20", "-fsyntax-only", "-I", tmp_path / "include")
     errors = run(*command, tmp_path / f"{NAME}_1.cpp", status=status).stderr
-    assert ("need PyTorch 2.13 or 2.14" in errors) == bool(status)
+    assert message in errors if message else errors == ""
+    assert errors.count("error:") == status
+
+
+def test_a_template_changes_one_kind_of_kernel(tmp_path):
+    body = tmp_path / "templates" / "cpp" / "body.cpp.jinja"
+    body.parent.mkdir(parents=True)
+    body.write_text(
+        '{% macro view(kernel, names) %}call.refuse("no {{ kernel.view }}");{% endmacro %}'
+    )
+    (text,) = sources(tmp_path, LIBRARY, templates=tmp_path / "templates").values()
+    assert 'call.refuse("no lib::heads");' in text
+    assert "call.view(" not in text
+    assert "call.compute(" in text
+
+
+def test_an_unknown_kind_of_kernel_is_an_error(tmp_path):
+    (tmp_path / "ops.yaml").write_text(LIBRARY)
+    diagnostics = Diagnostics()
+    plan = analyze(read_inputs([tmp_path / "ops.yaml"], diagnostics), diagnostics)
+    odd = plan._replace(operators=(plan.operators[0]._replace(kernel=Path()),))
+    with pytest.raises(TypeError, match="no C\\+\\+ for a PosixPath kernel"):
+        render(odd, EmitOptions(languages=("cpp",)))
+
+
+def test_one_mutation_gets_no_support_for_views_or_aten(tmp_path):
+    sources(tmp_path, "- func: lib::bump(Tensor! x) -> ()\n")
+    files = list((tmp_path / f"{NAME}_cpp").iterdir())
+    text = "".join(path.read_text() for path in files)
+    assert len(files) <= 12
+    assert "Call::compute(" in text
+    for name in ("Call::view(", "Call::set_storage(", "call_refunctionalized"):
+        assert name not in text
 
 
 def test_without_a_compiler(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "supported.h"
+#include "compat/release.h"
 
 #pragma GCC visibility push(hidden)
 namespace GENERATED {
@@ -21,8 +21,8 @@ enum class Shape { fixed, resized };
 // What eager refuses when a written tensor overlaps itself or an input.
 enum class Overlap { unchecked, elementwise, disjoint, fill, store, copy };
 
-// What a view asks of the layout of its base.
-enum class Layout { any, contiguous, strides };
+// What a view needs of its base: nothing, contiguity or eager's strides.
+enum class Needs { any, contiguous, strides };
 
 // How a changed view goes back into its base.
 enum class Inverse {
@@ -49,7 +49,7 @@ struct View {
   const char* inverse_operator = nullptr;
   const char* inverse_copy = nullptr;
   int dim = 0;  // the argument along which pieces lie
-  Layout layout = Layout::any;
+  Needs needs = Needs::any;
   bool may_overlap = false;
   bool copy_only = false;  // `view` works in place, so `copy` serves both modes
 };
@@ -122,13 +122,17 @@ class Call {
 // The records below add themselves to a list when the library is loaded.
 
 struct Kernel {
-  Kernel(const char* schema, void (*run)(Call&), const char* file, int line);
+  Kernel(const char* schema, void (*run)(Call&));
 
   const char* schema;
   void (*run)(Call&);
-  const char* file;
-  int line;
   const Kernel* next;
+};
+
+// A custom operator whose kernel is not registered, but runs in place of PyTorch's fallback.
+// A compiler then still makes its writes in place.
+struct AsFallback {
+  explicit AsFallback(const char* name);
 };
 
 // Positions that outlive the expression that lists them.
@@ -137,6 +141,7 @@ class PositionSet {
   PositionSet(Positions positions);
   bool has(int position) const;
   bool empty() const { return count_ == 0; }
+  int operator[](int index) const { return positions_[index]; }
 
  private:
   const int* positions_;
@@ -144,16 +149,19 @@ class PositionSet {
 };
 
 // An operator to define where the process lacks it. `arguments` are those that
-// a functional variant clones, or the base of a view.
+// a functional variant clones, or the base of a view. Where a rule says which argument
+// each return is, `returns` has their positions, or -1.
 struct Variant {
   enum Role { functional, copy, scatter };
 
-  Variant(Role role, const char* schema, const char* source, Positions arguments);
+  Variant(Role role, const char* schema, const char* source, Positions arguments,
+          Positions returns = {});
 
   Role role;
   const char* schema;
   const char* source;
   PositionSet arguments;
+  PositionSet returns;
   const Variant* next;
 };
 
@@ -184,9 +192,9 @@ struct EndOfPart {
 #pragma GCC visibility pop
 
 #undef FUNCTIONALIZE
-#define FUNCTIONALIZE(function, schema)                                        \
-  static void function(Call& call);                                            \
-  namespace records {                                                          \
-  static const Kernel function{schema, kernels::function, __FILE__, __LINE__}; \
-  }                                                                            \
+#define FUNCTIONALIZE(function, schema)                    \
+  static void function(Call& call);                        \
+  namespace records {                                      \
+  static const Kernel function{schema, kernels::function}; \
+  }                                                        \
   static void function(Call& call)

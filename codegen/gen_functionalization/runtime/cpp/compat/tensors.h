@@ -1,0 +1,74 @@
+// What only a TensorImpl can tell or do.
+#pragma once
+
+#include <ATen/TensorUtils.h>
+
+#include "dispatch.h"
+
+namespace GENERATED::detail {
+namespace {
+
+using at::detail::make_tensor;
+using WeakImpl = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+inline c10::TensorImpl& impl_of(const Tensor& tensor) { return *tensor.unsafeGetTensorImpl(); }
+
+inline bool has_symbolic_geometry(const Tensor& tensor) {
+  return impl_of(tensor).has_symbolic_sizes_strides();
+}
+
+inline bool known_contiguous(const Tensor& tensor) {
+  return TORCH_GUARD_OR_FALSE(impl_of(tensor).sym_is_contiguous());
+}
+
+inline bool can_view_as(const Tensor& tensor, c10::SymIntArrayRef sizes) {
+  return known_contiguous(tensor) ||
+         at::detail::computeStride(tensor.sym_sizes(), tensor.sym_strides(),
+                                   c10::SymDimVector(sizes.begin(), sizes.end()));
+}
+
+inline bool supports_as_strided(const Tensor& tensor) {
+  return impl_of(tensor).support_as_strided();
+}
+
+// Null for a tensor that has none, where `storage()` would raise.
+inline const c10::Storage& storage_if_any(const Tensor& tensor) {
+  return impl_of(tensor).unsafe_storage();
+}
+
+inline bool share_storage(const Tensor& a, const Tensor& b) {
+  return storage_if_any(a) && storage_if_any(a).is_alias_of(storage_if_any(b));
+}
+
+inline bool is_known_to_python(const Tensor& tensor) {
+#if GEN_FUNCTIONALIZATION_TORCH >= 210
+  return impl_of(tensor).pyobj_slot()->load_pyobj() != nullptr;
+#else
+  return impl_of(tensor).pyobj_slot()->check_pyobj().value_or(nullptr) != nullptr;
+#endif
+}
+
+inline bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(0).defined(); }
+
+inline bool has_derivatives(const Tensor& tensor) {
+  return impl_of(tensor).autograd_meta() && (tensor.requires_grad() || has_tangent(tensor));
+}
+
+inline bool shares_version(const Tensor& tensor) {
+  return !impl_of(tensor).version_counter().unique();
+}
+
+// A meta tensor whose storage is large enough for any view.
+inline Tensor meta_tensor(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, SymInt offset,
+                          c10::ScalarType dtype) {
+  constexpr int64_t boundless = int64_t{1} << 60;
+  c10::Storage storage(c10::Storage::use_byte_size_t(), boundless,
+                       c10::DataPtr(nullptr, c10::kMeta), c10::GetAllocator(c10::kMeta), true);
+  Tensor tensor = make_tensor<c10::TensorImpl>(
+      std::move(storage), DispatchKeySet(DispatchKey::Meta), c10::scalarTypeToTypeMeta(dtype));
+  impl_of(tensor).set_sizes_and_strides(sizes, strides, std::move(offset));
+  return tensor;
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

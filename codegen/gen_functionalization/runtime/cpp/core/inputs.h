@@ -1,0 +1,94 @@
+// torch.func.functionalize ends by copying each input's last value into it, with
+// the strides of that value. That is wrong for an input that was made another view
+// of its storage, or of another storage. Its copy passes through this library,
+// which then does what eager would have done.
+#pragma once
+
+#include "writes.h"
+
+namespace GENERATED::detail {
+namespace {
+
+// A tensor as it was before its first in-place view.
+struct Original {
+  WeakImpl wrapper;
+  c10::Storage storage;
+  Geometry geometry;
+};
+
+thread_local std::vector<Original> originals;
+
+void forget_dead_originals() {
+  const auto is_dead = [](const Original& original) { return original.wrapper.expired(); };
+  originals.erase(std::remove_if(originals.begin(), originals.end(), is_dead), originals.end());
+}
+
+void remember_if_input(const Tensor& tensor) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (!under_transform() || !is_pytorchs(wrapper) || !is_strided(tensor)) return;
+  if (!possible_input(storage_of(wrapper)).defined() || !chain_of(wrapper).empty() ||
+      wrapper.was_storage_changed())
+    return;
+  forget_dead_originals();
+  originals.push_back(
+      {WeakImpl(tensor.getIntrusivePtr()), storage_if_any(tensor), geometry_of(tensor)});
+}
+
+void move_to(const Tensor& input, const Geometry& geometry) {
+  if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
+  const c10::Storage& storage = storage_if_any(input);
+  if (storage && geometry.concrete() && storage.sym_nbytes() < bytes_of(geometry).second) {
+    input.resize__symint(end_of(geometry) - input.sym_storage_offset());
+  }
+  const bool keeps_offset = known_equal(geometry.offset, input.sym_storage_offset());
+  input.as_strided__symint(geometry.sizes, geometry.strides,
+                           keeps_offset ? std::nullopt : std::optional(geometry.offset));
+}
+
+void write_back(const Tensor& input, const Original& original, const Tensor& tensor) {
+  const SkipFunctionalize guard;
+  SharedStorage& storage = *as_shared(original.storage);
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (storage.generation() > 0) {
+    storage.apply_updates();
+    move_to(input, original.geometry);
+    input.copy_(storage.base());
+  }
+  if (&storage != &storage_of(wrapper)) {
+    // It was passed twice, and has been set to itself.
+    if (possible_input(storage_of(wrapper)).is_same(input)) {
+      move_to(input, geometry_of(tensor));
+      input.copy_(wrapper.value());
+      return;
+    }
+    input.set_(restrided(wrapper.value(), geometry_of(tensor)));
+    return;
+  }
+  move_to(input, geometry_of(tensor));
+  if (storage.generation() > 0 && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
+}
+
+// Returns true if the call, on tensors that are not functional, was such a copy.
+bool mend_write_back(const OperatorHandle& op, Stack& stack) {
+  if (originals.empty()) return false;
+  forget_dead_originals();
+  // The program cannot name the value of a wrapper, so no other call has these arguments.
+  const Arguments given = arguments_of(op, stack);
+  if (given.size() < 2 || !given[0].isTensor() || !given[1].isTensor()) return false;
+  const Tensor input = given[0].toTensor(), value = given[1].toTensor();
+  for (auto found = originals.begin(); found != originals.end(); ++found) {
+    const auto impl = found->wrapper.lock();
+    if (!impl || !wrapper_of(Tensor(impl)).value().is_same(value)) continue;
+    if (!possible_input(*as_shared(found->storage)).is_same(input)) continue;
+    const Original original = std::move(*found);
+    originals.erase(found);
+    write_back(input, original, Tensor(impl));
+    torch::jit::drop(stack, op.schema().arguments().size());
+    stack.emplace_back(input);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

@@ -1,0 +1,86 @@
+// The links of a chain of views. Each can take its view of a base, and put a
+// changed view back.
+#pragma once
+
+#include "../compat/wrapper.h"
+#include "values.h"
+
+namespace GENERATED::detail {
+namespace {
+
+// Chains may also hold PyTorch's links and those of other generated libraries.
+class Step : public ViewMeta {
+ public:
+  // AOTAutograd caches no graph whose views it would have to replay from links
+  // that it cannot pickle. It replays none that claim symbolic inputs.
+  Step() : ViewMeta(/*has_symbolic_inputs=*/true) {}
+
+  // Eager's geometry of the base and of the view. Unless the step is `located`,
+  // `after` is only that of the value.
+  Geometry before;
+  Geometry after;
+  bool located = true;
+
+  bool reapply = reapplies_views();
+  bool can_replay = true;  // on real tensors, after tracing
+  bool hides_gradient = false;
+  std::optional<WeakImpl> root;  // on the first step: the tensor that it was taken of
+
+  void allow_replay() { has_symbolic_inputs = !can_replay; }
+
+  Tensor forward(const Tensor& base) final {
+    allow_replay();  // the storage has been written to
+    const c10::AutoGradMode guard(grad_mode_.value_or(c10::GradMode::is_enabled()));
+    return take(base);
+  }
+
+  Tensor reverse(const Tensor& base, const Tensor& view) final {
+    check_writable();
+    const Tensor result = needs_positions(base, view)
+                              ? stored_at(base, take(positions_in(base)), view, repeats(), reapply)
+                              : put(base, view);
+    return hides_gradient ? with_history_of(base, result, reapply) : result;
+  }
+
+  Tensor positions_in(const Tensor& base) const {
+    return reshaped(counting(base.sym_numel(), base.device()), base.sym_sizes(), reapply);
+  }
+
+  virtual Tensor take(const Tensor& base) = 0;
+  virtual Tensor put(const Tensor& base, const Tensor& view) = 0;
+  virtual void check_writable() const {}
+
+  // Whether the view may hold an element of its base more than once.
+  virtual bool repeats() const { return false; }
+
+  // Whether `put` would be wrong, so that a write must say which elements it reached.
+  virtual bool needs_positions(const Tensor& /*base*/, const Tensor& /*view*/) const {
+    return repeats();
+  }
+
+  // Whether it only chooses among the elements of its base.
+  virtual bool only_selects() const { return before.strided && before.reads_like(after); }
+
+  virtual bool adds_elements() const { return false; }
+
+ protected:
+  bool has_current_modes() const {
+    return grad_mode_ == c10::GradMode::is_enabled() && reapply == reapplies_views();
+  }
+
+ private:
+  // A view is replayed whenever it is next used, perhaps under no_grad.
+  std::optional<bool> grad_mode_ =
+      under_transform() ? std::optional(c10::GradMode::is_enabled()) : std::nullopt;
+};
+
+Step* as_step(const Link& link) { return dynamic_cast<Step*>(link.get()); }
+
+bool has_grown(const Chain& chain) {
+  return std::any_of(chain.begin(), chain.end(), [](const Link& link) {
+    return as_step(link) && as_step(link)->adds_elements();
+  });
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

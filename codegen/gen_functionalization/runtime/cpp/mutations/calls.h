@@ -1,0 +1,240 @@
+// The kernels of mutations: call the functional variant, and write its results.
+#pragma once
+
+#include <ATen/ops/copy.h>
+#include <ATen/ops/expand_copy.h>
+
+#include "../core/functional.h"
+#include "../views/resizing.h"
+#include "checks.h"
+
+namespace GENERATED {
+namespace detail {
+namespace {
+
+Tensor first_tensor(const IValue& argument) {
+  const std::vector<Tensor> tensors = tensors_in(argument);
+  return tensors.empty() ? Tensor() : tensors[0];
+}
+
+Tensor first_target(const Frame& frame) {
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (is_written(frame.op.schema().arguments()[position])) return first_tensor(frame[position]);
+  }
+  return Tensor();
+}
+
+// A derivative may save the old value of a target. If that is still the caller's
+// memory, it would be overwritten when the input is written back.
+Tensor safe_to_save(const Tensor& tensor) {
+  const Tensor value = current(tensor);
+  if (!is_functional(tensor)) return value;
+  SharedStorage& storage = storage_of(wrapper_of(tensor));
+  if (storage.generation() > 0 || !is_known_to_python(storage.base())) return value;
+  const SkipFunctionalize guard;
+  return reapplies_views() || chain_of(wrapper_of(tensor)).empty() ? value.clone() : value;
+}
+
+bool records_history(const Frame& frame) {
+  if (!c10::GradMode::is_enabled() || !under_transform()) return false;
+  bool found = false;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    found = found || (is_functional(tensor) ? wrapper_of(tensor).value() : tensor).requires_grad();
+  });
+  return found;
+}
+
+bool shares_storage_with_target(const Frame& frame, const Tensor& tensor) {
+  bool found = false;
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (!is_written(frame.op.schema().arguments()[position])) continue;
+    each_tensor(frame[position],
+                [&](const Tensor& target) { found = found || share_storage(target, tensor); });
+  }
+  return found;
+}
+
+IValue argument_from(const Source& source, const Frame& frame, const c10::Argument& wanted) {
+  if (source.how == Source::value) return frame[source.argument];
+  if (source.how == Source::preset) return wanted.default_value().value();
+  if (source.how == Source::dtype_or_value && !frame[source.argument].isNone()) {
+    return frame[source.argument];
+  }
+  const Tensor target = first_tensor(frame[source.target]);
+  if (!target.defined()) return IValue();
+  if (source.how == Source::device) return target.device();
+  if (source.how == Source::layout) return target.layout();
+  return target.scalar_type();
+}
+
+// A composite functional variant would show its views and mutations below the pass.
+bool decomposes_above(const OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         op.hasKernelForDispatchKey(DispatchKey::Functionalize) && !under_compiler();
+}
+
+// A compiler counts even a copy onto itself as a mutation.
+bool are_same_view(const Tensor& a, const Tensor& b) {
+  return is_functional(a) && share_storage(a, b) && under_transform() &&
+         chain_of(wrapper_of(a)) == chain_of(wrapper_of(b));
+}
+
+// What aten::copy gives, from operators that have derivatives and batching rules.
+Tensor transformable_copy(const Tensor& target, Tensor source) {
+  if (source.dtype() != target.dtype() || source.device() != target.device()) {
+    source = converted(source, target);
+  }
+  if (!has_sizes(source, target.sym_sizes())) {
+    source = reapplies_views() ? source.expand_symint(target.sym_sizes())
+                               : at::expand_copy_symint(source, target.sym_sizes());
+  }
+  // The target stays in the graph, so that it gets eager's gradient of zero.
+  if (target.dim() > 0 && !Geometry(target).is_broadcast()) return target.slice_scatter(source);
+  return source.where(target.new_ones({}, at::dtype(at::kBool)), target);
+}
+
+// A tensor that the program captured is written to at once, as an input is at the end.
+void write_outside(const Frame& frame, int position, const Tensor& target, const Tensor& value) {
+  TORCH_CHECK(
+      !under_compiler() || !is_written(frame.op.schema().arguments()[position]),
+      frame.op.operator_name(),
+      ": mutating a non-functional tensor with a functional tensor is not allowed. Pass the tensor "
+      "in as an input of the traced function.");
+  if (!has_sizes(target, value.sym_sizes())) target.resize__symint(value.sym_sizes());
+  target.copy_(value);
+}
+
+void write_one(const Frame& frame, int position, const Tensor& target, Tensor value, Dtype dtype,
+               Shape shape) {
+  if (!target.defined() || !value.defined()) return;
+  const SkipFunctionalize guard;
+  const bool has_shape = !target.is_nested();
+  if (has_shape && shape == Shape::fixed) check_shape(target, value);
+  // Autocast widens some results whatever its dtype is.
+  if (value.dtype() != target.dtype() && dtype == Dtype::same && is_autocasting())
+    dtype = Dtype::cast;
+  if (value.dtype() != target.dtype()) check_dtype(frame.op, target, value, dtype);
+  if (!is_functional(target)) return write_outside(frame, position, target, value);
+
+  const Tensor& old = wrapper_of(target).value();
+  value = on_device_of(old, value);
+  if (value.dtype() != target.dtype() || value.layout() != old.layout()) {
+    value = at::_to_copy(value, at::dtype(target.dtype()).layout(old.layout()));
+  }
+  if (has_shape && shape == Shape::resized && !has_sizes(target, value.sym_sizes())) {
+    if (!known_equal(target.sym_numel(), 0) &&
+        frame.op.schema().arguments()[position].kwarg_only()) {
+      TORCH_WARN("An output with one or more elements was resized since it had shape ",
+                 target.sym_sizes(), ", which does not match the required output shape ",
+                 value.sym_sizes(), ".");
+    }
+    resize_for(
+        target, value,
+        frame.op.hasTag(at::Tag::pointwise) ? laid_out_like_inputs(frame, value) : Geometry(value));
+  }
+  assign(target, value);
+}
+
+IValue fresh_result(const Frame& frame, const IValue& result) {
+  const Tensor target = first_target(frame);
+  const bool may_have_strayed = result.isList() && target.defined() && is_functional(target);
+  const SkipFunctionalize guard;
+  return map_tensors(result, [&](const Tensor& value) {
+    return wrapped(may_have_strayed ? on_device_of(wrapper_of(target).value(), value) : value);
+  });
+}
+
+}  // namespace
+}  // namespace detail
+
+void Call::compute(const char* functional, std::initializer_list<Source> sources) {
+  using namespace detail;
+  const OperatorHandle& op = operator_named(functional);
+  const auto& wanted = op.schema().arguments();
+  Stack& stack = frame_.results;
+  stack.reserve(sources.size());
+  for (const Source& source : sources) {
+    const size_t position = std::min(stack.size(), wanted.size() - 1);
+    stack.push_back(argument_from(source, frame_, wanted.at(position)));
+  }
+  std::optional<WithoutAutocast> guard;
+  const bool is_custom = !frame_.is_outermost && !is_aten(op.operator_name());
+  // Inside a custom kernel autocast is on, as in eager.
+  if (is_autocasting() &&
+      (!is_custom || op.hasKernelForAnyDispatchKey(c10::autocast_dispatch_keyset))) {
+    if (const Tensor target = first_target(frame_); has_autocast(target)) guard.emplace(target);
+  }
+  if (decomposes_above(op)) {
+    call_boxed(op, stack);
+    return map_last(stack, stack.size(), current);
+  }
+  const bool saves = records_history(frame_);
+  map_last(stack, stack.size(), [&](const Tensor& tensor) {
+    Tensor value = saves && shares_storage_with_target(frame_, tensor) ? safe_to_save(tensor)
+                                                                       : current(tensor);
+    if (!is_custom) return value;
+    // Nothing says how a custom kernel treats strides, so it gets eager's.
+    const Geometry geometry = geometry_of(tensor);
+    const SkipFunctionalize skip;
+    return restrided(value, geometry);
+  });
+  redispatch(frame_, op, stack);
+}
+
+void Call::compute_copy(int target, int source) {
+  using namespace detail;
+  const Tensor& self = frame_[target].toTensor();
+  const Tensor old = current(self), value = current(frame_[source].toTensor());
+  const SkipFunctionalize guard;
+  if (are_same_view(self, frame_[source].toTensor())) {
+    frame_.results = {IValue()};  // the end of `y[i] += x`
+  } else if (!is_functional(self) && has_sizes(value, self.sym_sizes())) {
+    frame_.results = {value};
+  } else if ((is_transformed(old) || is_transformed(value)) && is_strided(old) &&
+             is_strided(value)) {
+    frame_.results = {transformable_copy(old, value)};
+  } else {
+    const bool non_blocking = frame_.count > 2 && frame_[2].isBool() && frame_[2].toBool();
+    frame_.results = {at::copy(old, value, non_blocking)};
+  }
+}
+
+void Call::write(int target, int result, Dtype dtype, Shape shape) {
+  using namespace detail;
+  const IValue &targets = frame_[target], &values = frame_.results.at(~result);
+  const auto write_pair = [&](const IValue& tensor, const IValue& value) {
+    if (tensor.isTensor() && value.isTensor()) {
+      write_one(frame_, target, tensor.toTensor(), value.toTensor(), dtype, shape);
+    }
+  };
+  // An operator that returns an optional argument makes a new tensor where none is given.
+  if (targets.isNone()) {
+    frame_.at(target) = map_tensors(values, wrapped);
+    return;
+  }
+  if (!targets.isList() || !values.isList()) return write_pair(targets, values);
+  const auto tensors = targets.toListRef(), items = values.toListRef();
+  TORCH_CHECK(tensors.size() == items.size(), frame_.op.operator_name(), " expected ", items.size(),
+              " tensors to write to, but got ", tensors.size());
+  for (size_t i = 0; i < items.size(); ++i) write_pair(tensors[i], items[i]);
+}
+
+void Call::finish(Positions returns) {
+  using namespace detail;
+  c10::SmallVector<IValue, 3> values;
+  for (const int position : returns) {
+    values.push_back(position >= 0 ? frame_[position]
+                                   : fresh_result(frame_, frame_.results.at(~position)));
+  }
+  frame_.give(values);
+}
+
+bool Call::is_true(int flag) const { return frame_[flag].toBool(); }
+
+bool Call::any_given(Positions tensors) const {
+  return std::any_of(tensors.begin(), tensors.end(), [&](int position) {
+    return detail::first_tensor(frame_[position]).defined();
+  });
+}
+
+}  // namespace GENERATED

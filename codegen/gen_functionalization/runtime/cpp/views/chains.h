@@ -1,0 +1,178 @@
+// Putting a new step on the chain of a tensor, and finding where in the chain a
+// view of the storage belongs.
+#pragma once
+
+#include "../core/inputs.h"
+#include "storage_steps.h"
+
+namespace GENERATED::detail {
+namespace {
+
+// A view that is ready to be wrapped, or to replace its base. Its step follows the
+// first `kept` links of the base's chain. Without a step, the operator has copied.
+struct Planned {
+  std::shared_ptr<Step> step;
+  Tensor value;
+  size_t kept;
+  Chain lead = {};  // further steps, which come before it
+};
+
+using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
+
+// AOTAutograd rebuilds an output that aliases an input from the output's strides,
+// unless it may replay the chain. That is right only for an unwritten, plain input
+// and a view of the same dtype and bits.
+void allow_replay_if_needed(const Chain& chain, bool was_written) {
+  const auto needs_it = [&](const Link& link) {
+    const Step* step = as_step(link);
+    return step && (!step->only_selects() || (link == chain[0] && !step->before.is_plain()));
+  };
+  if (!was_written && std::none_of(chain.begin(), chain.end(), needs_it)) return;
+  for (const Link& link : chain) {
+    if (Step* step = as_step(link)) step->allow_replay();
+  }
+}
+
+// `chain` is the base's with the planned step after it. Puts the step in its place.
+void settle(Chain& chain, const Tensor& base, const Planned& planned) {
+  std::optional<WeakImpl> root;
+  if (chain.size() == 1) {
+    root.emplace(base.getIntrusivePtr());
+  } else if (const Step* first = planned.kept == 0 ? as_step(chain[0]) : nullptr) {
+    root = first->root;
+  }
+  chain.erase(chain.begin() + planned.kept, chain.end() - 1);
+  if (!planned.lead.empty())
+    chain.insert(chain.end() - 1, planned.lead.begin(), planned.lead.end());
+  if (planned.kept == 0) static_cast<Step&>(*chain[0]).root = std::move(root);
+  if (!under_transform())
+    allow_replay_if_needed(chain, storage_of(wrapper_of(base)).generation() > 0);
+}
+
+Tensor wrap_view(const Tensor& base, const Planned& planned) {
+  Tensor view = make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.step);
+  Wrapper& wrapper = wrapper_of(view);
+  settle(chain_of(wrapper), base, planned);
+  mark_up_to_date(wrapper);
+  const Geometry& geometry = planned.step->after;
+  // A lazy value fills in the fields that the wrapper copies only when asked for them.
+  if (!can_have_strides(planned.value)) present(wrapper, geometry);
+  if (geometry.conj != view.is_conj()) view._set_conj(geometry.conj);
+  if (geometry.neg != view.is_neg()) view._set_neg(geometry.neg);
+  return view;
+}
+
+void turn_into_view(const Tensor& tensor, const Planned& planned) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  remember_if_input(tensor);
+  set_value(wrapper, planned.value);
+  chain_of(wrapper).push_back(planned.step);
+  settle(chain_of(wrapper), tensor, planned);
+  mark_up_to_date(wrapper);
+  mark_metadata_changed(wrapper);
+  present(wrapper, planned.step->after);
+}
+
+// The earliest tensor on the way to `tensor` that lies in the same storage, and
+// with `must_read_alike` also has its dtype and bits.
+struct Anchor {
+  Anchor(const Tensor& tensor, bool must_read_alike) : geometry(geometry_of(tensor)) {
+    Wrapper& wrapper = wrapper_of(tensor);
+    const Chain& chain = chain_of(wrapper);
+    for (depth = chain.size(); depth > 0 && last_step(wrapper); --depth) {
+      const Step* step = as_step(chain[depth - 1]);
+      if (!step || !step->located || !step->before.strided || step->adds_elements()) break;
+      if (must_read_alike && !step->only_selects() && !dynamic_cast<const RowStep*>(step)) break;
+      geometry = step->before;
+      hides_gradient = hides_gradient || step->hides_gradient;
+    }
+  }
+
+  bool misses(const Geometry& view) const {
+    return geometry.concrete() && view.concrete() &&
+           (may_repeat(geometry) || !covers(geometry, view));
+  }
+
+  Geometry geometry;
+  size_t depth;
+  bool hides_gradient = false;
+};
+
+// The value that the planned step is taken of.
+Tensor base_value(const Tensor& tensor, const Planned& planned) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  const c10::ArrayRef<Link> chain = chain_of(wrapper);
+  const Tensor anchor = planned.kept == chain.size()
+                            ? synced(tensor)
+                            : replayed(root_value(wrapper), chain.slice(0, planned.kept));
+  return replayed(anchor, planned.lead);
+}
+
+// A view of the storage of `tensor` with the given geometry. It has no value yet.
+Planned storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = false) {
+  const auto storage_step = std::make_shared<StorageStep>();
+  Planned planned{storage_step, Tensor(), 0};
+  Anchor anchor(tensor, /*must_read_alike=*/true);
+  if (anchor.misses(geometry)) {
+    Anchor wider(tensor, /*must_read_alike=*/false);
+    if (wider.depth < anchor.depth && wider.geometry.concrete() && wider.geometry.is_dense()) {
+      const auto recast = std::make_shared<RecastStep>(wider.geometry, geometry);
+      planned.lead.push_back(recast);
+      anchor = std::move(wider);
+      anchor.geometry = recast->after;
+    }
+  }
+  if (!may_grow && anchor.depth == 0 && planned.lead.empty() && anchor.misses(geometry) &&
+      under_transform()) {
+    const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
+    if (has_storage_for(input, anchor.geometry, bytes_of(geometry).second)) {
+      const auto row =
+          std::make_shared<RowStep>(anchor.geometry, end_of(geometry), input, /*grows=*/false);
+      planned.lead.push_back(row);
+      storage_step->writable = std::exchange(anchor.geometry, row->after);
+    }
+  }
+  Step& step = *planned.step;
+  planned.kept = anchor.depth;
+  step.before = std::move(anchor.geometry);
+  step.after = std::move(geometry);
+  step.hides_gradient = anchor.hides_gradient;
+  step.located = is_located(tensor);
+  step.can_replay = !step.before.symbolic() && !step.after.symbolic();
+  return planned;
+}
+
+// Whether an operator may address the storage of the value as if it were eager's.
+// A derivative through a view of the root would lose what lies outside that view.
+bool value_has_eager_storage(const Tensor& tensor) {
+  if (!is_functional(tensor)) return true;
+  Wrapper& wrapper = wrapper_of(tensor);
+  const Tensor& value = synced(tensor);
+  return geometry_of(tensor).describes(value) &&
+         (chain_of(wrapper).empty() ||
+          (share_storage(value, root_value(wrapper)) && !is_transformed(value)));
+}
+
+// Where a call of `op` on the storage of `base` points, by the names of its arguments.
+Geometry addressed_by(const OperatorHandle& op, c10::ArrayRef<IValue> arguments,
+                      const Geometry& base) {
+  const auto named = [&](const char* name) {
+    const auto position = op.schema().argumentIndexWithName(name);
+    return position ? arguments[*position] : IValue();
+  };
+  const IValue offset = named("storage_offset");
+  Geometry geometry = base.moved(named("size").toSymIntVector(), named("stride").toSymIntVector(),
+                                 offset.isNone() ? base.offset : offset.toSymInt());
+  TORCH_CHECK(geometry.sizes.size() == geometry.strides.size(),
+              "mismatch in length of strides and shape");
+  for (const auto& numbers : {geometry.sizes, geometry.strides, {geometry.offset}}) {
+    for (const SymInt& number : numbers) {
+      TORCH_CHECK(number.is_symbolic() || number >= 0, op.operator_name(),
+                  ": sizes, strides and the storage offset cannot be negative");
+    }
+  }
+  return geometry;
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

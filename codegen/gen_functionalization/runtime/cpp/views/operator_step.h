@@ -1,0 +1,217 @@
+// The step of an ordinary view operator, with each kind of inverse.
+#pragma once
+
+#include <ATen/WrapDimUtils.h>
+#include <ATen/ops/permute_copy.h>
+#include <ATen/ops/select_copy.h>
+
+#include "storage_steps.h"
+
+namespace GENERATED::detail {
+namespace {
+
+bool are_same_numbers(const IValue& a, const IValue& b) {
+  if (a.isList() && b.isList()) {
+    const auto in_a = a.toListRef(), in_b = b.toListRef();
+    return std::equal(in_a.begin(), in_a.end(), in_b.begin(), in_b.end(), are_same_numbers);
+  }
+  return (a.isNone() && b.isNone()) || (a.isInt() && b.isInt() && a.toInt() == b.toInt());
+}
+
+// The batching rule of slice_scatter neither wraps nor clamps its bounds.
+void clamp_bounds(const OperatorHandle& op, Stack& stack) {
+  if (!is_aten(op.operator_name()) || op.schema().argumentIndexWithName("end") != 4) return;
+  const auto size = stack[0].toTensor().sym_size(stack[2].toInt()).maybe_as_int();
+  IValue &start = stack[3], &end = stack[4];
+  if (!size || start.isSymInt() || end.isSymInt()) return;
+  const auto clamped = [&](const IValue& bound, int64_t preset) {
+    const int64_t position = bound.isNone() ? preset : bound.toInt();
+    return std::clamp<int64_t>(position < 0 ? position + *size : position, 0, *size);
+  };
+  start = clamped(start, 0);
+  end = std::max(start.toInt(), clamped(end, *size));
+}
+
+// One output of a view operator.
+class OperatorStep final : public Step {
+ public:
+  // `arguments` has None in place of the base, which a step must not keep alive.
+  OperatorStep(const View& view, Stack arguments) : view_(view), arguments_(std::move(arguments)) {
+    hides_gradient = view.inverse == Inverse::detach;
+  }
+
+  SymInt start = 0;         // of a slice_piece
+  bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
+
+  const Stack& arguments() const { return arguments_; }
+
+  // Lays the base out as the view needs, and returns the view or its copying form.
+  static const OperatorHandle& prepare(const View& view, Tensor& base, const Geometry& geometry,
+                                       bool reapply) {
+    const bool copies = !reapply || view.copy_only;
+    // A compiled function replays a step on real tensors, which have eager's layout.
+    const auto is_replay = [&] { return geometry.symbolic() && !has_symbolic_geometry(base); };
+    if (view.needs != Needs::any && !geometry.describes(base) && !is_replay())
+      base = laid_out(view, base, geometry, copies);
+    return operator_named(copies ? view.copy : view.view);
+  }
+
+  // Whether a call of `view` on the same base would give this very output.
+  bool is_call_of(const View& view, c10::ArrayRef<IValue> arguments) const {
+    if (&view != &view_ || is_multi_output || !can_replay) return false;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (static_cast<int>(i) != view.base && !are_same_numbers(arguments[i], arguments_[i]))
+        return false;
+    }
+    return has_current_modes();
+  }
+
+  Tensor take(const Tensor& base) override {
+    if (view_.inverse == Inverse::select_piece) {
+      return reapply ? base.select(dim(), out_index) : at::select_copy(base, dim(), out_index);
+    }
+    if (view_.inverse == Inverse::slice_piece && !start.is_symbolic() && !end().is_symbolic()) {
+      return reapply ? base.slice_symint(dim(), start, end())
+                     : at::slice_copy_symint(base, dim(), start, end());
+    }
+    // The base may be a tensor of positions, which must keep its dtype.
+    if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype) return base;
+    if (view_.inverse == Inverse::detach) return detached(base, reapply);
+    if (by_strides && before.has_strides_of(base)) {
+      std::optional<SymInt> offset;
+      if (!known_equal(before.offset, after.offset))
+        offset = base.sym_storage_offset() + after.offset - before.offset;
+      return base.as_strided_symint(after.sizes, after.strides, offset);
+    }
+    Stack arguments = arguments_;
+    arguments[view_.base] = before.dtype == after.dtype ? base : without_bits(base);
+    call_boxed(prepare(view_, arguments[view_.base].toTensor(), before, reapply), arguments);
+    return on_device_of(base, tensors_in(arguments).at(out_index));
+  }
+
+  Tensor put(const Tensor& base, const Tensor& view) override {
+    switch (view_.inverse) {
+      case Inverse::scatter:
+        return scattered(base, view);
+      case Inverse::view:
+        return call_with_others(reapply ? view_.inverse_operator : view_.inverse_copy,
+                                {before.dtype == after.dtype ? view : for_other_dtype(view)});
+      case Inverse::elements:
+        if (!keeps_order()) return scattered_by_strides(*this, base, view);
+        [[fallthrough]];
+      case Inverse::reshape:
+        return reshaped(view, base.sym_sizes(), reapply);
+      case Inverse::unpermute:
+        return unpermuted(view);
+      case Inverse::reinterpret:
+        return reinterpreted(view, base.scalar_type());
+      case Inverse::select_piece:
+        return base.select_scatter(view, dim(), out_index);
+      case Inverse::slice_piece:
+        return base.slice_scatter_symint(view, dim(), start, end());
+      default:
+        return view;
+    }
+  }
+
+  void check_writable() const override {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        view_.inverse != Inverse::none, "functionalization cannot write through ", view_.view,
+        ", which has no inverse. Write to a clone, and build a new tensor from it.");
+  }
+
+  bool repeats() const override {
+    if (!view_.may_overlap) return false;
+    // A scatter refuses overlap itself, so it is kept unless the overlap is certain.
+    if (view_.inverse == Inverse::scatter && !(located && after.concrete())) return false;
+    return !located || may_repeat(after);
+  }
+
+  bool needs_positions(const Tensor& base, const Tensor& view) const override {
+    if (view_.inverse != Inverse::elements) return repeats();
+    if (keeps_order()) return false;
+    return repeats() || may_repeat(before) || is_transformed(base) || is_transformed(view);
+  }
+
+ private:
+  // Whether the view shows all of its base's elements, in the same order.
+  bool keeps_order() const {
+    if (!located || !known_equal(before.numel(), after.numel())) return false;
+    if (before.is_contiguous() && after.is_contiguous()) return true;
+    const auto addressing = [](const Geometry& geometry) {
+      std::vector<SymInt> numbers;
+      for (size_t d = 0; d < geometry.sizes.size(); ++d) {
+        if (!known_equal(geometry.sizes[d], 1))
+          numbers.insert(numbers.end(), {geometry.sizes[d], geometry.strides[d]});
+      }
+      return numbers;
+    };
+    return known_equal(addressing(before), addressing(after));
+  }
+
+  static Tensor laid_out(const View& view, const Tensor& base, const Geometry& geometry,
+                         bool copies) {
+    if (view.needs == Needs::strides) return restrided(base, geometry);
+    if (!is_strided(base)) return base;
+    if (view.inverse != Inverse::reshape) {
+      return geometry.is_empty() ? base.new_empty_strided_symint(geometry.sizes, geometry.strides)
+                                 : reinterpretable(base);
+    }
+    const bool fits = copies || geometry.has_strides_of(base) || known_contiguous(base);
+    return fits ? base : contiguous_copy(base);
+  }
+
+  int64_t dim() const { return arguments_[view_.dim].toInt(); }
+
+  SymInt end() const {
+    return start + after.sizes[at::maybe_wrap_dim(dim(), static_cast<int64_t>(after.sizes.size()))];
+  }
+
+  Tensor for_other_dtype(const Tensor& view) const {
+    const bool widens = c10::elementSize(before.dtype) > c10::elementSize(after.dtype);
+    const bool has_last_stride = view.dim() == 0 || known_equal(view.sym_stride(-1), 1);
+    const bool narrows = c10::elementSize(before.dtype) < c10::elementSize(after.dtype);
+    return widens || (narrows && !has_last_stride && view_.inverse == Inverse::reinterpret)
+               ? reinterpretable(view)
+               : without_bits(view);
+  }
+
+  Tensor call_with_others(const char* name, Stack stack, bool with_output = false) const {
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      if (static_cast<int>(i) != view_.base) stack.push_back(arguments_[i]);
+    }
+    if (with_output) stack.emplace_back(out_index);
+    const OperatorHandle& op = operator_named(name);
+    const Tensors values = tensors_in(stack);
+    if (std::any_of(values.begin(), values.end(), is_transformed)) clamp_bounds(op, stack);
+    call_boxed(op, stack);
+    return std::move(stack[0]).toTensor();
+  }
+
+  Tensor scattered(const Tensor& base, const Tensor& view) const {
+    const bool fits = view_.needs == Needs::any || before.describes(base);
+    const Tensor laid = fits ? base : laid_out(view_, base, before, false);
+    return call_with_others(view_.inverse_operator, {laid, view}, is_multi_output);
+  }
+
+  Tensor unpermuted(const Tensor& view) const {
+    const auto order = arguments_[1 - view_.base].toDimVector();
+    c10::DimVector back(order.size());
+    for (size_t d = 0; d < order.size(); ++d) {
+      back[at::maybe_wrap_dim(order[d], view.dim())] = static_cast<int64_t>(d);
+    }
+    return reapply ? view.permute(back) : at::permute_copy(view, back);
+  }
+
+  Tensor reinterpreted(const Tensor& view, c10::ScalarType dtype) const {
+    if (view.scalar_type() == dtype) return view;
+    const Tensor bytes = for_other_dtype(view);
+    return reapply ? bytes.view(dtype) : at::view_copy(bytes, dtype);
+  }
+
+  const View& view_;
+  Stack arguments_;
+};
+
+}  // namespace
+}  // namespace GENERATED::detail

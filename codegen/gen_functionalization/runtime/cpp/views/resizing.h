@@ -1,0 +1,89 @@
+// Giving a tensor other sizes, within its storage or beyond it.
+#pragma once
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/resize.h>
+
+#include "chains.h"
+
+namespace GENERATED::detail {
+namespace {
+
+bool has_no_aliases(const Tensor& tensor) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  return chain_of(wrapper).empty() &&
+         (storage_if_any(tensor).use_count() == 1 || known_equal(wrapper.value().sym_numel(), 0));
+}
+
+// The new elements belong to one chain of views, so no other chain can have them too.
+void note_growth(Wrapper& wrapper) {
+  Notes* notes = notes_of(storage_of(wrapper), /*create=*/true);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !notes || !std::exchange(notes->has_grown, true) || has_grown(chain_of(wrapper)),
+      "functionalization cannot let aten::resize_ grow a storage that has already grown through "
+      "another "
+      "view. Resize only one of them, or clone() one first.");
+}
+
+// Points the tensor at other elements of its storage, which grows if it must.
+void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
+  // Of the storage around an input, only what the input itself comes to hold is written back.
+  const bool may_be_input = is_pytorchs(wrapper_of(tensor));
+  Planned planned = storage_view(tensor, geometry, /*may_grow=*/may_be_input);
+  Step& step = *planned.step;
+
+  const SymInt end = geometry.offset + geometry.span(),
+               old_end = step.before.offset + step.before.span();
+  const bool fits = step.can_replay ? covers(step.before, geometry) : end <= old_end;
+  if (!fits) {
+    note_growth(wrapper_of(tensor));
+    const bool is_of_root = planned.kept == 0 && planned.lead.empty();
+    const Tensor input = is_of_root ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();
+    auto growth = std::make_shared<RowStep>(step.before, end, input, /*grows=*/true);
+    growth->located = step.located;
+    step.before = growth->after;
+    planned.lead.push_back(std::move(growth));
+  }
+  planned.value = step.forward(base_value(tensor, planned));
+  turn_into_view(tensor, planned);
+}
+
+void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
+               std::optional<c10::MemoryFormat> format) {
+  if (!format && has_sizes(tensor, sizes)) return;
+  const SkipFunctionalize guard;
+  const Geometry before = geometry_of(tensor);
+  TORCH_CHECK_NOT_IMPLEMENTED(before.strided,
+                              "functionalization cannot resize a tensor that is not strided.");
+  const Tensor meta = [&] {
+    const Unobserved unobserved;
+    return at::empty_symint(sizes, at::device(at::kMeta), format);
+  }();
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (has_no_aliases(tensor) && before.is_plain() && meta.sym_numel() > before.numel()) {
+    start_afresh(wrapper, at::resize_symint(plain(synced(tensor)), sizes, format));
+    mark_metadata_changed(wrapper);
+  } else {
+    move_within_storage(tensor, before.moved(sizes, meta.sym_strides(), before.offset));
+  }
+}
+
+// Resizes an out= tensor for `value`, which is about to replace all its elements.
+// It gets the order of dimensions that eager's `result` has.
+void resize_for(const Tensor& tensor, const Tensor& value, const Geometry& result) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  if (!is_strided(value) || (under_compiler() && chain_of(wrapper).empty())) {
+    wrapper.replace_(value, /*from_lazy_regenerate=*/true);
+    present(wrapper, Geometry(value));
+  } else if (has_no_aliases(tensor) && value.sym_numel() >= tensor.sym_numel()) {
+    start_afresh(wrapper, value);
+    present(wrapper, result);
+  } else {
+    const Geometry before = geometry_of(tensor);
+    if (!result.is_dense()) return resize_to(tensor, result.sizes, std::nullopt);
+    move_within_storage(tensor, before.moved(result.sizes, result.strides, before.offset));
+  }
+}
+
+}  // namespace
+}  // namespace GENERATED::detail

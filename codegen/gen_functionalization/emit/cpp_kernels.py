@@ -89,4 +89,4 @@ def _sources(sources: Iterable[plans.Source], names: dict[str, str]) -> str:
         given = ", ".join(names[name] for name in (argument, target) if name)
         return "its_default()" if how == "default" else f"{how}({given})"
 
-    return ", ".join(spelled(*source) for source in sources)
+    return ", ".join(spelled(s.how, s.argument, s.target) for s in sources)

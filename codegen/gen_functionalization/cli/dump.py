@@ -19,6 +19,7 @@ import yaml
 from ..diagnostics import Diagnostics, GenerationError, suggest
 from ..output.manifest import GENERATOR, is_marked
 from ..output.writer import write_file
+from ..reader.installed import require_torch
 from ..schema.dispatcher import parse_printed
 from ..schema.parser import SchemaError
 from . import console
@@ -58,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, diagnostics: Diagnostics) -> int:
+    require_torch("dump")
     with _stdout_sent_to_stderr():
         _load(["torch", *arguments.modules], arguments.library)
     entries = [

@@ -22,6 +22,7 @@ BENCHMARKS = {
     "generate-aten": ("generating", "aten"),
     "generate-small": ("generating", "small_library"),
     "generate-tenfold": ("generating", "ten_times"),
+    "generate-growth": ("generating", "growth"),
     "compile": ("compiling", "compiling"),
     "size": ("compiling", "size"),
     "import": ("generating", "importing"),

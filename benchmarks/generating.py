@@ -29,6 +29,24 @@ SMALL_LIBRARY = (
     "lib::heads{}(Tensor(a) x, int count) -> Tensor(a)",
     "lib::pure{}(Tensor x, int[] sizes) -> Tensor",
 )
+# Ten times the operators of a large library. Each shape is its entries and its rules.
+MANY = 4_000
+SHAPES = {
+    "overloads of one name, paired": (
+        "- func: lib::f_.a{0}(Tensor(a!) x, int k{0}) -> Tensor(a!)\n"
+        "- func: lib::f.a{0}(Tensor x, int k{0}) -> Tensor\n",
+        "",
+    ),
+    "overloads of one view": (
+        "- func: lib::v.a{0}(Tensor(a) x, int k) -> Tensor(a)\n"
+        "- func: lib::v_copy.a{0}(Tensor x, int k) -> Tensor\n",
+        "",
+    ),
+    "rules for unknown operators": (
+        "- func: lib::f{0}(Tensor! x) -> ()\n",
+        "- {{op: lib::g{0}, skip: true}}\n",
+    ),
+}
 IMPORTS = f"""
 import sys, time
 start = time.process_time()
@@ -40,8 +58,8 @@ print(time.process_time() - middle, middle - start)
 """
 
 
-def _generating(*inputs: object) -> Callable[[], Cost]:
-    return lambda: cost_of(COMMAND, *inputs, "-o", emptied("output"))
+def _generating(*inputs: object, status: int = 0) -> Callable[[], Cost]:
+    return lambda: cost_of(COMMAND, *inputs, "-o", emptied("output"), status=status)
 
 
 def aten(settings: Settings) -> Iterator[Row]:
@@ -99,6 +117,21 @@ def ten_times(settings: Settings) -> Iterator[Row]:
         "Generating ten times aten; aten", "s", ours.seconds, peer.seconds, 12, 10
     )
     yield Row("Its memory; aten's", "MB", ours.megabytes, peer.megabytes, 12, 10)
+
+
+def growth(settings: Settings) -> Iterator[Row]:
+    folder = emptied("input")
+    for what, (entry, rule) in SHAPES.items():
+        runs = []
+        for size in (MANY, MANY // 4):
+            ops, rules = folder / f"ops{size}.yaml", folder / f"rules{size}.yaml"
+            ops.write_text("".join(map(entry.format, range(size))))
+            rules.write_text("rules:\n" + "".join(map(rule.format, range(size))))
+            status = 2 if rule else 0
+            runs.append(_generating("--yaml", ops, "--rules", rules, status=status))
+        ours, peer = least(min(settings.repeats, 2), *runs)
+        title = f"{MANY:,} {what}; a quarter of them"
+        yield Row(title, "s", ours.seconds, peer.seconds, 6, 4)
 
 
 def importing(settings: Settings) -> Iterator[Row]:

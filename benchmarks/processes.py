@@ -36,7 +36,7 @@ class Cost(NamedTuple):
     megabytes: float
 
 
-def cost_of(*words: object) -> Cost:
+def cost_of(*words: object, status: int = 0) -> Cost:
     environment = {
         k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"
     }
@@ -44,9 +44,9 @@ def cost_of(*words: object) -> Cost:
         process = subprocess.Popen(
             [str(word) for word in words], stdout=log, stderr=log, env=environment
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
+        _, waited, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(waited)
+        if process.returncode != status:
             log.seek(0)
             raise SystemExit(f"{words[0]} failed:\n{log.read()[-4000:]}")
     unit = 1 if sys.platform == "darwin" else 1024

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from setuptools import Command, Extension
+from setuptools import Command
 from setuptools.errors import SetupError
 
 from .. import api
@@ -107,11 +107,11 @@ class BuildFunctionalization(Command):
         _equip_for_kernels(extension)
 
 
-def _equip_for_kernels(extension: Extension) -> None:
+def _equip_for_kernels(extension: Any) -> None:
     """Add what the C++ needs, and the CppExtension of some releases does not give."""
     if (torch := torch_dir()) and str(include_dir(torch)) not in extension.include_dirs:
         extension.include_dirs = [*extension.include_dirs, str(include_dir(torch))]
-    given: Any = extension.extra_compile_args
+    given = extension.extra_compile_args
     flags = given.get("cxx", []) if isinstance(given, dict) else given
     if not any(flag.startswith(("-std=", "/std:")) for flag in flags):
         flags = [*flags, "/std:c++20" if os.name == "nt" else "-std=c++20"]

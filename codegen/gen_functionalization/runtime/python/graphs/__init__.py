@@ -1,0 +1,1 @@
+"""Whole graphs: `export`, `backend` and `reinplace`."""

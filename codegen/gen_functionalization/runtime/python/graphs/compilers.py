@@ -1,0 +1,92 @@
+"""Hand a functional graph to the compiler that the user chose."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
+from .. import compat
+from ..core.geometry import geometry_of
+from . import inductor
+from .capture import Plan
+from .tracing import SYMBOLS, fake_at
+
+Function = Callable[..., Any]
+
+
+class Compiler:
+    """`settings` are the `mode` and `options` that torch.compile was given."""
+
+    def __init__(self, compiler: str | Function, settings: dict[str, Any]) -> None:
+        self.is_named, self.is_inductor = (
+            isinstance(compiler, str),
+            compiler == "inductor",
+        )
+        self.function: Function = (
+            compat.named_compiler(compiler, settings)
+            if isinstance(compiler, str)
+            else functools.partial(compiler, **settings)
+        )
+
+    def with_writes_handed_on(self, plan: Plan) -> Plan:
+        return inductor.with_writes_handed_on(plan) if self.is_inductor else plan
+
+
+class CompiledGraph:
+    """Compiled on its first call, if not before. It runs without autograd and autocast."""
+
+    def __init__(
+        self, graph: fx.GraphModule, compiler: Compiler, fake_mode: Any
+    ) -> None:
+        self._graph, self._compiler, self._fake_mode = graph, compiler, fake_mode
+        self._values = [n.meta["val"] for n in graph.graph.find_nodes(op="placeholder")]
+        self.is_symbolic = any(map(_is_symbolic, self._values))
+        self._function: Function | None = None
+
+    def compile(self, inputs: Sequence[Any]) -> Function:
+        """A user's function gets real tensors, as from Dynamo, unless sizes are symbolic."""
+        fake_mode = None
+        if self._compiler.is_named or self.is_symbolic:
+            fake_mode, inputs = self._fake_mode, [*map(self._fake, self._values)]
+        else:
+            inputs = [i.detach() if isinstance(i, Tensor) else i for i in inputs]
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            compat.NoAutocast(),
+            compat.compiling_with(fake_mode),
+        ):
+            function = self._compiler.function(self._graph, inputs)
+        if not callable(function):
+            raise TypeError(
+                f"the compiler given to backend() returned {function!r}, not a function"
+            )
+        self._function = function
+        return function  # type: ignore[no-any-return]
+
+    def _fake(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.layout is not torch.strided:
+            return value
+        fake = fake_at(geometry_of(value), value.device, self._fake_mode)
+        if isinstance(number := compat.number_in(value), torch.SymFloat):
+            compat.put_number_in(fake, number)
+        return fake
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        function = self._function or torch.compiler.disable(self.compile)(inputs)
+        if not (torch.is_grad_enabled() or compat.is_any_autocast_enabled()):
+            return function(*inputs)  # type: ignore[no-any-return]
+        with torch.no_grad(), compat.NoAutocast():
+            return function(*inputs)  # type: ignore[no-any-return]
+
+
+def _is_symbolic(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        has_number = isinstance(compat.number_in(value), torch.SymFloat)
+        return has_number or has_free_symbols(value)
+    return isinstance(value, SYMBOLS)

@@ -1,0 +1,208 @@
+"""`export`: the pass over the graph that torch.export captures."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ConstantArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.overrides import TorchFunctionMode
+
+from .. import compat
+from . import tidying
+from .export_tracing import ExportTrace
+from .tracing import Options
+
+_MUTATIONS = {
+    InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
+    InputKind.PARAMETER: OutputKind.PARAMETER_MUTATION,
+    InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
+}
+
+
+def export(
+    program: Any, args: Any, kwargs: Any, dynamic_shapes: Any, options: Options
+) -> ExportedProgram:
+    source = compat.without_effect_tokens(
+        _captured(program, args, kwargs, dynamic_shapes)
+    )
+    traced = ExportTrace(source, options)
+    module, graph = traced.module, traced.module.graph
+    tidying.attribute_write_backs(graph, options.libraries)
+    tidying.remove_dead_nodes(module, kept=set(traced.renamed.values()))
+
+    inputs = [copy.deepcopy(spec) for spec in source.graph_signature.input_specs]
+    placeholders = graph.find_nodes(op="placeholder")
+    for slot in traced.written:
+        if inputs[slot].kind is InputKind.CONSTANT_TENSOR:
+            # A signature has no way to say that a constant is written.
+            inputs[slot].kind, inputs[slot].persistent = InputKind.BUFFER, False
+    specs = dict(zip(placeholders, inputs, strict=True))
+    constants = {**source.constants}
+    _restore_placeholders(placeholders, source)
+    _lift_constants(module, specs, constants)
+    _sort_placeholders(graph, specs)
+    _name_nodes(graph, specs)
+    _settle_metadata(module, source)
+
+    mutations = [
+        (_MUTATIONS[spec.kind], spec.target or spec.arg.name)
+        for spec in (inputs[slot] for slot in traced.written)
+    ]
+    outputs = [OutputSpec(kind, TensorArgument(""), name) for kind, name in mutations]
+    outputs += [
+        spec
+        for spec in source.graph_signature.output_specs
+        if spec.kind not in _MUTATIONS.values()
+    ]
+    returned = graph.output_node().args[0]
+    result = ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=ExportGraphSignature(
+            [specs[node] for node in module.graph.find_nodes(op="placeholder")],
+            [_naming(*pair) for pair in zip(outputs, returned, strict=True)],  # type: ignore[arg-type]
+        ),
+        state_dict={**source.state_dict},
+        range_constraints=compat.updated_ranges(module, source.range_constraints),
+        module_call_graph=_module_calls(source, traced.renamed),
+        example_inputs=source.example_inputs,
+        constants=constants,
+    )
+    compat.keep_input_guards(source, result)
+    return result
+
+
+def _captured(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """With its mutations and views as the user wrote them."""
+    if isinstance(program, ExportedProgram):
+        if args is None and kwargs is None and dynamic_shapes is None:
+            return program
+        if args is None and kwargs is None and program.example_inputs is not None:
+            args, kwargs = program.example_inputs
+        program = program.module()
+    if not isinstance(program, torch.nn.Module):
+        raise TypeError(
+            "export() takes a torch.nn.Module or an ExportedProgram, not"
+            f" {type(program).__name__}. Call a function from a module's forward."
+        )
+    if args is None and kwargs is None:
+        raise TypeError(
+            "export() needs example inputs for a module: pass `args`, a tuple, which is ()"
+            " if it takes none"
+        )
+    args = () if args is None else args
+    with _VisibleData():
+        return torch.export.export(program, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+
+class _VisibleData(TorchFunctionMode):
+    """torch.export loses track of `Tensor.data`, so it is spelt with operators."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func == compat.get_data and compat.is_being_recorded(args[0]):
+            return args[0].detach()
+        if func == compat.data_setter and compat.is_being_recorded(args[0]):
+            with torch.no_grad():
+                args[0].set_(args[1].detach())
+            return None
+        return func(*args, **(kwargs or {}))
+
+
+def _restore_placeholders(nodes: Sequence[fx.Node], source: ExportedProgram) -> None:
+    for node, old in zip(nodes, source.graph.find_nodes(op="placeholder"), strict=True):
+        value = node.meta.get("val")
+        node.meta = {**old.meta}
+        if isinstance(value, Tensor):
+            node.meta["val"] = value.requires_grad_(old.meta["val"].requires_grad)
+
+
+def _lift_constants(
+    module: fx.GraphModule, specs: dict[fx.Node, InputSpec], constants: dict[str, Any]
+) -> None:
+    """Those that a decomposition made. The module's own are inputs already."""
+    graph = module.graph
+    taken = {spec.arg.name for spec in specs.values()}
+    for node in graph.find_nodes(op="get_attr"):
+        if not isinstance(value := getattr(module, node.target), Tensor):
+            continue
+        number = 0
+        while f"c_made_{number}" in taken or f"made_{number}" in constants:
+            number += 1
+        target = f"made_{number}"
+        constants[target] = value
+        with graph.inserting_before(next(iter(graph.nodes))):
+            lifted = graph.placeholder(target)
+        lifted.meta["val"] = node.meta["val"]
+        argument = TensorArgument(f"c_{target}")
+        specs[lifted] = InputSpec(InputKind.CONSTANT_TENSOR, argument, target)
+        node.replace_all_uses_with(lifted)
+        graph.erase_node(node)
+
+
+def _sort_placeholders(graph: fx.Graph, specs: dict[fx.Node, InputSpec]) -> None:
+    """Consumers count on parameters, buffers, constants and user inputs, in that order."""
+    ranks = {InputKind.PARAMETER: 0, InputKind.BUFFER: 1, InputKind.USER_INPUT: 3}
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in sorted(specs, key=lambda node: ranks.get(specs[node].kind, 2)):
+        first.prepend(node)
+
+
+def _name_nodes(graph: fx.Graph, specs: dict[fx.Node, InputSpec]) -> None:
+    """Placeholders have the names in the signature, which may be those of operators too."""
+    names = {spec.arg.name for spec in specs.values()}
+    taken = names | {node.name for node in graph.nodes}
+    for node in graph.nodes:
+        if node in specs:
+            node.name = node.target = specs[node].arg.name
+        elif node.name in names:
+            while node.name in taken:
+                node.name += "_"
+            taken.add(node.name)
+    compat.reserve_names(graph)
+
+
+def _settle_metadata(module: fx.GraphModule, source: ExportedProgram) -> None:
+    module.meta.update(source.graph_module.meta)
+    for each in tidying.graphs_in(module):
+        for node in each.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                node.meta.pop("nn_module_stack", None)
+                node.meta.pop("stack_trace", None)
+            elif node.op == "call_function":
+                node.meta.setdefault("val", None)
+    module.recompile()
+
+
+def _naming(spec: OutputSpec, result: Any) -> OutputSpec:
+    if isinstance(result, fx.Node):
+        argument = dataclasses.replace(spec.arg, name=result.name)
+    elif isinstance(spec.arg, ConstantArgument):
+        argument = spec.arg
+    else:
+        argument = ConstantArgument("", result)
+    return OutputSpec(spec.kind, argument, spec.target)
+
+
+def _module_calls(source: ExportedProgram, renamed: dict[str, fx.Node]) -> Any:
+    calls = copy.deepcopy(source.module_call_graph)
+    for signature in (call.signature for call in calls if call.signature):
+        for argument in (*signature.inputs, *signature.outputs):
+            if argument.name in renamed:
+                argument.name = renamed[argument.name].name
+    return calls

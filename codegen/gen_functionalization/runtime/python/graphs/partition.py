@@ -1,0 +1,112 @@
+"""Split a trace of forward and backward into two graphs, and what one saves for the other."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from .tidying import has_effect, has_tag, is_random, remove_dead_nodes
+from .tracing import SYMBOLS
+
+
+class Backward(NamedTuple):
+    """The graph takes `saved`, then the tangents. `needs` are each gradient's tangents."""
+
+    graph: fx.GraphModule
+    saved: list[fx.Node]
+    needs: list[frozenset[int]]
+
+
+def split_backward(
+    joint: fx.GraphModule,
+    later: Collection[fx.Node],
+    tangents: Sequence[fx.Node],
+    gradients: Sequence[fx.Node],
+    checkpointed: Collection[fx.Node],
+    written: Collection[fx.Node],
+) -> Backward:
+    """`later` are the nodes that autograd ran. What they use of the others is saved.
+
+    That is what eager saves, but that a view is taken again from its base. The `written`
+    placeholders will have changed by then.
+    """
+    needs = {tangent: frozenset({index}) for index, tangent in enumerate(tangents)}
+    for node in joint.graph.nodes:
+        found = [needs[operand] for operand in node.all_input_nodes if operand in needs]
+        if found and node not in needs:
+            needs[node] = frozenset().union(*found)
+
+    def is_computed_there(node: fx.Node) -> bool:
+        if node.op != "call_function":
+            return node.op == "get_attr"
+        if _is_symbol(node):
+            return node in needs
+        if node in later:
+            return True
+        if node.target is operator.getitem:
+            return is_computed_there(node.all_input_nodes[0])
+        is_cheap = _is_view(node) or (node in checkpointed and not is_random(node))
+        return is_cheap and not any(n in written for n in node.all_input_nodes)
+
+    effects = [n for n in joint.graph.nodes if n in later and has_effect(n)]
+    waiting, reached, saved = [*gradients, *effects], set(tangents), set()
+    while waiting:
+        node = waiting.pop()
+        if node not in reached:
+            reached.add(node)
+            if is_computed_there(node):
+                waiting += node.all_input_nodes
+            else:
+                saved.add(node)
+    # A compiler needs each symbol in the sizes of what is saved.
+    symbols = {
+        node.meta["val"].node.expr: node
+        for node in reversed(joint.graph.nodes)
+        if node not in later and isinstance(node.meta.get("val"), torch.SymInt)
+        if node.meta["val"].node.expr.is_symbol
+    }
+    ordered = sorted(saved | set(symbols.values()))
+    graph = extract(joint, [*ordered, *tangents], gradients, reached)
+    return Backward(graph, ordered, [needs.get(g, frozenset()) for g in gradients])
+
+
+def extract(
+    joint: fx.GraphModule,
+    inputs: Sequence[fx.Node],
+    outputs: Sequence[fx.Node],
+    nodes: Collection[fx.Node],
+) -> fx.GraphModule:
+    """A graph of `nodes`, with a placeholder for each of `inputs`."""
+    graph, copies = fx.Graph(), {}
+    for node in inputs:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta["val"] = node.meta.get("val")
+    for node in joint.graph.nodes:
+        if node in nodes and node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    module = fx.GraphModule(joint, graph)
+    remove_dead_nodes(module)
+    return module
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes themselves, and all that they are computed from."""
+    waiting, found = list(nodes), set()
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def _is_symbol(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), SYMBOLS)
+
+
+def _is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False) or has_tag(node, torch.Tag.view_copy)

@@ -1,0 +1,214 @@
+"""Trace a graph again, under the pass, into one of aten operators that mutates nothing."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.fx.traceback as fx_traceback
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from .. import compat
+from ..core.geometry import Geometry
+from ..custom_ops.module_library import ModuleLibrary
+from ..python_pass.engine.aliases import Node, Storage
+from ..python_pass.engine.state import Mode
+from ..python_pass.functionalize import functionalize
+from .windows import with_history
+
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Higher-order operators that only set a context around their body.
+_CONTEXTS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+class Options(NamedTuple):
+    libraries: list[ModuleLibrary]
+    remove: str
+    decompositions: Mapping[Any, Callable[..., Any]] | None
+    preserve: Iterable[Any]
+
+    def under_the_pass(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return functionalize(fn, *self)
+
+
+def checked_options(
+    libraries: list[ModuleLibrary],
+    remove: str,
+    decompositions: Mapping[Any, Callable[..., Any]] | None,
+    preserve: Iterable[Any],
+) -> Options:
+    """What the pass refuses is refused here, before anything is traced."""
+    preserve = tuple(preserve) if isinstance(preserve, Iterator) else preserve
+    options = Options(libraries, remove, decompositions, preserve)
+    options.under_the_pass(checked_options)
+    return options
+
+
+class Input(NamedTuple):
+    """A tensor of the program that stands for a placeholder, and where it began."""
+
+    tensor: Tensor
+    storage: Storage
+    root: Node
+
+    @property
+    def reaches_outside(self) -> bool:
+        """Whether the program may have named memory that is not this tensor's."""
+        return self.storage.is_addressed and self.storage.roots[0] is not self.root
+
+
+class Recording:
+    """The running pass, for the code around a program.
+
+    The program gets tensors on storages of their own, so the pass has nothing to write back.
+    """
+
+    def __init__(self) -> None:
+        modes = [mode for mode in compat.mode_stack() if isinstance(mode, Mode)]
+        self._state = modes[-1].state
+        self.graph: fx.Graph = compat.graph_being_traced()
+        # The source nodes that have run, with autograd's sequence number at their start.
+        self.sources: list[tuple[int, fx.Node]] = []
+        # Nodes that a backward pass computes again, instead of saving their results.
+        self.checkpointed: set[fx.Node] = set()
+
+    def tensor_for(self, value: Tensor) -> Tensor:
+        with self._state.in_kernel("functionalize"):
+            return self._state.fresh(value)
+
+    def input_for(self, value: Tensor) -> Input:
+        tensor = self.tensor_for(value)
+        return Input(tensor, *self._state.locate(tensor))
+
+    def storage_of(self, tensor: Tensor) -> Storage:
+        with self._state.in_kernel("functionalize"):
+            return self._state.locate(tensor)[0]
+
+    def geometry_of(self, tensor: Tensor) -> Geometry:
+        with self._state.in_kernel("functionalize"):
+            return self._state.geometry_of(tensor)
+
+    def tensor_at(self, storage: Storage, node: Node) -> Tensor:
+        """A tensor of the program that autograd knows nothing about."""
+        with self._state.in_kernel("functionalize"):
+            return self._state.handle_like(storage.read(node), (storage, node), False)
+
+    def without_being_a_leaf(self, tensor: Tensor) -> Tensor:
+        """Its elements, open to writes, with a gradient that goes to `tensor`."""
+        memory = self.tensor_at(*self._state.locate(tensor))
+        return with_history(memory, tensor.requires_grad_())
+
+    def value_of(self, item: Any, restrided: bool = False) -> Any:
+        """What stands for a tensor in the graph. `restrided` gives it eager's strides."""
+        state = self._state
+        with state.in_kernel("functionalize"):
+            return state.read_restrided(item) if restrided else state.read(item)
+
+    def last_node(self) -> fx.Node:
+        return next(iter(reversed(self.graph.nodes)))  # type: ignore[no-any-return]
+
+    def nodes_after(self, mark: fx.Node) -> Iterator[fx.Node]:
+        while (mark := mark.next).op != "root":
+            yield mark
+
+    @contextmanager
+    def attributing_backward(self, outputs: Sequence[Tensor]) -> Iterator[None]:
+        """What a derivative computes points at the line that it is the derivative of."""
+        starts = [start for start, _ in self.sources]
+        current = ExitStack()
+
+        def enter(source: fx.Node) -> None:
+            current.close()
+            current.enter_context(fx_traceback.set_current_meta(source))
+
+        waiting, seen = [output.grad_fn for output in outputs], set()
+        while waiting:
+            grad_fn: Any = waiting.pop()
+            if grad_fn is None or grad_fn in seen:
+                continue
+            seen.add(grad_fn)
+            waiting += [following for following, _ in grad_fn.next_functions]
+            position = bisect.bisect(starts, compat.sequence_number(grad_fn)) - 1
+            if position >= 0 and grad_fn.next_functions:
+                source = self.sources[position][1]
+                grad_fn.register_prehook(lambda _, source=source: enter(source))
+        with current:
+            yield
+
+
+class Replay(fx.Interpreter):
+    """Runs a graph so that each new node takes the metadata of the one that it came from."""
+
+    def __init__(self, module: fx.GraphModule, recording: Recording) -> None:
+        super().__init__(module)
+        self.recording, self.extra_traceback = recording, False
+
+    def for_body(self, module: fx.GraphModule) -> Replay:
+        return Replay(module, self.recording)
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op.startswith("call_"):
+            self.recording.sources.append((compat.next_sequence_number(), n))
+        return super().run_node(n)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(target, "__name__", "")
+        if name == "tag_activation_checkpoint":
+            return self._checkpoint(args[0], args[1:])
+        if name in _CONTEXTS:
+            args = [
+                self.for_body(a).run if isinstance(a, fx.GraphModule) else a
+                for a in args
+            ]
+        return target(*args, **kwargs)
+
+    def _checkpoint(self, body: fx.GraphModule, args: Sequence[Any]) -> Any:
+        recording, mark = self.recording, self.recording.last_node()
+        results = self.for_body(body).run(*args)
+        values = recording.value_of(compat.tree_leaves(results))
+        kept = {compat.node_of(v) for v in values if isinstance(v, Tensor)}
+        recording.checkpointed |= set(recording.nodes_after(mark)) - kept
+        return results
+
+
+def trace(
+    program: Callable[[Recording, Sequence[Any]], list[Any]],
+    inputs: Sequence[Any],
+    options: Options,
+    fake_mode: Any,
+) -> fx.GraphModule:
+    """`program` gets the fake `inputs`, and returns the values that the graph returns."""
+
+    def flat(*values: Any) -> list[Any]:
+        results: list[Any] = []
+        options.under_the_pass(lambda: results.extend(program(Recording(), values)))()
+        return results
+
+    # Tensors made in inference mode have no version, which tells how they were written.
+    has_grad = torch.is_grad_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(has_grad),
+        torch.autograd.set_multithreading_enabled(False),
+        compat.compiling_with(fake_mode),
+        fake_mode,
+        compat.python_dispatcher(),
+        fx_traceback.preserve_node_meta(),
+    ):
+        graph: fx.GraphModule = make_fx(flat)(*inputs)
+    return graph
+
+
+def fake_at(geometry: Geometry, device: torch.device, fake_mode: Any) -> Tensor:
+    """On a storage of its own, and without history."""
+    with fake_mode, torch.inference_mode(False), torch.no_grad():
+        if not (isinstance(geometry.offset, int) and geometry.offset == 0):
+            return geometry.scratch(device).detach()
+        size, stride, dtype = geometry.size, geometry.stride, geometry.dtype
+        fake = torch.empty_strided(size, stride, dtype=dtype, device=device)
+        return geometry.with_bits(fake)

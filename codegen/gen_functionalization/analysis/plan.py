@@ -208,6 +208,20 @@ class Operator(NamedTuple):
     def name(self) -> Name:
         return self.schema.name
 
+    @property
+    def partner(self) -> Name | None:
+        """What `reinplace` may swap it with: a functional form, or the view that it is."""
+        kernel = self.kernel
+        if isinstance(kernel, ViewCall):
+            return None if kernel.in_place or kernel.view == self.name else kernel.view
+        if not isinstance(kernel, Mutation):
+            return None
+        operands = {source.argument for source in kernel.sources}
+        is_plain = not any(source.takes for source in kernel.sources) and all(
+            write.argument in operands and not write.stores for write in kernel.writes
+        )
+        return kernel.functional.name if is_plain else None
+
 
 class Plan(NamedTuple):
     """Operators, views and variants, each sorted by name.

@@ -90,6 +90,8 @@ class KernelBuilder:
                 options += (named("when", string(flag)),)
         if kind != "composite" and self._operator.rule.returns is not None:
             options += ("hides_results=True",)
+        if kind != "decomposed" and (partner := self._operator.partner):
+            options += (named("partner", string(str(partner))),)
         decorator = call(f"library.{kind}", string(str(self._schema)), *options)
         signature = call(self._function, "ctx", *self._local.values())
         return PythonKernel(self._operator, decorator, signature, returned=returned)

@@ -29,6 +29,7 @@ _IN_MODULE = _IN_KERNELS | {
         "quit",
         "refunctionalize",
         "register",
+        "reinplace",
         "typing",
     ),
 }

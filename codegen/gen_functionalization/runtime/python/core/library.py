@@ -127,6 +127,8 @@ class Kernel(NamedTuple):
     `kind` is the name of the Library method that declared it. `hidden` are arguments that a
     rule says it writes to, in calls where the bool argument `when`, if any, is true. With
     `hides_results`, a rule and not the schema says which results are arguments or views.
+    `partner` is the functional form of a mutation, if that takes the written arguments as
+    they are, or the view that an operator is although its schema does not say so.
     """
 
     kind: str
@@ -136,6 +138,7 @@ class Kernel(NamedTuple):
     hidden: Sequence[str]
     when: str
     hides_results: bool = False
+    partner: str = ""
 
 
 class Library:
@@ -154,10 +157,18 @@ class Library:
         hidden: Sequence[str] = (),
         when: str = "",
         hides_results: bool = False,
+        partner: str = "",
     ) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
             kernel = Kernel(
-                kind, schema, function, decomposition, hidden, when, hides_results
+                kind,
+                schema,
+                function,
+                decomposition,
+                hidden,
+                when,
+                hides_results,
+                partner,
             )
             self.kernels[name_in(schema)] = kernel
             return function

@@ -17,10 +17,12 @@ def functionalize(
     remove: str,
     modules: Iterable[Any],
     decompositions: Mapping[Any, Function] | None,
+    preserve: Iterable[Any] = (),
 ) -> Function:
     from .python_pass.functionalize import functionalize
 
-    return functionalize(fn, [library, *_libraries(modules)], remove, decompositions)
+    libraries = [library, *_libraries(modules)]
+    return functionalize(fn, libraries, remove, decompositions, preserve)
 
 
 def add_back_views(fn: Function, library: Library, modules: Iterable[Any]) -> Function:

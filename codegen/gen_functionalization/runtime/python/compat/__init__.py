@@ -8,6 +8,8 @@ from .bindings import *
 from .compilers import *
 from .dispatch import *
 from .functorch import *
+from .higher_order import *
 from .operators import *
 from .tensors import *
+from .tracing import *
 from .wrapper import *

@@ -48,9 +48,11 @@ TRANSFORM_KEYS = key_set(
 VALUE_KEYS = key_set(["Functionalize", "Conjugate", "Negative", "ZeroTensor"])
 # torch.export records calls at this key, above autograd and above any mode.
 EXPORT_KEYS = key_set(["PreDispatch"])
-_OBSERVER_KEYS = (
-    PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS | EXPORT_KEYS
-)
+# A key above autograd that PyTorch leaves unused.
+AHEAD_KEY = "TESTING_ONLY_GenericMode"
+AHEAD_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(AHEAD_KEY))
+_OBSERVER_KEYS = PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
+_OBSERVER_KEYS = _OBSERVER_KEYS | EXPORT_KEYS | AHEAD_KEYS
 
 
 def silently() -> Any:
@@ -62,7 +64,10 @@ def with_callers_autocast(op: Overload) -> Any:
     """A guard for a mode to call `op` under, so that its kernel meets autocast as in eager."""
     nesting = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
-    if not nesting or op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS):
+    # A fake tensor asks for its device through an operator that the dispatcher lacks.
+    if not nesting or not _C._dispatch_has_kernel(op.name()):
+        return nullcontext()
+    if op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS):
         return nullcontext()
     with torch.overrides.enable_reentrant_dispatch():
         enabled = AUTOCAST_KEYS - excluded_keys()

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+from .. import compat
+from ..compat import Overload
 from ..custom_ops.module_library import ModuleLibrary
-from .engine.kernel_table import table_for
+from .engine.kernel_table import Handler, KernelTable
 from .engine.state import Settings
-from .transforms.decompositions import ahead_of_autograd, as_table, composites_in
+from .transforms import higher_order, preserved
+from .transforms.decompositions import as_table, composites_in, meet_ahead_of_autograd
 from .transforms.transformed import run
 
 Function = Callable[..., Any]
@@ -23,25 +26,51 @@ def functionalize(
     libraries: list[ModuleLibrary],
     remove: str,
     decompositions: Mapping[Any, Function] | None,
+    preserve: Iterable[Any] = (),
 ) -> Function:
-    if remove not in _COPIES:
-        raise ValueError(
-            f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
-        )
-    table = as_table(decompositions)
-    composites = composites_in(table)
+    settings = _settings(tuple(libraries), remove, decompositions, preserve)
     custom = [library for library in libraries if library.has_custom_operators]
-    settings = Settings(table_for(tuple(libraries)), _COPIES[remove], table)
 
     # A module's attributes are not the wrapper's, so only the name and signature carry over.
     @functools.wraps(fn, updated=())
     def functionalized(*args: Any, **kwargs: Any) -> Any:
-        if not composites and not custom:
+        if not custom:
             return run(settings, fn, args, kwargs)
         with ExitStack() as stack:
             for library in custom:
                 stack.enter_context(library.tracked())
-            stack.enter_context(ahead_of_autograd(composites))
             return run(settings, fn, args, kwargs)
 
     return functionalized
+
+
+def _settings(
+    libraries: tuple[ModuleLibrary, ...],
+    remove: str,
+    decompositions: Mapping[Any, Function] | None,
+    preserve: Iterable[Any],
+) -> Settings:
+    if remove not in _COPIES:
+        raise ValueError(
+            f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
+        )
+    kept = preserved.as_set(preserve, _kernels(libraries, frozenset()))
+    table = {op: f for op, f in as_table(decompositions).items() if op not in kept}
+    whole = frozenset(op for op in kept if compat.composite_kernel(op))
+    composites = composites_in(table)
+    composites |= {op: functools.partial(preserved.call, op) for op in whole}
+    for op in composites:
+        meet_ahead_of_autograd(op)
+    return Settings(_kernels(libraries, whole), _COPIES[remove], table, composites)
+
+
+@functools.lru_cache(maxsize=32)
+def _kernels(
+    libraries: tuple[ModuleLibrary, ...], whole: frozenset[Overload]
+) -> KernelTable:
+    def special(op: Any) -> Handler | None:
+        if isinstance(op, compat.HigherOrderOperator):
+            return functools.partial(higher_order.call, op)
+        return functools.partial(preserved.kernel, op) if op in whole else None
+
+    return KernelTable(libraries, special)

@@ -41,6 +41,7 @@ _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _FROM_INDICES = {torch.tensor_split, Tensor.tensor_split}
 # Under any dispatch mode, these check and resize `out` but never write to it.
 _FORGETS_OUT = {torch.linalg.matrix_rank}
+_HIGHER_ORDER: set[Any] = set()
 _WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
 _WATCHED |= {
     *in_place_views.OUT_OF_PLACE,
@@ -58,6 +59,10 @@ class HostMode(TorchFunctionMode):
 
     def __init__(self, state: PassState) -> None:
         self.state = state
+        # Modules define more of them as they are imported.
+        if len(_HIGHER_ORDER) != len(compat.higher_order_operators):
+            _HIGHER_ORDER.update(compat.higher_order_operators.values())
+            _WATCHED.update(_HIGHER_ORDER)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -73,6 +78,8 @@ class HostMode(TorchFunctionMode):
         if func not in _WATCHED:
             return func(*args, **kwargs) if kwargs else func(*args)
         state, kwargs = self.state, kwargs or {}
+        if func in _HIGHER_ORDER:
+            return state.kernels[func](state, args, kwargs)
         if func in _FROM_LISTS or func in _FROM_INDICES:
             return self._with_snapshots(func, args, kwargs)
         if func in in_place_views.OUT_OF_PLACE:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -40,8 +40,15 @@ class RunningPass(PassState):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with compat.ExcludeKeys(compat.EXPORT_KEYS), host.HostMode(self), self.mode:
+        included = compat.included_keys()
+        if self.settings.composites:
+            included = included | compat.AHEAD_KEYS
+        keys = compat.ForceKeys(included, compat.excluded_keys() | compat.EXPORT_KEYS)
+        with keys, self.function_modes(), self.mode:
             yield
+
+    def function_modes(self) -> AbstractContextManager[Any]:
+        return host.HostMode(self)
 
     def call_program(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = self.enter(args, kwargs)

@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from ... import compat
-from ...core.library import Library, Signature
+from ...core.library import Kernel, Library, Signature
 
 Handler = Callable[[Any, Any, Any], Any]
 
 
 class KernelTable(dict[compat.Overload, Handler]):
-    """A handler takes `ctx`, and the arguments as the dispatcher passes them."""
+    """A handler takes `ctx`, and the arguments as the dispatcher passes them.
 
-    def __init__(self, libraries: tuple[Library, ...]) -> None:
+    `special` gives the handlers that come before any library's.
+    """
+
+    def __init__(
+        self, libraries: tuple[Library, ...], special: Callable[[Any], Handler | None]
+    ) -> None:
+        self._special = special
         self._libraries = [
             (library, library.foreign) for library in reversed(libraries)
         ]
 
     def __missing__(self, op: compat.Overload) -> Handler:
-        handler = self[op] = self._bind(op)
+        handler = self[op] = self._special(op) or self._bind(op)
         return handler
 
-    def _bind(self, op: compat.Overload) -> Handler:
+    def kernel_of(self, op: compat.Overload) -> Kernel | None:
         name = compat.name_of(op)
         for library, foreign in self._libraries:
-            kernel = library.kernels.get(name)
-            if kernel is None or name in foreign:
-                continue
+            if name in library.kernels and name not in foreign:
+                return library.kernels[name]
+        return None
+
+    def _bind(self, op: compat.Overload) -> Handler:
+        name, kernel = compat.name_of(op), self.kernel_of(op)
+        if kernel is not None:
             if not compat.is_defined_as(name, kernel.schema):
                 raise RuntimeError(
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
@@ -47,11 +56,6 @@ def _with_flat_arguments(
     function: Callable[..., Any], flatten: Callable[..., Any]
 ) -> Handler:
     return lambda ctx, args, kwargs: function(ctx, *flatten(args, kwargs))
-
-
-@lru_cache(maxsize=32)
-def table_for(libraries: tuple[Library, ...]) -> KernelTable:
-    return KernelTable(libraries)
 
 
 def has_aliases(op: compat.Overload) -> bool:

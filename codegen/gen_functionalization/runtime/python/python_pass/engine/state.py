@@ -45,12 +45,22 @@ class Settings(NamedTuple):
     kernels: KernelTable
     copies: bool
     decompositions: Mapping[Overload, Callable[..., Any]]
+    # What serves a composite in place of its own kernel, before autograd takes it apart.
+    composites: Mapping[Overload, Callable[..., Any]]
 
 
 class Mode(compat.DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, state: PassState) -> None:
         super().__init__()
         self.state = state
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Asked when the mode is entered, and by a Dynamo that was loaded after that."""
+        compat.stay_eager_where(_is_in_program)
+        return False
 
     def __torch_dispatch__(
         self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
@@ -68,6 +78,10 @@ class Mode(compat.DispatchMode):
 
 
 compat.never_compile(Mode.__torch_dispatch__)
+
+
+def _is_in_program() -> bool:
+    return any(isinstance(mode, Mode) for mode in compat.mode_stack())
 
 
 class PassState(Owner):
@@ -94,7 +108,7 @@ class PassState(Owner):
             getattr(m, "moves_values", False) for m in compat.mode_stack()
         )
         self.runs_on_memory = not (self._is_traced or is_borrowing)
-        self._included = compat.included_keys() - compat.PYTHON_KEYS
+        self._included = compat.included_keys() - compat.PYTHON_KEYS - compat.AHEAD_KEYS
         self._included_with_modes = self._included | compat.PYTHON_KEYS
         self._excluded = compat.excluded_keys() | compat.AUTOCAST_KEYS
         self._excluded_below = self._excluded | self._off_below

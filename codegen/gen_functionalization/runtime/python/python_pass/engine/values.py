@@ -20,6 +20,15 @@ def contiguous(value: torch.Tensor) -> torch.Tensor:
     return value if value.is_contiguous() else repacked(value)
 
 
+def without_history(value: torch.Tensor, copies: bool) -> torch.Tensor:
+    """`detach` for a graph that may be differentiated, which `detach_copy` does not allow."""
+    if not copies:
+        return value.detach()
+    plain = repacked(value) if value.is_conj() or value.is_neg() else value
+    result: torch.Tensor = aten.view_copy.dtype(plain, value.dtype)
+    return result
+
+
 def conformed(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """A value is contiguous where eager's tensor is, and has no bit that eager's lacks."""
     if (

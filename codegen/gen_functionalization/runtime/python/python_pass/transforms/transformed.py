@@ -36,9 +36,15 @@ _NO_GRAD, _DETACHED = 1, 2
 def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `fn` under the kind of pass that its surroundings need."""
     is_transformed = _is_needed(compat.tree_leaves((args, kwargs)))
-    with compat.lazy_size_tracing():
-        state = (TransformedPass if is_transformed else RunningPass)(settings)
-        return state.call_program(fn, args, kwargs)
+    had_dynamo = compat.is_dynamo_loaded()
+    try:
+        with compat.lazy_size_tracing():
+            state = (TransformedPass if is_transformed else RunningPass)(settings)
+            return state.call_program(fn, args, kwargs)
+    finally:
+        # Loaded by the program, it has only met code under the pass, and given up on that.
+        if not had_dynamo and compat.is_dynamo_loaded():
+            compat.forget_skipped_code()
 
 
 compat.never_compile(run)
@@ -113,10 +119,15 @@ class TransformedPass(RunningPass):
     def running(self) -> Iterator[None]:
         with compat.transforms_cleared() as self._stack:
             try:
-                with custom_functions.intercepted(), super().running(), _StandIns(self):
+                with custom_functions.intercepted(), super().running():
                     yield
             finally:
                 self._stack = []
+
+    @contextmanager
+    def function_modes(self) -> Iterator[None]:
+        with super().function_modes(), _StandIns(self):
+            yield
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An inner transform would wrap a tensor unseen, so those in containers go too."""

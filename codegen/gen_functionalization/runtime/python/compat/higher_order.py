@@ -1,0 +1,90 @@
+"""Higher-order operators, and kernels that run ahead of autograd."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from .bindings import _C, DispatchKey, KeySet, Overload
+from .dispatch import (
+    AHEAD_KEY,
+    AHEAD_KEYS,
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    VIEW_TRACKING_KEYS,
+    ForceKeys,
+    excluded_keys,
+    included_keys,
+)
+from .operators import has_kernel
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+higher_order_operators: dict[str, Any] = torch._ops._higher_order_ops
+WithTorchFunction = _C._EnableTorchFunction
+
+_lock = threading.Lock()
+# A library that is collected takes its kernels with it.
+_libraries: list[torch.library.Library] = []
+
+
+def eager_kernel(operator: Any) -> Callable[..., Any]:
+    return operator.py_kernels[DispatchKey.CompositeExplicitAutograd]  # type: ignore[no-any-return]
+
+
+def only_calls_its_body(operator: Any) -> bool:
+    """Whether it is of the family that takes a function, and then that function's arguments."""
+    return isinstance(operator, torch._higher_order_ops.BaseHOP)
+
+
+def carry_structure(body: Callable[..., Any]) -> Any:
+    """How `torch.while_loop` flattened the carry for `body`; None if it did not."""
+    if not inspect.isfunction(body):
+        return None
+    spec = inspect.getclosurevars(body).nonlocals.get("in_spec")
+    return spec and torch.utils._pytree.tree_structure(
+        spec.unflatten([0] * spec.num_leaves)[0]
+    )
+
+
+def indexing_by_scalars() -> Any:
+    """Within flex_attention's functions, `table[index]` does not read `index` on the host."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()  # type: ignore[no-untyped-call]
+
+
+def run_ahead_of_autograd(op: Overload, kernel: Callable[..., Any]) -> None:
+    """Call `kernel(keys, ...)` for `op`, in threads that include `AHEAD_KEYS`.
+
+    No other thread meets it, so it stays: removing a kernel crashes those who are in it.
+    """
+    with _lock:
+        if not _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(AHEAD_KEY)):
+            _libraries.append(torch.library.Library("_", "IMPL"))
+            _libraries[-1].fallback(torch.library.fallthrough_kernel, AHEAD_KEY)
+        if not has_kernel(op, AHEAD_KEY):
+            _libraries.append(torch.library.Library(op.namespace, "IMPL"))
+            # Another module's runtime may have won the race. Its kernel serves all.
+            with suppress(RuntimeError):
+                _libraries[-1].impl(op, kernel, AHEAD_KEY, with_keyset=True)
+
+
+def go_on(op: Overload, keys: KeySet, args: Any, kwargs: Any) -> Any:
+    """From a kernel ahead of autograd, as if there were none."""
+    return op.redispatch(keys - AHEAD_KEYS, *args, **kwargs)
+
+
+def is_cast_next(op: Overload, keys: KeySet) -> bool:
+    """Whether autocast has yet to cast the arguments, and will then call `op` again."""
+    return bool(op.has_kernel_for_any_dispatch_key(keys & AUTOCAST_KEYS))
+
+
+def with_autograd() -> Any:
+    """A guard under which autograd records, from a kernel of the pass."""
+    excluded = excluded_keys() - AUTOGRAD_KEYS - VIEW_TRACKING_KEYS
+    return ForceKeys(included_keys(), excluded)

@@ -1,0 +1,108 @@
+"""Tracers and fake tensors, as the pass meets them. Heavy modules are imported on use."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+
+from .bindings import _C, Overload
+from .dispatch import EXPORT_KEYS, ExcludeKeys, mode_stack, without_modes
+
+_MODE_KEYS = _C._TorchDispatchModeKey
+
+
+def lacks_data(tensor: Tensor) -> bool:
+    return bool(tensor.is_meta or is_fake(tensor))
+
+
+def is_in_compiler() -> bool:
+    """Whether a tracer, a fake mode or AOTAutograd's own pass is active."""
+    return any(mode.is_infra_mode() for mode in mode_stack())
+
+
+@contextmanager
+def dry_run(tensors: Sequence[Tensor] = ()) -> Iterator[None]:
+    """Factories give fake tensors, and nothing is recorded. `tensors` may have fake sizes."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    modes = [getattr(tensor, "fake_mode", None) for tensor in tensors]
+    mode = next(filter(None, [_C._get_dispatch_mode(_MODE_KEYS.FAKE), *modes]), None)
+    mode = mode or FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+    env = mode.shape_env
+    with (
+        without_modes(),
+        ExcludeKeys(EXPORT_KEYS),
+        env.ignore_fresh_unbacked_symbols() if env else nullcontext(),
+        mode,
+    ):
+        yield
+
+
+def trace_apart(function: Callable[..., Any], values: Sequence[Any]) -> Any:
+    """The graph of `function` on copies of `values`, unseen by a tracer that is running."""
+    from torch._higher_order_ops.utils import _maybe_reenter_make_fx
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    with disable_proxy_modes_tracing():
+        with torch.no_grad():
+            copies = [v.clone() if isinstance(v, Tensor) else v for v in values]
+        graph = _maybe_reenter_make_fx(function)(*copies)  # type: ignore[no-untyped-call]
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+@contextmanager
+def composites_recorded() -> Iterator[None]:
+    """make_fx takes a composite apart, unless it believes that it stands above autograd."""
+    mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY)
+    if mode is None or mode.pre_dispatch:
+        yield
+        return
+    try:
+        mode.pre_dispatch = True
+        yield
+    finally:
+        mode.pre_dispatch = False
+
+
+def may_alias_or_mutate(op: Overload) -> bool:
+    return torch.Tag.maybe_aliasing_or_mutating in op.tags
+
+
+def is_dynamo_loaded() -> bool:
+    return hasattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance")
+
+
+def stay_eager_where(condition: Callable[[], bool]) -> None:
+    """Compiled functions run as written in threads where `condition()` holds.
+
+    Under a dispatch mode Dynamo gives up on their code for good, and its own switch holds
+    for all threads. This has no effect until Dynamo is loaded.
+    """
+    if not is_dynamo_loaded():
+        return
+    kind = sys.modules["torch._dynamo.eval_frame"].DynamoStance
+    before = vars(kind)["stance"]
+    if condition in getattr(getattr(before, "fget", None), "conditions", ()):
+        return
+    # Each generated module has its own runtime, and adds its own condition.
+    if not isinstance(before, property):
+
+        def get(stance: Any) -> Any:
+            is_eager = any(holds() for holds in vars(get)["conditions"])
+            return "force_eager" if is_eager else vars(stance)["stance"]
+
+        vars(get)["conditions"] = []
+        kind.stance = property(get, lambda self, name: vars(self).update(stance=name))
+    vars(kind.stance.fget)["conditions"].append(condition)
+
+
+def forget_skipped_code() -> None:
+    sys.modules["torch._dynamo"].reset_code_caches()

@@ -288,6 +288,7 @@ def test_unknown_operator_is_refused_by_name(functionalize):
             return super().__call__(x)
 
     mystery = Mystery("mystery")
+    mystery.fallthrough(torch._C.DispatchKey.AutogradCPU)
     with pytest.raises(NotImplementedError, match="mystery cannot be functionalized"):
         functionalize(mystery)(torch.ones(1))
 

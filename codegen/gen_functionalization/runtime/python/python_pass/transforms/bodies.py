@@ -87,7 +87,8 @@ class Closure:
         self._own += tensors_in([x.tensor if isinstance(x, ItemOf) else x for x in own])
         known = [*map(layout_of, own)]
         with self.state.in_kernel(self.name):
-            with compat.dry_run(self.state.read(tensors_in([self._own, self.shared]))):
+            examples = self.state.read(tensors_in([self._own, self.shared]))
+            with compat.dry_run(examples):
                 inner = _BodyPass(self, [*map(_blank, self.shared)], is_dry=True)
                 results, structure = inner.call_body(
                     function, [*map(_blank, own)], known

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import compat
+from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ..boundary import escaped
 from ..boundary.running import RunningPass
@@ -205,7 +206,8 @@ def scan(
     def pure(*values: Any) -> Any:
         carried = count + len(closure.written)
         end = carried + len(xs)
-        shared = _joined(closure, values[count:carried], values[end:])
+        rest = values[end : end + len(closure.shared) - len(closure.written)]
+        shared = _joined(closure, values[count:carried], rest)
         own = (*values[:count], *values[carried:end])
         results, written = closure.call(body, own, shared)
         return [*results[:count], *written, *results[count:]]
@@ -213,6 +215,9 @@ def scan(
     def function(own: Any, shared: Any) -> Any:
         written, rest = _split(closure, shared)
         carry = [*map(_packed, (*own[:count], *written))]
+        # Its derivative can only save a size that is an operand.
+        sizes = {str(n): n for t in tensors_in([own, shared]) for n in t.shape}
+        rest += [n for n in sizes.values() if isinstance(n, torch.SymInt)]
         results = op(pure, carry, list(own[count:]), tuple(rest))
         return (*results[:count], *results[len(carry) :], *results[count : len(carry)])
 

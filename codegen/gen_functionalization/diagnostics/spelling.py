@@ -27,7 +27,9 @@ def near_miss(word: str, choices: Iterable[str]) -> str | None:
     for choice in choices:
         meant = letters_of(choice)
         is_short = len(meant) <= 5
-        most = 0 if is_short and typed[:1] != meant[0] else 1 + (len(meant) > 8)
+        # `more` is a word of its own, and no slip for `core`.
+        starts_apart = typed[:1] != meant[0] and typed != meant[1:]
+        most = 0 if is_short and starts_apart else 1 + (len(meant) > 8)
         is_shuffled = is_short and sorted(typed) == sorted(meant)
         for edits in range(most + 1):
             if is_shuffled or _is_within(edits, typed, meant):

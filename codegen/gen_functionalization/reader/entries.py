@@ -16,7 +16,7 @@ from .pasted import pasted_definition
 from .slips import (
     check_dispatch,
     check_key,
-    check_tag,
+    check_tags,
     remedy_for_headless,
     spacing_remedy,
 )
@@ -221,11 +221,10 @@ class EntryReader:
         return unscoped_words(",".join(node))
 
     def _tags(self, node: Node) -> frozenset[str]:
-        tags = set()
+        tags: set[str] = set()
         for scalar in self._scalars(node, "tags"):
-            for tag in sorted(unscoped_words(scalar.value)):
-                check_tag(self._file, tag, scalar)
-                tags.add(tag)
+            check_tags(self._file, scalar)
+            tags |= unscoped_words(scalar.value)
         return frozenset(tags)
 
     def _autogen(self, node: Node, namespace: str) -> tuple[Name, ...]:

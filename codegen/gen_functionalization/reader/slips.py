@@ -140,15 +140,22 @@ def _is_like_composite(word: str) -> bool:
     return has_half or is_old or near_miss(word, COMPOSITE_KEYS) is not None
 
 
-def check_tag(file: YamlFile, tag: str, node: Scalar) -> None:
-    if tag not in TAGS and (meant := _meant_tag(tag)):
-        remedy = _DASH_REMEDY if tag.startswith("-") else f"did you mean `{meant}`?"
-        _warn(file, f"the tag `{tag}`", remedy, node)
+def check_tags(file: YamlFile, tags: Scalar) -> None:
+    for fault in _faults_of_tags(tags.value):
+        _warn(file, *fault, tags)
 
 
 @lru_cache(maxsize=1024)
-def _meant_tag(tag: str) -> str | None:
-    return near_miss(tag, TAGS)
+def _faults_of_tags(listed: str) -> list[tuple[str, str]]:
+    words = unscoped_words(listed)
+    # Spaces part tags too, so `inplace view` is two of them.
+    phrases = {phrase.strip() for phrase in listed.split(",") if " " in phrase.strip()}
+    faults = []
+    for tag in sorted(words | phrases):
+        if (meant := near_miss(tag, TAGS)) and meant not in words:
+            remedy = _DASH_REMEDY if tag.startswith("-") else f"did you mean `{meant}`?"
+            faults.append((f"the tag `{tag}`", remedy))
+    return faults
 
 
 def check_heading(file: YamlFile, sections: Mapping, heading: str) -> None:

@@ -73,8 +73,8 @@ def _plain_name(text: str, namespace: str) -> Name | None:
 def _parse_by_pieces(text: str, namespace: str) -> Schema | None:
     """The quick way, for a well-formed schema that is spaced as usual.
 
-    Most arguments are spelt alike in many schemas, so each is parsed once. None leaves
-    the verdict to the parser of the whole.
+    Most arguments are spelt alike in many schemas, so each is parsed and stored once:
+    `generate-tenfold` shows both gains. None leaves the verdict to the whole's parser.
     """
     head, _, rest = text.partition("(")
     listed, arrow, results = rest.rpartition(") -> ")

@@ -37,6 +37,8 @@ def slips(items):
         ("structured_delgate: f.out", "`structured_delegate:`"),
         ("tags: [core, inplace_veiw]", "`inplace_view`"),
         ("tags: in-place-view", "`inplace_view`"),
+        ("tags: inplace view", "`inplace_view`"),
+        ("ags: pointwise", "`tags:`"),
         ("tags: Pointwise", "`pointwise`"),
         ("tags:\n    -inplace_view", "space"),
         ("dispatch:\n    CompositeImplictAutograd: f", IMPLICIT),

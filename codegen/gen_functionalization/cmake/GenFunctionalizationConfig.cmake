@@ -64,6 +64,11 @@ function(_gen_functionalization_link_torch target)
     get_filename_component(file "${GenFunctionalization_${library}}" REALPATH)
     target_link_libraries(${target} PRIVATE "${file}" INTERFACE "$<BUILD_INTERFACE:${file}>")
   endforeach()
+  # A program must resolve all of torch's symbols, and conda's libstdc++ may be the newer.
+  get_filename_component(folder "${file}" DIRECTORY)
+  if(EXISTS "${folder}/libstdc++.so.6")
+    target_link_libraries(${target} INTERFACE "$<BUILD_INTERFACE:${folder}/libstdc++.so.6>")
+  endif()
 endfunction()
 
 # The kernels register themselves, so a program uses no symbol of the library, and a

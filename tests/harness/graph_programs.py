@@ -134,7 +134,9 @@ def judge(trial: Trial, program: Program) -> Verdict | None:
 
 
 def features_for(trial: Trial, features: Collection[str] = FEATURES) -> set[str]:
-    chosen = set(DIFFERENTIABLE if trial.gradients else features) - {"errors"}
+    # Eager's own gradient is wrong for a foreach operator on tensors that alias.
+    chosen = set(DIFFERENTIABLE - {"foreach"} if trial.gradients else features)
+    chosen -= {"errors"}
     return chosen - NOT_FOR_EXPORT if trial.entry == "export" else chosen
 
 

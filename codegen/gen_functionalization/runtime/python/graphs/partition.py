@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from .tidying import has_effect, has_tag, is_random, remove_dead_nodes
+from .tidying import has_effect, is_random, is_view, remove_dead_nodes
 from .tracing import SYMBOLS
 
 
@@ -49,7 +49,7 @@ def split_backward(
             return True
         if node.target is operator.getitem:
             return is_computed_there(node.all_input_nodes[0])
-        is_cheap = _is_view(node) or (node in checkpointed and not is_random(node))
+        is_cheap = is_view(node) or (node in checkpointed and not is_random(node))
         return is_cheap and not any(n in written for n in node.all_input_nodes)
 
     effects = [n for n in joint.graph.nodes if n in later and has_effect(n)]
@@ -106,7 +106,3 @@ def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 def _is_symbol(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), SYMBOLS)
-
-
-def _is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or has_tag(node, torch.Tag.view_copy)

@@ -115,10 +115,8 @@ def _base_with_history(tensor: Tensor) -> Tensor | None:
     if not compat.follows_its_base(tensor):
         return None
     base: Tensor = compat.base_of(tensor)
-    if (
-        tensor.requires_grad != base.requires_grad
-        or (base.is_leaf
-        and base.requires_grad)
+    if tensor.requires_grad != base.requires_grad or (
+        base.is_leaf and base.requires_grad
     ):
         return None
     is_on_it = compat.storage_address(base) == compat.storage_address(tensor)

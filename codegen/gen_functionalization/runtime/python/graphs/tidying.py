@@ -31,6 +31,11 @@ def is_random(node: fx.Node) -> bool:
     return has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
+def is_view(node: fx.Node) -> bool:
+    """Or the copying form of one."""
+    return getattr(node.target, "is_view", False) or has_tag(node, torch.Tag.view_copy)
+
+
 def has_effect(node: fx.Node) -> bool:
     """An operator without results is there for its effect, and a random one has its own."""
     schema = getattr(node.target, "_schema", None)

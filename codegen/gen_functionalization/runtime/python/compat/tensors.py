@@ -85,12 +85,3 @@ def is_only_held_by_python(tensor: torch.Tensor) -> bool:
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
     a.__class__, b.__class__ = b.__class__, a.__class__
     _C._swap_tensor_impl(a, b)
-
-
-def surely(condition: Any) -> bool:
-    """A condition on sizes; false where it depends on data that tracing does not have."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)

@@ -10,8 +10,9 @@ from torch import Tensor
 from ... import compat
 from ...core.geometry import geometry_of
 from ..engine import values
-from ..engine.aliases import Node, Place, Storage
+from ..engine.aliases import Place, Storage
 from ..engine.handle import Handle, attributes_of, make_handle
+from ..engine.nodes import Node
 
 aten = torch.ops.aten
 
@@ -72,7 +73,7 @@ def _view_of(base: Tensor, parent: Node, child: Node, storage: Storage) -> Tenso
         is_view = compat.is_alias_of(child.value, base)
         if is_view and values.has_strides(child.value, child.geometry):
             return child.value
-    view: Tensor = child.step.forward(base, False)
+    view: Tensor = child.step.alias_of(base)
     return view
 
 

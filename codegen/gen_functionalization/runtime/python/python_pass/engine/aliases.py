@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,10 @@ from torch import Tensor
 from ... import compat
 from ...compat import surely
 from ...core.geometry import Geometry, geometry_of
+from ...core.geometry_index import GeometryIndex
 from . import values
+from .nodes import Newer
+from .nodes import Node as Node
 from .steps import WINDOW, Step
 
 aten = torch.ops.aten
@@ -29,7 +33,7 @@ class Owner(Protocol):
 
     def take(self, step: Step, base: Tensor) -> Tensor: ...
 
-    def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor: ...
+    def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor: ...
 
     def is_differentiated_below(self, value: Tensor) -> bool: ...
 
@@ -46,36 +50,6 @@ class Owner(Protocol):
     def real_of(self, place: Place) -> Tensor: ...
 
 
-class Node:
-    """A root, or a view of `parent`.
-
-    `stamp` counts the changes of `value`, and `source` is the parent's stamp that the value
-    agrees with. `seen` is the storage's generation at which the value was last current.
-    """
-
-    __slots__ = ("geometry", "parent", "seen", "source", "stamp", "step", "value")
-
-    def __init__(
-        self,
-        geometry: Geometry,
-        value: Any,
-        parent: Node | None = None,
-        step: Step | None = None,
-    ) -> None:
-        self.geometry, self.parent = geometry, parent
-        self.value: torch.Tensor = value
-        self.step: Any = step
-        self.stamp, self.source, self.seen = 0, -1, -1
-
-    def path(self) -> list[Node]:
-        """From the root down to this node."""
-        path = [self]
-        while (parent := path[-1].parent) is not None:
-            path.append(parent)
-        path.reverse()
-        return path
-
-
 class Storage:
     """What all aliases of one piece of eager's memory share.
 
@@ -84,6 +58,14 @@ class Storage:
     """
 
     generation = 0
+    _nbytes: int | None = None
+    # The roots that have been written to, and the nodes whose values are behind.
+    written: Set[Node] = frozenset()
+    pending: dict[Node, Newer] = {}  # noqa: RUF012 (the first write gives it its own)
+    # One root in one dimension, for the views that are reached by index.
+    flat: Node | None = None
+    # The roots by their place, once there are many.
+    index: GeometryIndex[Node] | None = None
     # Whether the program named a position in it, as as_strided and resize_ do.
     is_addressed = False
     # For memory that exists outside the pass: one tensor on it, and which nodes to write back.
@@ -99,10 +81,6 @@ class Storage:
 
     def __init__(self, owner: Owner, device: torch.device, roots: list[Node]) -> None:
         self.owner, self.device, self.roots = owner, device, roots
-        # For each node that is behind, the child that holds the newer part.
-        self.pending: dict[Node, Node] = {}
-        self.written: tuple[Node, ...] = ()
-        self._nbytes: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -131,29 +109,46 @@ class Storage:
         node.source, node.seen = parent.stamp, self.generation
         return node
 
+    def read_for(self, parent: Node, step: Step) -> torch.Tensor:
+        """The parent's value, current at least where that view of it lies."""
+        newer = self.pending.get(parent)
+        # A graph stays easier to put in place again if each new view has the latest base.
+        if newer and self.owner.runs_on_memory and newer.leave_alone(step):
+            return parent.value
+        return self.read(parent)
+
     def write(self, path: list[Node], value: torch.Tensor) -> None:
         """Every step of the path must be invertible."""
         node, pending = path[-1], self.pending
         if node.parent is not None:
+            if not pending:
+                pending = self.pending = {}
             if node.seen != self.generation:
                 self._refresh(path[:-1])
-                if pending.get(node.parent, node) is not node:
-                    self._fold(node.parent)
-            for child in path[1:]:
-                pending[child.parent] = child  # type: ignore[index]
-        below = pending.pop(node, None)
-        while below is not None:
-            below.source = -1
-            below = pending.pop(below, None)
+                self._make_way(node.parent, node)
+            for parent, child in pairwise(path):
+                if parent not in pending:
+                    pending[parent] = Newer()
+                pending[parent].add(child)
+        if node in pending:
+            for behind in self._behind(node):
+                for child in pending.pop(behind).in_order:
+                    child.source = -1
         self.generation = node.seen = self.generation + 1
         node.value = value
         node.stamp += 1
+        node.writes += 1
         if path[0] not in self.written:
-            self.written += (path[0],)
+            self.mark_written(path[0], True)
         if self.mirror is not None:
             self.drop_mirror()
         for watcher in self.watchers:
             watcher()
+
+    def mark_written(self, root: Node, is_written: bool) -> None:
+        if not isinstance(self.written, set):
+            self.written = set(self.written)
+        (self.written.add if is_written else self.written.discard)(root)
 
     def drop_mirror(self) -> None:
         """Without memory, a kernel that reads it raises instead of seeing old values."""
@@ -163,26 +158,39 @@ class Storage:
 
     def _refresh(self, path: list[Node]) -> None:
         """Make the last node current, but for what is pending below it."""
-        parent = path[0]
-        for node in path[1:]:
-            ahead = self.pending.get(parent)
-            if ahead is not node:
-                if ahead is not None:
-                    self._fold(parent)
-                if node.source != parent.stamp:
-                    node.value = self.owner.take(node.step, parent.value)
-                    node.source = parent.stamp
-                    node.stamp += 1
-            parent = node
+        for parent, node in pairwise(path):
+            is_newer = self._make_way(parent, node)
+            if not is_newer and node.source != parent.stamp:
+                node.value = self.owner.take(node.step, parent.value)
+                node.source = parent.stamp
+                node.stamp += 1
+                node.retakes += node.writes > 0
+
+    def _make_way(self, parent: Node, node: Node) -> bool:
+        """Fold in the siblings that may overlap `node`. Whether it is newer than `parent`."""
+        newer = self.pending.get(parent)
+        if newer is None:
+            return False
+        if newer.by_step.get(node.step) is node:
+            return True
+        if not newer.leave_alone(node.step):
+            self._fold(parent)
+        return False
+
+    def _behind(self, top: Node) -> list[Node]:
+        """The nodes from `top` down that have newer views, parents first."""
+        behind = [top]
+        for node in behind:
+            behind += [c for c in self.pending[node].in_order if c in self.pending]
+        return behind
 
     def _fold(self, top: Node) -> None:
-        chain = [top]
-        while chain[-1] in self.pending:
-            chain.append(self.pending[chain[-1]])
-        for parent, child in zip(chain[-2::-1], chain[:0:-1], strict=True):
-            parent.value = self.owner.put_back(child.step, parent.value, child.value)
+        for parent in reversed(self._behind(top)):
+            views = self.pending[parent].in_order
+            parent.value = self.owner.put_back_all(parent.value, views)
             parent.stamp += 1
-            child.source = parent.stamp
+            for view in views:
+                view.source = parent.stamp
             del self.pending[parent]
 
 

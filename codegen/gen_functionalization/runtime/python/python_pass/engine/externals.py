@@ -11,8 +11,9 @@ from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
 from . import positions
-from .aliases import External, Node, Owner, Storage
+from .aliases import External, Owner, Storage
 from .handle import Handle
+from .nodes import Node
 
 aten = torch.ops.aten
 
@@ -54,7 +55,7 @@ class Externals:
         return external
 
     def _root_in(self, storage: Storage, external: External) -> Node:
-        for root in storage.roots:
+        for root in positions.roots_near(storage, external.geometry):
             if root.geometry.same_as(external.geometry):
                 return root
         root = Node(external.geometry, external.real)

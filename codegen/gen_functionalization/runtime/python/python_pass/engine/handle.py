@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ... import compat
-from .aliases import External, Node, Place, Storage
+from .aliases import External, Place, Storage
+from .nodes import Node
 
 _MIRROR_LIMIT = 1 << 16
 

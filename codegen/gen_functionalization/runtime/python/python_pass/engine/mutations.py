@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.arguments import paired
+from ... import compat
+from ...compat import surely
+from ...core.arguments import paired, tensors_in
 from ...core.checks import Unsupported, check_write
+from ...core.geometry import same_sizes, sizes_agree
 from ...core.overlap import Region, check_input, check_regions, items_share_elements
 from . import storage_kernels, values
 from .externals import is_opaque
@@ -26,11 +29,20 @@ def check_overlap(
         source = inputs[0] if inputs else None
         is_simple = type(source) is Handle or not isinstance(source, (Tensor, list))
         if is_simple and not node.geometry.overlaps_itself:
-            state.write_is_defined = True
+            state.write_is_defined, state.write_is_uniform = True, False
             if type(source) is Handle and (other := state.locate(source))[0] is storage:
                 check_input(policy, node.geometry, other[1].geometry)
             return
     state.write_is_defined = check_regions(policy, targets, inputs, _regions_in(state))
+    state.write_is_uniform = _is_uniform(policy, tensors_in(inputs))
+
+
+def _is_uniform(policy: str, inputs: list[Tensor]) -> bool:
+    """A fill that no mask or index narrows, or a copy of one element."""
+    if policy == "fill":
+        return not inputs
+    is_one = len(inputs) == 1 and surely(inputs[0].numel() == 1)
+    return is_one and policy in ("store", "copy")
 
 
 def items_overlap(state: PassState, targets: list[Any], inputs: list[Any]) -> bool:
@@ -51,11 +63,16 @@ def write(state: PassState, target: Any, value: Any, dtype: str) -> None:
     if not isinstance(target, Tensor):
         for pair in paired(target, value):
             write(state, *pair, dtype)
+            state.locate(pair[0])[1].is_list_item = True
         return
     storage, node = state.locate(target)
     geometry = node.geometry
     if (
-        value.shape != geometry.size
+        not (
+            value.shape == geometry.size
+            if geometry.is_concrete and type(value) is Tensor
+            else sizes_agree(value.shape, geometry.size)
+        )
         or value.dtype is not geometry.dtype
         or value.device != storage.device
     ):
@@ -71,14 +88,24 @@ def write(state: PassState, target: Any, value: Any, dtype: str) -> None:
             " loops. Write to a clone() instead"
         )
     state.store(target, storage, node, values.conformed(value, geometry))
+    state.write_is_uniform = False
 
 
 def assign(
     state: PassState, targets: Any, results: Any, dtype: str, resizes: bool = False
 ) -> None:
+    # Nothing says what a custom operator fills with.
+    state.write_is_uniform = False
     for target, result in paired(targets, results):
         value = state.read(result)
-        if resizes and value.shape != target.shape:
+        if resizes and not _has_shape(target, value):
             check_write(target, value, dtype, resizes)
             storage_kernels.resize_for(state, target, state.geometry_of(result))
         write(state, target, value, dtype)
+        state.locate(target)[1].is_list_item = type(targets) is list
+
+
+def _has_shape(target: Tensor, value: Tensor) -> bool:
+    if any(map(compat.depends_on_data, (*target.shape, *value.shape))):
+        return same_sizes(target.shape, value.shape)
+    return target.shape == value.shape

@@ -17,8 +17,8 @@ from ... import compat
 from ...compat import ForceKeys, NoTorchFunction, Overload, mode_count
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
-from . import positions, values
-from .aliases import Node, Owner, Place, Storage
+from . import positions, putting_back, values
+from .aliases import Owner, Place, Storage
 from .externals import Externals, check_supported, is_opaque
 from .handle import (
     Handle,
@@ -28,6 +28,7 @@ from .handle import (
     make_zero_handle,
 )
 from .kernel_table import KernelTable
+from .nodes import Node
 from .steps import Step
 
 aten = torch.ops.aten
@@ -118,12 +119,16 @@ class PassState(Owner):
         self.stand_ins: dict[int, Handle] = {}
         self.handles: list[weakref.ref[Handle]] = []
         self._prune_at = 1024
+        # In a graph, a view that is taken twice is one node.
+        self.taken: weakref.WeakValueDictionary[tuple[Node, Step], Node]
+        self.taken = weakref.WeakValueDictionary()
         self.has_hooks = False
 
         # The kernel that is running.
         self.decomposing: set[Overload] = set()
         # Set by `check_overlap` for the `write` that follows, so eager's errors come first.
         self.write_is_defined = True
+        self.write_is_uniform = False
 
     # Dispatch states.
 
@@ -281,10 +286,19 @@ class PassState(Owner):
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
         return step.inverse(base, view, self.copies)
 
+    def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor:
+        if len(views) == 1 or not self.has_autograd_above:
+            for view in views:
+                base = self.put_back(view.step, base, view.value)
+            return base
+        return putting_back.put_back_all(
+            self.put_back, base, views, self.runs_on_memory
+        )
+
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
-        positions.write(storage, node, value)
+        positions.write(storage, node, value, self.write_is_uniform)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
         """A graph traced from tensors that require grad is likely to be trained."""

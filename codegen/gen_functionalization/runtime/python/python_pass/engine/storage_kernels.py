@@ -14,7 +14,8 @@ from ...core.checks import Unsupported
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 from ...core.library import signature_of
 from . import positions
-from .aliases import Node, Storage
+from .aliases import Storage
+from .nodes import Node
 from .state import PassState
 
 aten = torch.ops.aten
@@ -44,7 +45,7 @@ def _place(
             geometry.size, geometry.stride, dtype=geometry.dtype, device=storage.device
         )
         root = Node(geometry, blank)
-        storage.roots, storage.nbytes, storage.written = [root], needed, (root,)
+        storage.roots, storage.nbytes, storage.written = [root], needed, {root}
         if external is not None:
             storage.sinks = {root: external}
         state.move(tensor, (storage, root))

@@ -10,9 +10,13 @@ from torch import Tensor
 from ...core.arguments import tensors_in
 from ...core.library import View
 from . import calls, positions
-from .aliases import Place
+from .aliases import Place, Storage
+from .nodes import Node
 from .state import PassState
-from .steps import Step, plan_steps
+from .steps import IndexedStep, Step
+from .view_plans import plan_steps
+
+_LONGEST_CHAIN, _LARGE = 32, 1 << 17
 
 _WIDEST = {
     bool: torch.bool,
@@ -62,15 +66,49 @@ def _take_view(
         copies = calls.run(state, record.copy.overload, *operands)
         return [state.locate(copy) for copy in tensors_in(copies)], None
     if len(steps) == 1 and not steps[0].by_geometry:
-        # Taking the view that was last written again needs no write-back.
-        node = storage.pending.get(parent)
-        if node is None or node.step is not steps[0]:
-            value = state.take(steps[0], storage.read(parent))
-            node = storage.child(parent, steps[0], value)
-        return [(storage, node)], steps
+        return [(storage, _child(state, storage, parent, steps[0]))], steps
     if any(step.by_geometry for step in steps):
         return [(storage, positions.node_at(storage, s.geometry)) for s in steps], steps
     whole = Step(record, others, parent.geometry, parent.geometry)
     pieces = state.take_all(whole, steps, storage.read(parent))
     nodes = [storage.child(parent, *pair) for pair in zip(steps, pieces, strict=True)]
     return [(storage, node) for node in nodes], steps
+
+
+def _child(state: PassState, storage: Storage, parent: Node, step: Step) -> Node:
+    newer = storage.pending.get(parent)
+    # Taking a view that was written to again needs no write-back.
+    if newer is not None and (node := newer.by_step.get(step)) is not None:
+        return node
+    if storage.pending and step.geometry.overlaps_itself:
+        for node in (n for each in storage.pending.values() for n in each.in_order[:1]):
+            if type(node.step) is IndexedStep and node.geometry is step.geometry:
+                return node
+    if (
+        parent.parent is not None
+        and parent.parent.parent is not None
+        and _ends_a_long_chain(parent, step)
+    ):
+        node = positions.node_at(storage, step.geometry)
+        storage.read(node)
+        return node
+    if not state.runs_on_memory and (node := state.taken.get((parent, step))):
+        return node
+    value = state.take(step, storage.read_for(parent, step))
+    if step.geometry.depends_on_data:
+        step = step.with_sizes_of(value)
+    node = storage.child(parent, step, value)
+    if not state.runs_on_memory:
+        state.taken[parent, step] = node
+    return node
+
+
+def _ends_a_long_chain(parent: Node, step: Step) -> bool:
+    """Each link costs time in every write, and one that was written to holds old values."""
+    path = parent.path()
+    if not (step.invertible and step.geometry.is_concrete):
+        return False
+    if len(path) > _LONGEST_CHAIN:
+        return True
+    is_large = step.geometry.numel >= _LARGE
+    return is_large and sum(node.writes > 0 for node in path[1:]) > 1

@@ -11,7 +11,8 @@ from ... import compat
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
-from .aliases import External, Node, Storage
+from .aliases import External, Storage
+from .nodes import Node
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ def flush(storage: Storage, external: External) -> None:
         write_data(update)
         update.node.value = update.external.real
         update.node.stamp += 1
-    storage.written = ()
+    storage.written = frozenset()
     storage.generation += 1
 
 

@@ -1,0 +1,154 @@
+"""The steps that one call of a view makes, found by running it on a tensor with no data."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import compat
+from ...compat import surely
+from ...core.checks import Unsupported
+from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
+from ...core.library import View
+from .steps import ALIAS, SELECT, SLICE, Step
+
+
+def plan_steps(
+    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
+) -> list[Step] | None:
+    """A step for each output, or None if eager returns a copy for this geometry."""
+    key: Any = (view, *others)
+    if list in map(type, others):
+        key = (view, *[tuple(a) if type(a) is list else a for a in others])
+    try:
+        return base.views[key]  # type: ignore[no-any-return]
+    except TypeError:
+        key = None
+    except KeyError:
+        if any(isinstance(leaf, torch.Tensor) for leaf in compat.tree_leaves(others)):
+            key = None
+    steps = _plan_steps(view, others, base, device)
+    if key is not None and len(base.views) < CACHE_LIMIT:
+        base.views[key] = steps
+    return steps
+
+
+def _plan_steps(
+    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
+) -> list[Step] | None:
+    if view.inverse == "none":
+        raise Unsupported("views of sparse and nested tensors are not supported")
+    if view.inverse == "identity":
+        # Forward AD's views only work with autograd around them, and that has run.
+        return [Step(ALIAS, (), base, base)]
+    if base.is_concrete and not any(
+        type(x) is torch.SymInt for x in compat.tree_leaves(others)
+    ):
+        return _probed_steps(view, others, base, device)
+    if view.name in (SELECT.name, SLICE.name) and (
+        base.depends_on_data or any(map(compat.depends_on_data, others))
+    ):
+        steps: list[Step] | None = [Step(view, others, base, _cut(base, *others))]
+    else:
+        with compat.with_symbolic_kernels():
+            steps = _probed_steps(view, others, base, device)
+    # The strides of symbols cannot always show it.
+    if not (view.may_overlap or view.layout == "strides" or base.overlaps_itself):
+        for step in steps or ():
+            step.geometry.overlaps_itself = False
+    return steps
+
+
+def _cut(base: Geometry, dim: int, start: Any, *slicing: Any) -> Geometry:
+    """A select or a slice, whose Meta kernels would ask how the bounds compare."""
+    size, stride = list(base.size), list(base.stride)
+    length, distance = size[dim], stride[dim]
+
+    def clamped(index: Any) -> Any:
+        if surely(index < 0):
+            index = index + length
+        elif not surely(index >= 0):
+            index = torch.sym_ite(index < 0, index + length, index)
+        index = index if surely(index >= 0) else torch.sym_max(index, 0)
+        is_inside = surely(index <= length)
+        return index if is_inside else torch.sym_min(index, length)
+
+    start = 0 if start is None else clamped(start)
+    if slicing:
+        stop, step = slicing
+        stop = length if stop is None or surely(stop >= sys.maxsize) else clamped(stop)
+        size[dim] = (torch.sym_max(stop - start, 0) + step - 1) // step
+        stride[dim] = distance * step
+    else:
+        del size[dim], stride[dim]
+    return base.reshaped(size, stride, base.offset + start * distance)
+
+
+def _probed_steps(
+    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
+) -> list[Step] | None:
+    with compat.silently():
+        try:
+            metas = compat.tree_map(_on_meta, others)
+            outputs, aliases = _probe(view, base.scratch(), metas)
+        except (RuntimeError, TypeError):
+            # A custom view may have no Meta kernel, or read the values of an argument.
+            if view.name.startswith("aten::") or not base.is_concrete:
+                raise
+            outputs, aliases = _probe(view, base.scratch(device), others)
+    if outputs and not any(aliases):
+        return None
+    if not all(aliases):
+        raise Unsupported(
+            "only some of its outputs are views here. Give it a `decomposition` rule"
+        )
+    geometries = [geometry_of(output) for output in outputs]
+    if view.outputs == "one":
+        return [Step(view, others, base, geometries[0])]
+    if view.inverse in ("select_piece", "slice_piece"):
+        return _pieces(view, others, base, geometries)
+    return [Step(view, others, base, each, i) for i, each in enumerate(geometries)]
+
+
+def _on_meta(argument: Any) -> Any:
+    return (
+        geometry_of(argument).scratch()
+        if isinstance(argument, torch.Tensor)
+        else argument
+    )
+
+
+def _probe(
+    view: View, base: torch.Tensor, others: Sequence[Any]
+) -> tuple[list[torch.Tensor], list[bool]]:
+    result = view.op(*others[: view.base], base, *others[view.base :])
+    if view.in_place:
+        result = base
+    outputs = [result] if view.outputs == "one" else list(result)
+    # Python's Meta kernels for aten do not all keep the storage.
+    is_known = view.name.startswith("aten::")
+    return outputs, [is_known or compat.is_alias_of(out, base) for out in outputs]
+
+
+def _pieces(
+    view: View, others: Sequence[Any], base: Geometry, geometries: list[Geometry]
+) -> list[Step]:
+    """Each output as a view of its own, so that replaying one costs one operator."""
+    names = [argument.name for argument in view.op.overload._schema.arguments]
+    del names[view.base]
+    dim = others[names.index("dim")]
+    if view.inverse == "select_piece":
+        return [Step(SELECT, (dim, i), base, each) for i, each in enumerate(geometries)]
+    # The last piece of an even split may be longer when a graph runs.
+    lengths = [x for name, x in zip(names, others, strict=True) if name != "dim"]
+    is_even = len(lengths) == 1 and isinstance(lengths[0], int | torch.SymInt)
+    steps, start = [], 0
+    for geometry in geometries:
+        is_last = is_even and len(geometries) > 1 and geometry is geometries[-1]
+        end = start + (geometries[0] if is_last else geometry).size[dim]
+        steps.append(Step(SLICE, (dim, start, end, 1), base, geometry))
+        start = end
+    return steps

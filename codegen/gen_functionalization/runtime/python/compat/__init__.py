@@ -10,7 +10,6 @@ from .dispatch import *
 from .functorch import *
 from .higher_order import *
 from .operators import *
-from .sizes import *
 from .tensors import *
 from .tracing import *
 from .wrapper import *

@@ -80,10 +80,10 @@ def _child(state: PassState, storage: Storage, parent: Node, step: Step) -> Node
     # Taking a view that was written to again needs no write-back.
     if newer is not None and (node := newer.by_step.get(step)) is not None:
         return node
-    if storage.pending and step.geometry.overlaps_itself:
-        for node in (n for each in storage.pending.values() for n in each.in_order[:1]):
-            if type(node.step) is IndexedStep and node.geometry is step.geometry:
-                return node
+    if storage.flat is not None and (newer := storage.pending.get(storage.flat)):
+        node = newer.in_order[0]
+        if type(node.step) is IndexedStep and node.geometry is step.geometry:
+            return node
     if (
         parent.parent is not None
         and parent.parent.parent is not None

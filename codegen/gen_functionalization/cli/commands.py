@@ -27,6 +27,7 @@ COMMANDS = {
     "diff": ("diff", "compare two schema files by meaning"),
     "audit": ("audit", "find the views and mutations that reach a backend"),
     "dump": ("dump", "write the schema file of a library, from the dispatcher"),
+    "verify": ("verify", "run a program, and find the schemas that are false"),
     "path": ("path", "print where the CMake module or the templates are"),
 }
 _ERROR_FORMATS = ("text", "json", "github")
@@ -124,7 +125,7 @@ def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _error_format_in(words: list[str]) -> str:
     """Known before parsing, so that a faulty command line is reported in it too."""
-    line = f" {' '.join(words)} ".replace("=", " ")
+    line = f" {' '.join(words)} ".partition(" -- ")[0].replace("=", " ") + " "
     return next((f for f in _ERROR_FORMATS if f" --error-format {f} " in line), "text")
 
 

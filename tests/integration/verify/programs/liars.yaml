@@ -1,0 +1,44 @@
+# Each entry ends with the findings that it must get. liars.py implements them.
+- func: liars::raw(Tensor x) -> Tensor  # undeclared-write
+- func: liars::strided(Tensor x) -> Tensor  # undeclared-write
+- func: liars::listed(Tensor[] xs) -> Tensor  # undeclared-write
+- func: liars::optional(Tensor x, Tensor? extra=None) -> Tensor  # undeclared-write
+- func: liars::to_nan(Tensor x) -> Tensor  # undeclared-write
+- func: liars::same_values(Tensor x) -> Tensor  # undeclared-write
+- func: liars::beside(Tensor(a!) out, Tensor x) -> ()  # undeclared-write
+- func: liars::twice_given(Tensor a, Tensor b) -> Tensor  # undeclared-write
+- func: liars::rare_flag(Tensor x, bool flag) -> Tensor  # undeclared-write
+- func: liars::rare_value(Tensor x) -> Tensor  # undeclared-write
+- func: liars::grows(Tensor buffer) -> Tensor  # undeclared-write
+- func: liars::sparse(Tensor x) -> Tensor  # undeclared-write
+- func: liars::in_thread(Tensor x) -> Tensor  # undeclared-write
+- func: liars::in_backward(Tensor x) -> Tensor  # undeclared-write
+- func: liars::in_inference(Tensor x) -> Tensor  # undeclared-write
+- func: liars::composite(Tensor x) -> Tensor  # undeclared-write
+- func: liars::autograd_only(Tensor x) -> Tensor  # undeclared-write
+- func: liars::late(Tensor x) -> Tensor  # undeclared-write
+- func: liars::itself(Tensor x) -> Tensor  # undeclared-alias
+- func: liars::second(Tensor a, Tensor b) -> (Tensor, Tensor)  # undeclared-alias
+- func: liars::part(Tensor x) -> Tensor  # undeclared-alias
+- func: liars::pieces(Tensor x) -> Tensor[]  # undeclared-alias
+- func: liars::sometimes(Tensor x) -> Tensor  # undeclared-alias
+- func: liars::either(Tensor a, Tensor b, bool first) -> Tensor  # undeclared-alias
+- func: liars::fill_out(Tensor out, Tensor x) -> Tensor  # undeclared-write undeclared-alias
+- func: liars::reduce_(Tensor[] xs) -> Tensor[]  # undeclared-write undeclared-alias
+- func: liars::write_row(Tensor(a!) x) -> Tensor  # undeclared-alias
+- func: liars::previous_(Tensor(a!) x) -> Tensor(a!)  # differs
+- func: liars::scale_(Tensor(a!) x) -> Tensor(a!)  # wrong-pairing
+- func: liars::scale(Tensor x) -> Tensor
+- func: liars::shift.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)  # wrong-pairing
+- func: liars::shift(Tensor x) -> Tensor
+- func: liars::head(Tensor(a) x) -> Tensor(a)  # wrong-pairing
+- func: liars::head_copy(Tensor x) -> Tensor
+- func: liars::last(Tensor(a) x) -> Tensor(a)  # wrong-pairing
+- func: liars::last_scatter(Tensor x, Tensor src) -> Tensor
+- func: liars::turn_(Tensor(a!) x) -> Tensor(a!)  # differs
+- func: liars::by_address_(Tensor(a!) x) -> Tensor(a!)  # differs
+- func: liars::in_order_(Tensor(a!) y, Tensor x) -> Tensor(a!)  # differs
+- func: liars::halve_(Tensor(a!) x) -> Tensor(a!)  # differs
+  functionalize: {decomposition: x.mul_(2)}
+- func: liars::idle(Tensor x, Tensor(a!) stats) -> Tensor  # unused-write
+- func: liars::never(Tensor x) -> Tensor  # not-called

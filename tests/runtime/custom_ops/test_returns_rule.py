@@ -116,7 +116,7 @@ def test_register(module, stack):
 
 
 @pytest.mark.slow
-def _test_the_cpp(compiled):
+def test_the_cpp(compiled):
     library = compiled("ResultsCpp", [SCHEMAS])
     define()
     warm_up()

@@ -1,4 +1,4 @@
-"""Derive the dtype, overlap and leak rules in yaml/ by running eager.
+"""Derive the dtype, overlap, out= and leak rules in yaml/ by running eager.
 
 python -m tools.derive_rules            rewrite the files
 python -m tools.derive_rules --check    compare, and exit 1 if a row is stale
@@ -12,12 +12,13 @@ from collections.abc import Sequence
 
 from harness.isolation import Crash, seeded_share
 
-from . import dtype_rules, leak_rules, overlap_rules
+from . import dtype_rules, leak_rules, out_rules, overlap_rules
 from .rule_files import Rows, RuleFile, probe_each
 
 FILES = {
     "dtypes": dtype_rules.FILE,
     "overlaps": overlap_rules.FILE,
+    "outs": out_rules.FILE,
     "leaks": leak_rules.LEAKS,
     "primitives": leak_rules.PRIMITIVES,
 }

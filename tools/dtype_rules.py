@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from gen_functionalization.analysis.plan import Mutation
 from harness.aten_calls import operator
@@ -18,11 +18,12 @@ from harness.tensors import difference, faithful_copy, tensors_in
 from .mutation_calls import (
     functional_results,
     mutations,
+    retyped,
     seeded,
     with_outs,
     working_calls,
 )
-from .rule_files import RuleFile, stated
+from .rule_files import RuleFile, stated, under_key
 
 TARGETS = (
     torch.bool,
@@ -58,6 +59,8 @@ def faults_by_policy(name: str) -> dict[str, Counter[str]]:
     policies = ["same", "cast", "any"]
     if any(source.argument == "dtype" for source in mutation.sources):
         policies.insert(0, "argument")
+    if _gives_truth_values(name):
+        policies.insert(1, "truth")
     faults: dict[str, Counter[str]] = {policy: Counter() for policy in policies}
     for call, weight in _probes(name):
         want = faithful_copy(call)
@@ -69,6 +72,13 @@ def faults_by_policy(name: str) -> dict[str, Counter[str]]:
             if fault := _fault(_written(mutation, call, policy), want, mutation):
                 faults[policy][fault] += weight
     return faults
+
+
+@functools.cache
+def _gives_truth_values(name: str) -> bool:
+    first = mutations()[name].writes[0].argument
+    targets = tensors_in([call.get(first) for call in working_calls(name, 1)])
+    return any(target.dtype == torch.bool for target in targets)
 
 
 def _fault(got: list[Any] | None, want: Call | None, mutation: Mutation) -> str | None:
@@ -99,6 +109,7 @@ def _written(mutation: Mutation, call: Call, policy: str) -> list[Any] | None:
             targets, tensors_in(results[write.result]), strict=False
         ):
             castable = policy == "cast" and torch.can_cast(result.dtype, target.dtype)
+            castable |= policy == "truth" and target.dtype in (torch.bool, torch.uint8)
             if not (result.dtype == target.dtype or castable or policy == "any"):
                 return None
             written.append(result.to(target.dtype))
@@ -107,29 +118,27 @@ def _written(mutation: Mutation, call: Call, policy: str) -> list[Any] | None:
 
 def _probes(name: str) -> Iterator[tuple[Call, int]]:
     written = [write.argument for write in mutations()[name].writes]
+    weights = INPUT_WEIGHTS
+    dtypes = (*TARGETS, torch.uint8) if _gives_truth_values(name) else TARGETS
+    if any(source.argument == "dtype" for source in mutations()[name].sources):
+        weights = weights | {torch.float16: 1}  # its rounding shows the accumulator
     for sample in working_calls(name, 4):
         natural = next(
             (t.dtype for t in tensors_in(sample) if t.is_floating_point()), None
         )
-        for dtype, weight in INPUT_WEIGHTS.items() if natural else [(None, 1)]:
+        for dtype, weight in weights.items() if natural else [(None, 1)]:
             with contextlib.suppress(Exception):
-                call = with_outs(name, _retyped(sample, natural, dtype))
+                call = with_outs(name, retyped(sample, natural, dtype))
                 first = tensors_in([call.get(key) for key in written])[0].dtype
                 targets = {key: call[key] for key in written if key in call}
-                for target in TARGETS:
-                    yield call | _retyped(targets, first, target), weight
-
-
-def _retyped(tree: Any, old: torch.dtype | None, new: torch.dtype | None) -> Any:
-    return tree_map_only(
-        torch.Tensor, lambda t: t.to(new) if t.dtype == old else t, tree
-    )
+                for target in dtypes:
+                    yield call | retyped(targets, first, target), weight
 
 
 FILE = RuleFile(
-    "dtype",
+    ("dtype",),
     "aten_dtypes.yaml",
     "Which dtypes eager lets a written tensor have, where that differs from the default.",
     candidates,
-    derive,
+    under_key("dtype", derive),
 )

@@ -14,7 +14,7 @@ from harness.aten_calls import calls_for, operator
 from harness.recorded_calls import default_key
 from harness.tensors import tensors_in
 
-from .rule_files import RuleFile, underived_plan
+from .rule_files import RuleFile, under_key, underived_plan
 
 # Kernels and inverses call these, whatever the operator.
 CALLED_BY_THE_PASS = {"_to_copy", "clone", "copy"}
@@ -123,18 +123,18 @@ def _leads_back(name: str) -> bool:
 
 
 LEAKS = RuleFile(
-    "leaks",
+    ("leaks",),
     "aten_leaks.yaml",
     "The views and mutations that an operator's default kernel calls, for the operators\n"
     "that can run under the pass again. primitive_leaks.yaml has the others.",
     candidates,
-    _mendable_leaks,
+    under_key("leaks", _mendable_leaks),
 )
 PRIMITIVES = RuleFile(
-    "leaks",
+    ("leaks",),
     "primitive_leaks.yaml",
     "Operators that a backend must implement itself: the default kernel leaks, and under\n"
     "the pass it would lead back to the same operator. Only `audit` reads this file.",
     candidates,
-    _primitive_leaks,
+    under_key("leaks", _primitive_leaks),
 )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
 from gen_functionalization.analysis.plan import Mutation, Source
 from harness.aten_calls import calls_for, operator
@@ -68,6 +69,12 @@ def working_calls(name: str, count: int) -> Iterator[Call]:
             continue
         if all(map(is_dense, tensors_in(call))):
             yield call
+
+
+def retyped(tree: Any, old: torch.dtype | None, new: torch.dtype | None) -> Any:
+    return tree_map_only(
+        torch.Tensor, lambda t: t.to(new) if t.dtype == old else t, tree
+    )
 
 
 def _blank(result: Any) -> Any:

@@ -12,7 +12,7 @@ from harness.recorded_calls import Call
 from harness.tensors import faithful_copy, tensors_in
 
 from .mutation_calls import mutations, seeded, working_calls
-from .rule_files import RuleFile, stated
+from .rule_files import RuleFile, stated, under_key
 
 # Makes a target and an input overlap, and says whether it could.
 Arrangement = Callable[[torch.Tensor, torch.Tensor], bool]
@@ -87,9 +87,9 @@ def _refusals(name: str, sample: Call, arrange: Arrangement) -> Iterator[bool]:
 
 
 FILE = RuleFile(
-    "overlap",
+    ("overlap",),
     "aten_overlaps.yaml",
     "Which overlapping inputs eager refuses, where that differs from the default.",
     candidates,
-    derive,
+    under_key("overlap", derive),
 )

@@ -15,6 +15,7 @@ rules:
       - cumprod_
       - cumsum.out
       - cumsum_
+      - mean.dtype_out
       - mean.out
       - prod.int_out
       - sum.IntList_out
@@ -63,7 +64,6 @@ rules:
       - lt_.Scalar
       - lt_.Tensor
       - max.unary_out
-      - mean.dtype_out
       - min.unary_out
       - mse_loss.out
       - mse_loss_backward.grad_input
@@ -108,3 +108,11 @@ rules:
       - signbit.out
       - silu.out
       - trunc.out
+  - dtype: truth
+    ops:
+      - all.all_out
+      - all.dims_out
+      - all.out
+      - any.all_out
+      - any.dims_out
+      - any.out

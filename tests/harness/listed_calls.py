@@ -37,6 +37,11 @@ def _with_one_tensor() -> list[Call]:
     return [lists | dict.fromkeys(("other", "scalar", "scalars"), x) for x in others]
 
 
+def _spaced() -> list[Call]:
+    ends = (1.0, tensor(1.0)), (2.0, tensor(2.0))
+    return [{"start": a, "end": b, "steps": 4} for a in ends[0] for b in ends[1]]
+
+
 def _masked_assignment() -> list[Call]:
     """`x[mask] = x[0]` takes a path of its own, which allows that overlap."""
     return [{"self": rand(4), "indices": [rand(4) < 0.5], "values": rand(())}]
@@ -80,6 +85,9 @@ _LISTED: dict[str, Callable[[], list[Call]]] = {
         | {"scale_growth_factor": 2, "scale_backoff_factor": 0.5, "growth_interval": 1}
     ],
     "_batch_norm_no_update": _batch_norm,
+    "_compute_linear_combination": lambda: [
+        {"input": rand(3, 2), "coefficients": rand(4, 3)}
+    ],
     "_convert_indices_from_coo_to_csr": lambda: [
         {"self": tensor([0, 1, 1]), "size": 2}
     ],
@@ -117,10 +125,14 @@ _LISTED: dict[str, Callable[[], list[Call]]] = {
         {"self": rand(5, 2, 3), "weight": rand(2, 3, 4), "bias": rand(4), "pad": 1}
     ],
     "index_put": _masked_assignment,
+    "linspace": _spaced,
+    "logspace": _spaced,
     "randint_like": lambda: [
         {"self": rand(2, 3), "high": high, "low": 1, "generator": None}
         for high in (5, tensor(5))
     ],
+    "std": lambda: [{"self": rand(4, 5), "dim": [1]}],
+    "var": lambda: [{"self": rand(4, 5), "dim": [1]}],
     "reflection_pad3d_backward": _pad3d_backward,
     "replication_pad3d_backward": _pad3d_backward,
 }

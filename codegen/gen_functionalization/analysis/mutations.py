@@ -166,12 +166,16 @@ def _pair(
     policy = rule.dtype or ("cast" if is_elementwise or is_custom else "same")
     overlap: OverlapPolicy = "elementwise" if is_elementwise else "unchecked"
 
+    # The out= forms that PyTorch generates resize their argument, then copy into it.
+    is_resize_and_copy = entry.is_autogen and not (is_custom or in_place)
+    stores = rule.stores or ("contiguous" if is_resize_and_copy else None)
+
     writes: dict[str, Write] = {}
     for index, target in enumerate(targets):
         if target is not None and target.name not in writes:
             resizes = derived or not in_place if rule.resizes is None else rule.resizes
             dtype = "same" if policy == "argument" else policy
-            writes[target.name] = Write(target.name, index, dtype, resizes, rule.stores)
+            writes[target.name] = Write(target.name, index, dtype, resizes, stores)
     first_target = next(iter(writes))
     return Mutation(
         functional,

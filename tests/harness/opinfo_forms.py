@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import random
@@ -29,10 +30,11 @@ CRASH_ON_STRIDED_OUT = ("triu", "tril", "lu_unpack", "linalg.lu")
 
 
 class Program(NamedTuple):
-    """`fn(*tensors)`. Run it on a faithful copy of `tensors`."""
+    """`around(fn)(*tensors)`, with the pass on `fn`. Run it on a faithful copy of `tensors`."""
 
     fn: Callable[..., Any]
     tensors: list[torch.Tensor]
+    around: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda fn: fn
 
 
 class Sample(NamedTuple):
@@ -126,20 +128,20 @@ def inplace(op: Any, samples: list[Sample]) -> Iterator[Program]:
             yield _program(op.inplace_variant, *sample)
 
 
-def _on_view(call: Callable[..., Any], samples: list[Sample]) -> Iterator[Program]:
-    def on_view(base: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def on_view(call: Callable[..., Any], samples: list[Sample]) -> Iterator[Program]:
+    def call_on_view(base: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         return call(_scattered(base), *args, **kwargs)
 
     for (first, *rest), kwargs in filter(_starts_dense, samples):
-        yield _program(on_view, (_base_holding(first), *rest), kwargs)
+        yield _program(call_on_view, (_base_holding(first), *rest), kwargs)
 
 
 def inplace_on_view(op: Any, samples: list[Sample]) -> Iterator[Program]:
-    return _on_view(op.inplace_variant, samples if op.inplace_variant else [])
+    return on_view(op.inplace_variant, samples if op.inplace_variant else [])
 
 
 def function_on_view(op: Any, samples: list[Sample]) -> Iterator[Program]:
-    return _on_view(op.op, samples)
+    return on_view(op.op, samples)
 
 
 def _out_form(make_outs: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> Form:
@@ -171,20 +173,22 @@ def _wider(results: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def write_through(op: Any, samples: list[Sample]) -> Iterator[Program]:
     """Write to every output, if the operator ever returns an alias: copies must stay so."""
-    programs, aliases = [], False
-    for sample in samples:
-        args, kwargs = faithful_copy(tuple(sample))
-        try:
-            results = tensors_in(op.op(*args, **kwargs))
-        except Exception:
-            continue
-        given = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
-        aliases |= any(storage_id(result) in given for result in results)
-        if all(map(is_dense, results)):
+    for sample in samples if returns_an_alias(op, samples) else ():
+        results = tensors_in(_eager_result(op, sample))
+        if results and all(map(is_dense, results)):
             overlapping = [overlaps_itself(result) for result in results]
             call = functools.partial(_call_and_write, op.op, overlapping)
-            programs.append(_program(call, *sample))
-    return iter(programs if aliases else ())
+            yield _program(call, *sample)
+
+
+def returns_an_alias(op: Any, samples: list[Sample]) -> bool:
+    for sample in samples:
+        args, kwargs = faithful_copy(tuple(sample))
+        given = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
+        with contextlib.suppress(Exception):
+            if given & set(map(storage_id, tensors_in(op.op(*args, **kwargs)))):
+                return True
+    return False
 
 
 def _call_and_write(
@@ -220,8 +224,6 @@ FORMS: dict[str, Form] = {
     "out_empty": _out_form(lambda results: [r.new_empty(0) for r in results]),
     "out_wider": _out_form(_wider),
     "write_through": write_through,
-}
-EXTRA_FORMS: dict[str, Form] = {
     "function_on_view": function_on_view,
     "out_strided": out_strided,
     "out_integer": _out_form(lambda rs: [_filled(r, torch.int64) for r in rs]),

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -16,11 +16,18 @@ import torch
 
 from .implementations import MODES, Functionalize, command_line, load
 from .isolation import Crash, isolated_map, seeded_share
-from .opinfo_forms import EXTRA_FORMS, FORMS, Program, operators, samples_of
+from .opinfo_forms import FORMS, Program, operators, samples_of
+from .opinfo_gradients import GRADIENT_FORMS
 from .purity import Watcher, watched
 from .tensors import difference, error_difference, faithful_copy, is_dense, tensors_in
 
-ALL_FORMS = FORMS | EXTRA_FORMS
+ALL_FORMS = FORMS | GRADIENT_FORMS
+ON_STRIDED_TENSORS = {
+    "inplace_on_view",
+    "function_on_view",
+    "out_strided",
+    *GRADIENT_FORMS,
+}
 
 # Beside the entries that OpInfo marks itself. Only shapes and dtypes are compared.
 UNDEFINED_VALUES = {
@@ -50,6 +57,16 @@ class Result(NamedTuple):
     @property
     def key(self) -> str:
         return f"{self.op} {self.form} {self.mode}"
+
+    @property
+    def kind(self) -> str:
+        """Errors are those that only one side raises, and crashes."""
+        if "got below the pass" in self.fault:
+            return "leaks"
+        is_wrong = re.match(
+            r"(under a dispatch mode: )?(output|input afterwards):", self.fault
+        )
+        return "wrong values" if is_wrong else "errors"
 
     def matches(self, gap: str) -> bool:
         parts = (self.op, self.form, self.mode)
@@ -84,7 +101,11 @@ class Report(NamedTuple):
 
     def __str__(self) -> str:
         agreed = len(self.results) - len(self.failures)
-        return f"{agreed}/{len(self.results)} agree with eager ({self.agreement:.2%})"
+        kinds = Counter(failure.kind for failure in self.failures)
+        split = ", ".join(
+            f"{kinds[k]} {k}" for k in ("wrong values", "errors", "leaks")
+        )
+        return f"{agreed}/{len(self.results)} agree with eager ({self.agreement:.2%}); {split}"
 
 
 class Outcome(NamedTuple):
@@ -100,7 +121,7 @@ def sweep(
     ops: Sequence[str] = ("*",),
     share: float = 1.0,
     seed: int = 0,
-    forms: Sequence[str] = tuple(FORMS),
+    forms: Sequence[str] = tuple(ALL_FORMS),
     modes: Sequence[str] = MODES,
     dtype: torch.dtype | None = None,
     samples: int = 8,
@@ -123,11 +144,16 @@ def sweep(
         for index, program in enumerate(programs):
             want = _run(program.fn, program)
             # A random stream is laid over a tensor in the order of its memory.
-            scattered = form in ("inplace_on_view", "function_on_view", "out_strided")
+            scattered = form in ON_STRIDED_TENSORS
             scattered |= not all(is_dense(t) and t.is_contiguous() for t in want.inputs)
             values = defined and not (want.drew_random and scattered)
             for mode in (mode for mode in modes if not faults[mode]):
-                if found := _fault(functionalize, program, mode, want, values):
+                found = _fault(functionalize, program, mode, want, values)
+                if not (found or want.error or form in GRADIENT_FORMS):
+                    found = _fault_under_watcher(
+                        functionalize, program, mode, want, values
+                    )
+                if found:
                     faults[mode] = f"{found} [sample {index}]"
         return [Result(name, form, *item) for item in faults.items() if programs]
 
@@ -143,7 +169,7 @@ def _run(fn: Callable[..., Any], program: Program) -> Outcome:
     inputs = faithful_copy(program.tensors)
     state = torch.default_generator.manual_seed(0).get_state()
     try:
-        result, error = fn(*inputs), None
+        result, error = program.around(fn)(*inputs), None
     except Exception as caught:
         result, error = None, caught
     drew_random = not torch.equal(state, torch.get_rng_state())
@@ -160,18 +186,27 @@ def _fault(
     got = _run(functionalize(program.fn, remove=mode), program)
     if _is_sparse_refusal(got.error, want):
         return None
-    found = _disagreement(got, want, program, values)
-    if found or want.error:
-        return found
+    return _disagreement(got, want, program, values)
 
-    # Composites take other paths under a dispatch mode, so this is a run of its own.
+
+def _fault_under_watcher(
+    functionalize: Functionalize,
+    program: Program,
+    mode: str,
+    want: Outcome,
+    values: bool,
+) -> str | None:
+    """Composites take other paths under a dispatch mode, so this is a run of its own."""
     leaks: list[str] = []
 
     def under_watcher(*inputs: torch.Tensor) -> Any:
         result, leaks[:] = watched(functionalize, program.fn, mode, inputs)
         return result
 
-    if found := _disagreement(_run(under_watcher, program), want, program, values):
+    got = _run(under_watcher, program)
+    if _is_sparse_refusal(got.error, want):
+        return None
+    if found := _disagreement(got, want, program, values):
         eager = _run(lambda *inputs: _under_mode(program.fn, inputs), program)
         if not _disagreement(eager, want, program, values):
             return f"under a dispatch mode: {found}"
@@ -224,7 +259,9 @@ def grouped(failures: Sequence[Result]) -> str:
 def main() -> int:
     parser = command_line(__doc__)
     parser.add_argument("--ops", nargs="+", default=["*"], metavar="GLOB")
-    parser.add_argument("--forms", nargs="+", choices=ALL_FORMS, default=list(FORMS))
+    parser.add_argument(
+        "--forms", nargs="+", choices=ALL_FORMS, default=list(ALL_FORMS)
+    )
     parser.add_argument("--share", type=float, default=1.0, help="of the operators")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--samples", type=int, default=8, help="for each operator")

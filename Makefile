@@ -66,16 +66,19 @@ library: $(READY)
 
 # Every OpInfo operator and the known faults, under each pass. Disagreement is the output.
 sweep: library
-	@for pass in stock python:$(dir $(LIBRARY)) cpp:$(LIBRARY); do \
+	@for pass in stock python:$(dir $(LIBRARY)) register:$(dir $(LIBRARY)) cpp:$(LIBRARY); do \
 		echo "== $$pass"; \
 		$(HARNESS) harness.opinfo_sweep $$pass; \
 		$(HARNESS) harness.random_programs $$pass --show 0 | tail -n 1; \
+		$(HARNESS) harness.fuzz $$pass --count 2000 --show 0 | tail -n 1; \
 		$(HARNESS) harness.faults $$pass | tail -n 1; \
 	done
 
+# For another way in: `make fuzz WAY_IN=register:build/fuzz`, or `cpp:LIBRARY` after `make library`.
+WAY_IN ?= python:build/fuzz
 fuzz: $(READY)
 	$(GENERATE) --aten --lang python -o build/fuzz
-	$(HARNESS) harness.random_programs python:build/fuzz --count 50000
+	$(HARNESS) harness.fuzz $(WAY_IN) --count 20000
 
 # Rewrites the rules that are derived by running eager.
 rules: $(READY)

@@ -50,14 +50,20 @@ PROGRAMS = {
     "normal fills a larger out": lambda x: torch.normal(x[0], 2.0, out=zeros(4, 3)),
     "normal draws in out's dtype": lambda x: torch.normal(x, x, out=x.double()),
     "var does not overflow": lambda x: torch.var((x * 900).half(), 1, out=empty(2)),
-    "mean adds in out's dtype": lambda x: torch.mean((x / 7).half(), None, out=empty(())),
+    "mean adds in out's dtype": lambda x: torch.mean(
+        (x / 7).half(), None, out=empty(())
+    ),
     "any into bytes": lambda x: torch.any(x > 5, 1, out=empty(2, dtype=torch.uint8)),
     "all of bytes into bools": lambda x: torch.all(x.byte(), 1, out=empty(2).bool()),
     "all into floats is refused": lambda x: torch.all(x > 5, 1, out=empty(2)),
-    "out on another device is refused": lambda x: torch.neg(x, out=empty(2, 3, device="meta")),
+    "out on another device is refused": lambda x: torch.neg(
+        x, out=empty(2, 3, device="meta")
+    ),
     "the dtype comes from out": scaled_product,
     "a generated form is contiguous": generated_form_is_contiguous,
-    "it adds to out": lambda x: torch._compute_linear_combination(x, ones(4, 2), out=ones(4, 3)),
+    "it adds to out": lambda x: torch._compute_linear_combination(
+        x, ones(4, 2), out=ones(4, 3)
+    ),
 }
 
 
@@ -72,7 +78,9 @@ def outcome(fn):
 
 def fault(functional, program):
     (got, error), (want, eagers_error) = outcome(functional), outcome(program)
-    return error_difference(error, eagers_error) or difference(got, want, tolerance=1e-6)
+    return error_difference(error, eagers_error) or difference(
+        got, want, tolerance=1e-6
+    )
 
 
 def test_out_forms(under):

@@ -37,7 +37,10 @@ def observed(name, run):
     def work(_):
         torch.manual_seed(0)
         result = SCENARIOS[name].fn(run)
-        plain = lambda t: (str(t.dtype), t.detach().resolve_conj().to(torch.cdouble).numpy())
+        plain = lambda t: (
+            str(t.dtype),
+            t.detach().resolve_conj().to(torch.cdouble).numpy(),
+        )
         return tree_map_only(torch.Tensor, plain, result)
 
     (result,) = isolated_map(work, [None])
@@ -52,7 +55,10 @@ def eagers_answers():
 def fault(functionalize, name, stack, want):
     got = observed(name, as_in(stack, functionalize))
     if isinstance(got, Crash):
-        is_refusal = got.message.startswith("NotImplementedError") and "functionalize" in got.message
+        is_refusal = (
+            got.message.startswith("NotImplementedError")
+            and "functionalize" in got.message
+        )
         return None if is_refusal and SCENARIOS[name].may_refuse else got.message
     return difference(*tree_map_only(numpy.ndarray, torch.tensor, (got, want)))
 
@@ -68,5 +74,7 @@ def test_scenarios(way_in, under):
     ]
     want = eagers_answers()
     assert not [answer for answer in want.values() if isinstance(answer, Crash)]
-    found = under(lambda f: {(n, stack): fault(f, n, stack, want[n]) for n, stack in runs})
+    found = under(
+        lambda f: {(n, stack): fault(f, n, stack, want[n]) for n, stack in runs}
+    )
     assert {run: text for run, text in found.items() if text} == {}

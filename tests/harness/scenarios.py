@@ -47,7 +47,9 @@ def gradient(fn, x):
 def fake_process_group():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())  # no sockets
+    dist.init_process_group(
+        "fake", rank=0, world_size=2, store=FakeStore()
+    )  # no sockets
 
 
 # Gradients.
@@ -70,7 +72,9 @@ def foreach_on_a_view(run):
 
 @scenario()
 def in_place_view_of_a_conjugate(run):
-    return gradient(run(lambda x: x.conj().t_()), ramp(2, 2, dtype=torch.cfloat) * (1 + 2j))
+    return gradient(
+        run(lambda x: x.conj().t_()), ramp(2, 2, dtype=torch.cfloat) * (1 + 2j)
+    )
 
 
 @scenario(wrapper=True)
@@ -207,7 +211,9 @@ def inverse_of_unsqueeze(run):
 
 @scenario()
 def dtype_view_of_numpy_memory(run):
-    return run(lambda: torch.from_numpy(numpy.ones(2, numpy.float32)).view(torch.int32) + 0)()
+    return run(
+        lambda: torch.from_numpy(numpy.ones(2, numpy.float32)).view(torch.int32) + 0
+    )()
 
 
 @scenario()

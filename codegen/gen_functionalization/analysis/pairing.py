@@ -96,7 +96,7 @@ def _choose(
 ) -> Pairing:
     doubt = ""
     for other in namesakes:
-        if owner.name.namespace == ATEN:
+        if owner.name.namespace == ATEN and not catalog.rule(owner.name).derive:
             return Pairing(other)
         why = _ruled_out(owner, other, catalog)
         if why is None and not _one_entry(owner, other, catalog):

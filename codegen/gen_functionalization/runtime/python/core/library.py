@@ -22,6 +22,7 @@ class Signature:
 
     def __init__(self, op: Overload) -> None:
         arguments = op._schema.arguments
+        self.count = len(arguments)
         self._defaults = tuple(argument.default_value for argument in arguments)
         self.keywords = [argument.name for argument in arguments if argument.kwarg_only]
         self._positional = len(arguments) - len(self.keywords)

@@ -17,7 +17,7 @@ from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import PassState
-from . import in_place_views
+from . import in_place_views, long_chains
 
 _GET_DATA, _SET_DATA = compat.get_data, compat.data_setter
 _READS = {
@@ -76,7 +76,10 @@ class HostMode(TorchFunctionMode):
         if kwargs and stand_ins:
             kwargs = {name: stand_ins.get(id(a), a) for name, a in kwargs.items()}
         if func not in _WATCHED:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            if self.state.deep_view is not None:
+                return long_chains.shortened(self.state, result)
+            return result
         state, kwargs = self.state, kwargs or {}
         if func in _HIGHER_ORDER:
             return state.kernels[func](state, args, kwargs)

@@ -28,6 +28,7 @@ class RunningPass(PassState):
     call, compute, copy = calls.call, calls.compute, calls.copy
     decompose, decomposed = calls.decompose, calls.decomposed
     run, run_aten, run_unknown = calls.run, calls.run_aten, calls.run_unknown
+    run_sized_by_data = calls.run_sized_by_data
     check_overlap, items_overlap = mutations.check_overlap, mutations.items_overlap
     write, assign = mutations.write, mutations.assign
     view, view_in_place = views.view, views.view_in_place

@@ -145,6 +145,15 @@ class Storage:
         for watcher in self.watchers:
             watcher()
 
+    def forget(self, views: list[Node]) -> None:
+        """Free their values. Autograd keeps every tensor of a chain of views alive."""
+        for node in reversed(views):
+            newer = self.pending.get(node.parent)  # type: ignore[arg-type]
+            if node in self.pending or (newer and newer.by_step.get(node.step) is node):
+                return
+            node.value = None  # type: ignore[assignment]
+            node.source = node.seen = -1
+
     def mark_written(self, root: Node, is_written: bool) -> None:
         if not isinstance(self.written, set):
             self.written = set(self.written)

@@ -16,9 +16,7 @@ from ...core.geometry import Geometry, geometry_of, same_sizes
 from ...core.library import signature_of
 from . import strides, values
 from .externals import is_opaque
-from .handle import (
-    Handle,
-)
+from .handle import Handle
 from .kernel_table import has_aliases
 from .state import PassState, map_items
 
@@ -45,7 +43,7 @@ def compute(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any)
     for name, argument in kwargs.items():
         if isinstance(argument, _MAY_HOLD_TENSORS):
             kwargs[name] = read(argument)
-    return op(*[read(argument) for argument in args], **kwargs)
+    return op(*map(read, args), **kwargs)
 
 
 def run(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
@@ -60,32 +58,66 @@ def run(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
 
 
 def run_aten(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
-    is_contiguous = True
+    is_plain = True
     operands = []
     for argument in args:
         if type(argument) is Handle:
-            is_contiguous = is_contiguous and argument.place[1].geometry.contiguous
+            is_plain = is_plain and argument.place[1].geometry.is_plain
             argument = state.read(argument)
         elif isinstance(argument, _MAY_HOLD_TENSORS):
-            is_contiguous = is_contiguous and _all_contiguous(state, argument)
+            is_plain = is_plain and all(
+                g.is_plain for g in _geometries(state, argument)
+            )
             argument = state.read(argument)
         operands.append(argument)
+    has_format = not is_plain and _follows_memory_format(state, op, args, kwargs)
+    if has_format:
+        operands = [_read_in_format(state, argument) for argument in args]
     call = compat.direct_call(op)
     result = call(*operands, **state.read(kwargs)) if kwargs else call(*operands)
-    if is_contiguous or _has_eagers_order(state, args):
-        return (
-            state.fresh(result)
-            if type(result) is Tensor
-            else _wrap(state, result, None)
-        )
+    if is_plain or has_format or _has_eagers_order(state, args):
+        if type(result) is Tensor:
+            return state.fresh(result)
+        return _wrap(state, result, None)
     geometries = strides.eager_geometries(op, (args, kwargs or {}), state.geometry_of)
     return _wrap(state, result, geometries and geometries[::-1])
 
 
-def _all_contiguous(state: PassState, argument: Any) -> bool:
-    return all(
-        is_opaque(t) or state.geometry_of(t).contiguous for t in tensors_in(argument)
+def run_sized_by_data(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
+    """An operator whose results may have sizes that depend on its arguments' values."""
+    result = run_aten(state, op, args, kwargs)
+    if not (state.runs_on_memory or state.has_sizes_from_data):
+        # A list of indices decides sizes only if it holds a mask.
+        indices = [t for a in args if type(a) is list for t in tensors_in(a)]
+        is_decided = not indices or any(t.dtype.itemsize == 1 for t in indices)
+        is_real = all(type(v) is Tensor for v in state.read(tensors_in(result)))
+        state.has_sizes_from_data = is_decided and is_real
+    return result
+
+
+def _geometries(state: PassState, argument: Any) -> list[Geometry]:
+    return [state.geometry_of(t) for t in tensors_in(argument) if not is_opaque(t)]
+
+
+def _follows_memory_format(
+    state: PassState, op: Overload, args: Any, kwargs: Any
+) -> bool:
+    """A device's kernel may do so where the Meta kernel does not, as convolution's does."""
+    if torch.Tag.pointwise in op.tags or (kwargs and "memory_format" in kwargs):
+        return False
+    geometries = _geometries(state, args)
+    return any(g.is_channels_last for g in geometries) and not any(
+        g.may_overlap_itself for g in geometries
     )
+
+
+def _read_in_format(state: PassState, argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return map_items(lambda item: _read_in_format(state, item), argument)
+    value = state.read(argument)
+    if is_opaque(value):
+        return value
+    return values.in_format(value, state.geometry_of(argument))
 
 
 def _has_eagers_order(state: PassState, args: Sequence[Any]) -> bool:
@@ -97,7 +129,7 @@ def _has_eagers_order(state: PassState, args: Sequence[Any]) -> bool:
 
 
 def _wrap(state: PassState, result: Any, geometries: list[Geometry] | None) -> Any:
-    """`layouts` are eager's for the tensors in `result`, the first one last."""
+    """`geometries` are eager's for the tensors in `result`, the first one last."""
     if not isinstance(result, Tensor):
         return map_items(lambda item: _wrap(state, item, geometries), result)
     geometry = geometries.pop() if geometries else None

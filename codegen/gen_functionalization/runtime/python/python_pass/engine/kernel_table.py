@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ... import compat
 from ...core.library import Kernel, Library, Signature
 
@@ -44,18 +46,23 @@ class KernelTable(dict[compat.Overload, Handler]):
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
                     f" `{op._schema}`. Correct the YAML and generate again."
                 )
-            return _with_flat_arguments(kernel.function, Signature(op).flatten)
+            return _with_flat_arguments(kernel.function, Signature(op))
         if has_aliases(op) or compat.composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
+        if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:
+            return lambda ctx, args, kwargs: ctx.run_sized_by_data(op, args, kwargs)
         if op.namespace == "aten":
             return lambda ctx, args, kwargs: ctx.run_aten(op, args, kwargs)
         return lambda ctx, args, kwargs: ctx.run(op, args, kwargs)
 
 
-def _with_flat_arguments(
-    function: Callable[..., Any], flatten: Callable[..., Any]
-) -> Handler:
-    return lambda ctx, args, kwargs: function(ctx, *flatten(args, kwargs))
+def _with_flat_arguments(function: Callable[..., Any], signature: Signature) -> Handler:
+    count, flatten = signature.count, signature.flatten
+
+    def handler(ctx: Any, args: Any, kwargs: Any) -> Any:
+        return function(ctx, *(args if len(args) == count else flatten(args, kwargs)))
+
+    return handler
 
 
 def has_aliases(op: compat.Overload) -> bool:

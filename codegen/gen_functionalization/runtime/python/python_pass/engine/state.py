@@ -67,15 +67,23 @@ class Mode(compat.DispatchMode):
         self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         state = self.state
-        with state.lock, state.kernel_keys(), NoTorchFunction():
+        with state.lock:
+            # Making guards takes a tenth of a call, so the usual ones serve again.
+            guards = state.idle_guards
+            is_usual = guards is not None and not mode_count()
+            keys, no_functions = guards if guards and is_usual else state.new_guards()
             try:
-                if state.decompositions and func in state.decompositions:
-                    result = state.decomposed(func, args, kwargs or {})
-                    if result is not NotImplemented:
-                        return result
-                return state.kernels[func](state, args, kwargs)
+                state.idle_guards = None
+                with keys, no_functions:
+                    if state.decompositions and func in state.decompositions:
+                        result = state.decomposed(func, args, kwargs or {})
+                        if result is not NotImplemented:
+                            return result
+                    return state.kernels[func](state, args, kwargs)
             except Unsupported as why:
                 raise why.naming(compat.name_of(func)) from None
+            finally:
+                state.idle_guards = guards
 
 
 compat.never_compile(Mode.__torch_dispatch__)
@@ -114,6 +122,14 @@ class PassState(Owner):
         self._excluded = compat.excluded_keys() | compat.AUTOCAST_KEYS
         self._excluded_below = self._excluded | self._off_below
 
+        self.idle_guards: tuple[Any, Any] | None = None
+        if self.has_autograd_above:
+            keys = ForceKeys(self._included, self._excluded_below)
+            self.idle_guards = keys, NoTorchFunction()
+        self.silence = compat.silently()
+        # Whether a graph of real tensors has a size that it may not have when it runs.
+        self.has_sizes_from_data = False
+
         # The program's tensors.
         self.externals = Externals(self)
         self.stand_ins: dict[int, Handle] = {}
@@ -123,6 +139,8 @@ class PassState(Owner):
         self.taken: weakref.WeakValueDictionary[tuple[Node, Step], Node]
         self.taken = weakref.WeakValueDictionary()
         self.has_hooks = False
+        # A view that was just taken, at the end of a long chain of them.
+        self.deep_view: Handle | None = None
 
         # The kernel that is running.
         self.decomposing: set[Overload] = set()
@@ -143,6 +161,9 @@ class PassState(Owner):
                 " miss its inputs. Call make_fx on the functionalized function instead."
             )
         return ForceKeys(self._included_with_modes, self._excluded_below)
+
+    def new_guards(self) -> tuple[Any, Any]:
+        return self.kernel_keys(), NoTorchFunction()
 
     @contextmanager
     def in_kernel(self, what: str) -> Iterator[None]:
@@ -224,9 +245,10 @@ class PassState(Owner):
                 return value
             check_supported(value)
         if geometry is None:
-            node = Node(geometry_of(value), value)
+            geometry = geometry_of(value)
         else:
-            node = Node(geometry, values.conformed(value, geometry))
+            value = values.conformed(value, geometry)
+        node = Node(geometry, value)
         node.seen = 0
         storage = Storage(self, value.device, [node])
         if compat.is_zero_tensor(value):
@@ -234,7 +256,7 @@ class PassState(Owner):
                 value.shape, dtype=value.dtype, device=value.device
             )
             return self._tracked(make_zero_handle(storage, node))
-        if value.dtype is torch.int64:
+        if geometry.dtype is torch.int64:
             return self._tracked(make_own_handle(storage, node))
         return self._tracked(make_handle(storage, node))
 
@@ -251,7 +273,7 @@ class PassState(Owner):
             with compat.InferenceMode(base.is_inference()):
                 return self.handle_like(base, place, shares)
         if shares and type(base) in _ON_PLAIN_STORAGE:
-            return self._tracked(make_alias_handle(base, *place))
+            return self._tracked(make_alias_handle(base, *place, self.silence))
         return self._tracked(make_own_handle(*place))
 
     def move(self, tensor: Tensor, place: Place, step: Step | None = None) -> None:
@@ -284,6 +306,12 @@ class PassState(Owner):
         ]
 
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
+        if self.has_sizes_from_data and step.infers_a_size:
+            everywhere = aten.scalar_tensor.default(
+                True, dtype=torch.bool, device=base.device
+            )
+            filled: Tensor = aten.masked_scatter.default(base, everywhere, view)
+            return values.conformed(filled, step.base)
         return step.inverse(base, view, self.copies)
 
     def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor:
@@ -325,7 +353,7 @@ class PassState(Owner):
         self.is_active = False
         self.externals.clear()
         self.stand_ins.clear()
-        self.handles = []
+        self.handles, self.deep_view = [], None
 
 
 def map_items(function: Callable[[Any], Any], container: Any) -> Any:

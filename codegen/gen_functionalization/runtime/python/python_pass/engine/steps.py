@@ -114,6 +114,17 @@ class Step:
             and not (geometry.numel == 0 or base.covers(geometry))
         )
 
+    @property
+    def infers_a_size(self) -> bool:
+        """Whether it fits bases of other sizes, while `inverse` would name this one's."""
+        view = self.view
+        is_reshape = view.inverse == "reshape" and view.layout == "contiguous"
+        return (
+            is_reshape
+            and len(self.base.size) > 1
+            and -1 in compat.tree_leaves(self.others)
+        )
+
     def with_sizes_of(self, value: torch.Tensor) -> Step:
         """A tracer makes up symbols for sizes that it cannot work out. They are the ones."""
         old = self.geometry

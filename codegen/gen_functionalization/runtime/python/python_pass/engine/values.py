@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ...core.geometry import Geometry, contiguous_strides, same_sizes
+from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 
 aten = torch.ops.aten
 
@@ -62,4 +62,15 @@ def restrided(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     )
     # Unlike aten.copy, this has derivatives. It keeps the strides of its first argument.
     result: torch.Tensor = aten.slice_scatter.default(blank, value)
+    return result
+
+
+def in_format(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """With strides from which a kernel takes the memory format that it does in eager."""
+    if not geometry.is_channels_last:
+        return restrided(value, geometry)
+    if geometry_of(value).is_channels_last:
+        return value
+    last = torch.channels_last if value.dim() == 4 else torch.channels_last_3d
+    result: torch.Tensor = aten.clone.default(value, memory_format=last)
     return result

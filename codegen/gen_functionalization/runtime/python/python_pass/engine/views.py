@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ...core.arguments import tensors_in
 from ...core.library import View
 from . import calls, positions
 from .aliases import Place, Storage
+from .handle import Handle
 from .nodes import Node
 from .state import PassState
 from .steps import IndexedStep, Step
@@ -28,6 +30,16 @@ _WIDEST = {
 
 def view(state: PassState, record: View, *args: Any) -> Any:
     base = args[record.base]
+    if type(base) is Handle and base.place[0].owner is state and _is_simple(record):
+        storage, parent = base.place
+        steps = plan_steps(record, args[1:], parent.geometry, storage.device)
+        assert steps is not None
+        node = _child(state, storage, parent, steps[0])
+        handle = state.handle_like(base, (storage, node))
+        handle.depth = base.depth + 1
+        if handle.depth > _LONGEST_CHAIN:
+            state.deep_view = handle
+        return handle
     if not isinstance(base, Tensor):
         # A number that C++ had wrapped, as the derivative of `x * 1j` conjugates.
         dtype = _WIDEST[type(base)]
@@ -40,6 +52,14 @@ def view(state: PassState, record: View, *args: Any) -> Any:
         return state.handle_like(base, places[0])
     handles = [state.handle_like(base, place) for place in places]
     return handles if record.outputs == "list" else tuple(handles)
+
+
+@cache
+def _is_simple(record: View) -> bool:
+    """One output, which is always a view, and lies within its first argument."""
+    is_inside = record.layout != "strides" and record.inverse != "storage"
+    is_one = record.outputs == "one" and record.base == 0
+    return is_inside and is_one and record.name.startswith("aten::")
 
 
 def view_in_place(state: PassState, record: View, *args: Any) -> Any:
@@ -84,14 +104,18 @@ def _child(state: PassState, storage: Storage, parent: Node, step: Step) -> Node
         node = newer.in_order[0]
         if type(node.step) is IndexedStep and node.geometry is step.geometry:
             return node
+    above = parent.parent
     if (
-        parent.parent is not None
-        and parent.parent.parent is not None
+        above is not None
+        and above.parent is not None
         and _ends_a_long_chain(parent, step)
     ):
         node = positions.node_at(storage, step.geometry)
         storage.read(node)
+        storage.forget(parent.path()[1:])
         return node
+    if state.runs_on_memory and not state.is_observed:
+        return Node(step.geometry, None, parent, step)  # taken if it is ever read
     if not state.runs_on_memory and (node := state.taken.get((parent, step))):
         return node
     value = state.take(step, storage.read_for(parent, step))

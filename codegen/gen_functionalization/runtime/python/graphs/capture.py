@@ -17,7 +17,7 @@ from ..core.geometry import geometry_of
 from . import tidying
 from .edges import Edges
 from .epilogue import Step
-from .partition import Backward, ancestors, extract, split_backward
+from .partition import Backward, extract, split_backward
 from .sharing import Link
 from .tracing import SYMBOLS, Input, Options, Recording, Replay, trace
 from .windows import view_at
@@ -104,7 +104,7 @@ class Capture:
             if node.op == "call_function" and node not in self._later
             if tidying.has_effect(node)
         ]
-        nodes = ancestors([*results.values(), *effects])
+        nodes = tidying.ancestors([*results.values(), *effects])
         used = [
             node
             for node in placeholders

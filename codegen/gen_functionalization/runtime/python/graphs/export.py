@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from . import tidying
+from .export_gradients import clone_what_is_saved
 from .export_tracing import ExportTrace
 from .tracing import Options
 
@@ -53,6 +54,10 @@ def export(
     specs = dict(zip(placeholders, inputs, strict=True))
     constants = {**source.constants}
     _restore_placeholders(placeholders, source)
+    if torch.is_grad_enabled():
+        written = [placeholders[slot] for slot in traced.written]
+        updates = zip(written, graph.output_node().args[0], strict=False)  # type: ignore[arg-type]
+        clone_what_is_saved(graph, dict(updates))
     _lift_constants(module, specs, constants)
     _sort_placeholders(graph, specs)
     _name_nodes(graph, specs)

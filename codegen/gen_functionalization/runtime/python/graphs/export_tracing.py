@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from .. import compat
 from ..core.geometry import geometry_of
 from ..core.overlap import Region, overlapping_pairs
+from .export_gradients import without_gradients
 from .tracing import SYMBOLS, Input, Options, Recording, Replay, fake_at, trace
 from .windows import view_at, window_of
 
@@ -43,19 +44,8 @@ class _Replay(Replay):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if hasattr(target, "_schema") and not torch.is_grad_enabled():
-            arguments = target._schema.arguments
-            kept = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
-            pairs = zip(arguments, args, strict=False)
-            args = [v if a.name in kept else _detached(v) for a, v in pairs]
-            kwargs = {k: v if k in kept else _detached(v) for k, v in kwargs.items()}
+            args, kwargs = without_gradients(target, args, kwargs)
         return super().call_function(target, args, kwargs)
-
-
-def _detached(argument: Any) -> Any:
-    if isinstance(argument, (list, tuple)):
-        return [*map(_detached, argument)]
-    is_tracked = isinstance(argument, Tensor) and argument.requires_grad
-    return argument.detach() if is_tracked else argument
 
 
 class ExportTrace:
@@ -86,9 +76,7 @@ class ExportTrace:
             )
             for slot, value in enumerate(self._values)
         ]
-        # What requires grad decides only how the graph is written, so that it can be trained.
-        with torch.inference_mode(False), torch.enable_grad():
-            return trace(self._run, fakes, options, self._fake_mode)
+        return trace(self._run, fakes, options, self._fake_mode)
 
     def _constant(self, slot: int) -> Any:
         if self._specs[slot].kind is InputKind.CUSTOM_OBJ:
@@ -101,7 +89,7 @@ class ExportTrace:
             if isinstance(value, Tensor) and slot not in self._hosts:
                 passed[slot] = recording.input_for(value)
                 inputs[slot] = passed[slot].tensor
-                if self._values[slot].requires_grad:
+                if self._values[slot].requires_grad and torch.is_grad_enabled():
                     inputs[slot] = recording.without_being_a_leaf(inputs[slot])
         for slot, host in self._hosts.items():
             own, around = geometry_of(self._reals[slot]), geometry_of(self._reals[host])
@@ -115,17 +103,23 @@ class ExportTrace:
         outputs = self._with_mutations_made(replay.run(*inputs), inputs)
         self.renamed: dict[str, fx.Node] = {k: v for k, v in renamed.items() if v}
 
-        for slot, each in passed.items():
-            self._check(recording, slot, each, inputs[slot])
-        self.written = [
-            slot
-            for slot in sorted([*passed, *self._hosts])
-            if passed[self._hosts.get(slot, slot)].storage.written
-        ]
-        return [
-            recording.value_of(t)
-            for t in (*(inputs[s] for s in self.written), *outputs)
-        ]
+        updates = {
+            slot: inputs[slot]
+            for slot, each in passed.items()
+            if self._is_written(recording, slot, each, inputs[slot])
+        }
+        for slot, tensor in updates.items():
+            if recording.storage_of(tensor) is not passed[slot].storage:
+                updates[slot] = tensor.clone()
+        for slot, host in self._hosts.items():
+            # A signature names each result once.
+            if (
+                host in updates
+                and self._specs[slot].kind is not InputKind.CONSTANT_TENSOR
+            ):
+                updates[slot] = inputs[slot].clone()
+        self.written = sorted(updates)
+        return recording.value_of([*(updates[s] for s in self.written), *outputs])  # type: ignore[no-any-return]
 
     def _with_mutations_made(self, outputs: Any, inputs: list[Any]) -> list[Any]:
         """The other results of a program whose signature names mutations already."""
@@ -140,10 +134,17 @@ class ExportTrace:
                 named[spec.target].copy_(value)
         return [value for spec, value in pairs if spec.kind not in _MUTATIONS]
 
-    def _check(self, recording: Recording, slot: int, each: Input, now: Tensor) -> None:
+    def _is_written(
+        self, recording: Recording, slot: int, each: Input, now: Tensor
+    ) -> bool:
         geometry = each.root.geometry
-        is_in_place = recording.storage_of(now) is each.storage
-        if not (is_in_place and recording.geometry_of(now).same_as(geometry)):
+        is_moved = recording.storage_of(now) is not each.storage
+        if is_moved:
+            # `self.mean.data = new`, which only an alias of the old one could tell from a write.
+            is_state = self._specs[slot].kind is not InputKind.USER_INPUT
+            if is_state and now.dtype is geometry.dtype and now.shape == geometry.size:
+                return True
+        if is_moved or not recording.geometry_of(now).same_as(geometry):
             self._refuse(
                 slot,
                 "changes its shape, strides or storage in place, which a signature cannot"
@@ -158,6 +159,7 @@ class ExportTrace:
             self._refuse(
                 slot, "writes to it, and its elements overlap. Pass its base instead"
             )
+        return bool(each.storage.written)
 
     def _hosts_of_written(self) -> dict[int, int]:
         """For each piece of state that a write reaches through another, one that holds both."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -92,16 +92,6 @@ def extract(
     module = fx.GraphModule(joint, graph)
     remove_dead_nodes(module)
     return module
-
-
-def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """The nodes themselves, and all that they are computed from."""
-    waiting, found = list(nodes), set()
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
 
 
 def _is_symbol(node: fx.Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import fx
@@ -53,6 +53,16 @@ def has_effect(node: fx.Node) -> bool:
         if isinstance(body, fx.GraphModule)
         for inner in body.graph.nodes
     )
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes themselves, and all that they are computed from."""
+    waiting, found = list(nodes), set()
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
 
 
 def remove_dead_nodes(module: fx.GraphModule, kept: Collection[fx.Node] = ()) -> None:

@@ -1,0 +1,79 @@
+"""`reinplace`: a functional graph, with its copies turned back into views and writes.
+
+normalize and forms bring the graph to a few kinds of node. aliases and liveness analyse it.
+planner decides, by the rule in safety, where each value lies, and rewrite builds the graph.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+
+from ... import compat
+from ...core.library import Library
+from . import exported
+from .analysis import Rewritten, requires_grad, rewrite
+from .checked import Check, checked
+from .normalize import copy_of
+from .table import Table, table_for
+
+__all__ = ["reinplace", "reinplace_unchecked"]
+
+
+def reinplace(graph: Any, libraries: Sequence[Library]) -> Any:
+    table = table_for(tuple(libraries))
+    if isinstance(graph, ExportedProgram):
+        return _program(graph, table)
+    if not isinstance(graph, GraphModule):
+        raise TypeError(
+            "reinplace takes a torch.fx.GraphModule or an ExportedProgram, not"
+            f" {type(graph).__name__}. Trace with make_fx or export first."
+        )
+    functional = copy_of(graph.graph)
+    placeholders = functional.find_nodes(op="placeholder")
+    result = _module(graph, functional, table, keeps_backward=False)
+    positions = [i for i, node in enumerate(placeholders) if node in result.inputs]
+    attributes = [node for node in result.inputs if node.op == "get_attr"]
+    nodes = [*(placeholders[i] for i in positions), *attributes]
+    code = GraphModule(graph, _with_calling_convention(copy_of(graph.graph), graph))
+    names, inputs = [str(n.target) for n in attributes], [
+        result.inputs[n] for n in nodes
+    ]
+    return checked(graph, result.graph, Check(positions, names, inputs, code))
+
+
+def reinplace_unchecked(
+    module: GraphModule, libraries: Sequence[Library]
+) -> GraphModule:
+    """For a caller whose inputs have the traced strides, and overlap only as they did."""
+    table = table_for(tuple(libraries))
+    result = _module(module, copy_of(module.graph), table, keeps_backward=True)
+    return GraphModule(module, result.graph)
+
+
+def _module(
+    module: GraphModule, graph: Graph, table: Table, keeps_backward: bool
+) -> Rewritten:
+    result = rewrite(module, graph, table, {}, keeps_backward)
+    _with_calling_convention(result.graph, module)
+    return result
+
+
+def _with_calling_convention(graph: Graph, module: GraphModule) -> Graph:
+    graph.set_codegen(copy.copy(compat.codegen_of(module.graph)))
+    return graph
+
+
+def _program(given: ExportedProgram, table: Table) -> ExportedProgram:
+    # A program that may mutate orders its effects without tokens.
+    program = compat.without_effect_tokens(given)
+    graph = exported.with_write_backs(program)
+    real, users = exported.real_inputs(program, graph)
+    keeps_backward = any(map(requires_grad, users))
+    result = rewrite(program.graph_module, graph, table, real, keeps_backward)
+    guards = exported.guards_for(program, users, result.inputs, result.side_by_side)
+    return exported.program_with(program, given, result.graph, guards)

@@ -1,0 +1,267 @@
+"""Which values of the functional graph share memory, and which must be left as they are."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from ... import compat
+from ...compat import proven
+from ...core.arguments import tensors_in
+from . import layouts, trials
+from .forms import (
+    Compute,
+    Form,
+    Scatter,
+    Step,
+    Unknown,
+    Update,
+    View,
+    WriteBack,
+    form_of,
+    has_pieces,
+    nodes_in,
+    written_in,
+)
+from .normalize import attribute, example, name_of
+from .table import Table
+
+aten = torch.ops.aten
+
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_SIZE_QUERIES = (aten.sym_size.int, aten.sym_size.default, aten.sym_numel.default)
+_LAYOUT_QUERIES = (aten.sym_stride.int, aten.sym_storage_offset.default)
+
+
+def is_external(node: Node) -> bool:
+    return node.op in ("placeholder", "get_attr")
+
+
+def is_size(node: Node) -> bool:
+    """Whether it is a number that stays the same wherever values come to lie."""
+    if node.op != "call_function" or not isinstance(example(node), _NUMBERS):
+        return False
+    operands = example(node.all_input_nodes)
+    is_arithmetic = not compat.is_operator(node.target) and bool(operands)
+    is_arithmetic = is_arithmetic and all(isinstance(x, _NUMBERS) for x in operands)
+    if node.target in _LAYOUT_QUERIES:
+        return all(map(is_external, node.all_input_nodes))
+    return is_arithmetic or node.target in _SIZE_QUERIES
+
+
+class Aliases:
+    """A value's root is the value that it is a view of, or itself.
+
+    A pinned root keeps memory of its own with the traced strides. Nothing new writes to
+    that memory or is a view of it, and its views stay where they are in the graph.
+    """
+
+    def __init__(self, module: GraphModule, graph: Graph, table: Table) -> None:
+        self.graph, self._module, self._table = graph, module, table
+        self.forms: dict[Node, Form] = {}
+        self.roots: dict[Node, Node] = {}
+        self.pinned: dict[Node, str] = {}
+        # Roots that the graph itself writes to, or may.
+        self.written: set[Node] = set()
+        self.uses_offsets = False
+        self._at_start: set[Node] = set()
+        self._written_back: set[Node] = set()
+        self._outdated: set[Node] = set()
+        self._deep: set[Node] = set()
+        self._members: dict[Node, list[Node]] = {}
+        for node in graph.nodes:
+            self._add(node)
+
+    def why_pinned(self, node: Node) -> str | None:
+        return self.pinned.get(self.roots[node])
+
+    def pin(self, nodes: Iterable[Node], why: str) -> None:
+        pending = [self.roots[node] for node in nodes]
+        while pending:
+            root = pending.pop()
+            if root not in self.pinned:
+                self.pinned[root] = why
+                # The call that returns several tensors stays too, and a tuple stands for its items.
+                pending += (
+                    nodes_in(root.args[0]) if root.target is operator.getitem else []
+                )
+                if not isinstance(example(root), Tensor):
+                    items = [u for u in root.users if u.target is operator.getitem]
+                    pending += [self.roots.get(item, item) for item in items]
+
+    def pin_storage(self, nodes: Iterable[Node], why: str) -> None:
+        """Scatters clone the whole storage of their base, so that has to stay too."""
+        pending = [self.roots[node] for node in nodes]
+        while pending:
+            root = pending.pop()
+            if root not in self._deep:
+                self._deep.add(root)
+                self.pin([root], why)
+                pending += [self.roots[base] for base in self._cloned_by(root)]
+
+    def _cloned_by(self, node: Node) -> list[Node]:
+        form = self.forms.get(node)
+        if isinstance(form, Scatter):
+            return [form.base]
+        if isinstance(form, Update) and compat.is_higher_order(node.target):
+            return [target for target, _ in form.targets]
+        if node.target is operator.getitem:
+            return nodes_in(node.args[0])
+        return list(form.touched) if isinstance(form, Unknown) else []
+
+    def _add(self, node: Node) -> None:
+        self.roots[node] = node
+        stale = [n for n in node.all_input_nodes if n in self._outdated]
+        self.pin(stale, "a view of it is used after it is written back")
+        if is_external(node):
+            value = example(node)
+            if layouts.is_plain(value) and proven(value.storage_offset() == 0):
+                self._at_start.add(node)
+        elif node.op != "output":
+            self.forms[node] = self._form(node)
+            self._follow(node, self.forms[node])
+        else:
+            self._pin_containers(node)
+        self._members.setdefault(self.roots[node], []).append(node)
+
+    def _pin_containers(self, node: Node) -> None:
+        whole = [
+            n for n in node.all_input_nodes if isinstance(example(n), list | tuple)
+        ]
+        self.pin(whole, "it is one of several results that are used as a whole")
+
+    def _form(self, node: Node) -> Form:
+        operands, value = node.all_input_nodes, example(node)
+        if is_size(node):
+            return Compute(False)
+        if node.target is operator.getitem and isinstance(
+            example(node.args[0]), list | tuple
+        ):
+            form = form_of(node, self._table)
+            is_known = not isinstance(self.forms.get(operands[0]), Unknown)
+            return form if is_known else Unknown(operands, may_write=False)
+        is_plain = all(map(layouts.is_plain, tensors_in(value)))
+        if node.op != "call_function" or not (
+            is_plain and all(map(self._is_known, operands))
+        ):
+            form = (
+                form_of(node, self._table) if compat.is_operator(node.target) else None
+            )
+            return Unknown(
+                operands, not isinstance(form, Compute | View | Update | Scatter)
+            )
+        if has_pieces(node, self._table):
+            return Compute(True)
+        subgraphs = [attribute(self._module, n) for n in operands if n.op == "get_attr"]
+        subgraphs = [each for each in subgraphs if isinstance(each, GraphModule)]
+        if subgraphs and compat.is_higher_order(node.target):
+            is_pure = not compat.auto_functionalized_version(node.target)
+            is_pure = is_pure and all(_is_pure(each, self._table) for each in subgraphs)
+            return Compute(True) if is_pure else Unknown(operands)
+        form = form_of(node, self._table)
+        if not isinstance(form, Unknown) and not self._returns_own_memory(node, form):
+            return Unknown(operands, may_write=False)
+        return form
+
+    def _is_known(self, node: Node) -> bool:
+        if node.op == "get_attr":
+            found = attribute(self._module, node)
+            if isinstance(found, GraphModule | torch.Generator):
+                return True
+        return layouts.is_plain(example(node)) or isinstance(example(node), _NUMBERS)
+
+    def _returns_own_memory(self, node: Node, form: Form) -> bool:
+        """As far as `form` says so. A composite may return a view without saying that."""
+        if not isinstance(form, Compute | Update):
+            return example(node) is not None or isinstance(form, WriteBack)
+        if node.target in _LAYOUT_QUERIES:
+            return False
+        if node.target is aten._efficientzerotensor.default:
+            return False
+        if not (compat.is_operator(node.target) and tensors_in(example(node))):
+            return example(node) is not None or not node.users
+        if self._table.acts_on_storage(name_of(node)):
+            return False
+        return not (
+            compat.composite_kernel(node.target) and trials.may_return_view(node)
+        )
+
+    def _follow(self, node: Node, form: Form) -> None:
+        if isinstance(form, Unknown):
+            why = f"{node.name} may write to it or share its memory"
+            self.pin_storage([node, *form.touched], why)
+            if form.may_write:
+                self.written.update(self.roots[each] for each in form.touched)
+            return
+        if isinstance(form, WriteBack):
+            self.roots[node] = form.target
+            self.written.add(form.target)
+            self._outdated.update(self._members[form.target])
+        elif isinstance(form, View):
+            self._check_reach(node, form.base, form.step)
+            if not form.copies:
+                self.roots[node] = self.roots[form.base]
+        elif isinstance(form, Scatter):
+            self._check_reach(node, form.base, form.step)
+        elif isinstance(form, Update):
+            for each in written_in(form):
+                self._check_reach(node, form.targets[each.number][0], each.step)
+        if self._starts_storage(node, form):
+            self._at_start.add(node)
+
+    def _starts_storage(self, node: Node, form: Form) -> bool:
+        """Tracing with real tensors records no offsets, so this follows the graph."""
+        if isinstance(form, WriteBack):
+            return form.target in self._at_start
+        if isinstance(form, View) and not form.copies:
+            old, new = example((form.base, node))
+            is_whole = layouts.is_dense(old) and proven(old.numel() == new.numel())
+            keeps_all = form.step is not None and not form.step.may_repeat and is_whole
+            return keeps_all and old.dtype is new.dtype and form.base in self._at_start
+        return all(base in self._at_start for base in self._cloned_by(node))
+
+    def _check_reach(self, node: Node, base: Node, step: Step | None) -> None:
+        """A view by position is like any other where it stays within its base."""
+        if (
+            step is None
+            or step.op.namespace != "aten"
+            or step.needs in ("any", "contiguous")
+        ):
+            return
+        self.uses_offsets |= step.needs == "offset"
+        fits = False
+        if step.op is aten.as_strided.default and layouts.is_dense(example(base)):
+            size, stride, offset = example(step.others)
+            end = (0 if offset is None else offset) + layouts.extent(size, stride)
+            fits = proven(end <= example(base).numel())
+            fits = fits and (offset is None or base in self._at_start)
+        if not fits:
+            why = f"{node.name} addresses its storage by position"
+            self.pin_storage([base, node], why)
+
+    def all_written(self) -> set[Node]:
+        """`written`, and the roots that those may be unknown views of."""
+        found, pending = set(), list(self.written)
+        while pending:
+            root = pending.pop()
+            if root not in found:
+                found.add(root)
+                form = self.forms.get(root)
+                touched = form.touched if isinstance(form, Unknown) else ()
+                pending += [self.roots[each] for each in touched]
+        return found
+
+
+def _is_pure(module: Any, table: Table) -> bool:
+    """Whether a subgraph writes to none of its inputs, and returns no view of one."""
+    if any("val" not in n.meta for n in module.graph.find_nodes(op="placeholder")):
+        return False
+    inner = Aliases(module, module.graph, table)
+    results = [inner.roots[node] for node in module.graph.output_node().all_input_nodes]
+    tensors = [root for root in results if isinstance(example(root), Tensor)]
+    return not any(map(is_external, [*tensors, *inner.pinned, *inner.written]))

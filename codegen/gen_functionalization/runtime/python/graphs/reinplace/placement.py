@@ -1,0 +1,190 @@
+"""Where each value of the functional graph lies in the new one, and how it is read."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ... import compat
+from ...core.arguments import is_differentiable, tensors_in
+from . import layouts, trials
+from .aliases import Aliases
+from .forms import Step, View, nodes_in
+from .memory import Call, Memory, Place, fakes, in_mode
+from .normalize import example
+
+
+class Placement:
+    """A value may lie in other memory than it did, with other strides.
+
+    `values` has a Place for a tensor, a Call for anything else, and a list of those for a
+    call that was put in place and has several results.
+    """
+
+    def __init__(self, aliases: Aliases, fake_mode: Any) -> None:
+        self._aliases, self._fake_mode = aliases, fake_mode
+        self.memory = Memory()
+        self.values: dict[Node, Any] = {}
+        self._restored: dict[Node, Place] = {}
+        self._replaced: dict[tuple[Place, int], Place | None] = {}
+        # For a call with several results: whether they require grad, and are saved.
+        self._autograd: dict[Call, tuple[bool, bool]] = {}
+
+    def traced(self, node: Node) -> Any:
+        return in_mode(example(node), self._fake_mode)
+
+    def put(self, node: Node, value: Any) -> None:
+        old = self.values.get(node)
+        if isinstance(old, Place):
+            del old.buffer.residents[node]
+        self.values[node] = value
+        if isinstance(value, Place):
+            value.buffer.residents[node] = None
+
+    def get(self, argument: Any) -> Any:
+        return torch.fx.node.map_arg(argument, self.values.__getitem__)
+
+    def evacuate(self, node: Node, reason: str) -> None:
+        self.put(node, self.memory.copy(self.values[node], self.traced(node), reason))
+
+    def as_traced(self, node: Node, at_start: bool = False) -> Any:
+        """The value with the strides that it was traced with, and maybe the offset 0."""
+        place = self.values[node]
+        if self._is_as_traced(node, at_start):
+            return place
+        copy = self._restored.get(node)
+        if copy is None or copy.buffer.first_write is not None:
+            reason = f"{self.memory.origin.name} depends on the strides of {node.name}"
+            copy = self._restored[node] = self.memory.copy(
+                place, self.traced(node), reason
+            )
+        return copy
+
+    def _is_as_traced(self, node: Node, at_start: bool = False) -> bool:
+        place = self.values[node]
+        if not isinstance(place, Place) or self._aliases.why_pinned(node):
+            return True
+        if at_start and not compat.proven(place.value.storage_offset() == 0):
+            return False
+        return layouts.same_layout(place.value, example(node))
+
+    def for_step(self, node: Node, step: Step | None) -> Place:
+        """The value, laid out as the view needs it if it needs the traced layout."""
+        if step is None or step.needs in ("any", "contiguous"):
+            return self.values[node]  # type: ignore[no-any-return]
+        return self.as_traced(node, step.needs == "offset")  # type: ignore[no-any-return]
+
+    def view(self, base: Place, step: Step, expected: Any = None) -> Place | None:
+        if step.needs == "contiguous" and not layouts.is_contiguous(base.value):
+            # Whether other symbolic strides allow it is only known for the traced sizes.
+            if not layouts.is_concrete(base.value) and not _keeps_dims(base, expected):
+                return None
+        return self.memory.view(
+            base, step._replace(others=self.get(step.others)), expected
+        )
+
+    def replaced_in(self, node: Node, step: Step) -> Place | None:
+        """The part of a value that a later scatter replaces, if that is known by now."""
+        if any(operand not in self.values for operand in nodes_in(step.others)):
+            return None
+        if step.needs != "any" and not self._is_as_traced(node, step.needs == "offset"):
+            return None
+        key = self.values[node], id(step)
+        if key not in self._replaced:
+            self._replaced[key] = self.view(self.values[node], step)
+        return self._replaced[key]
+
+    def view_of(self, node: Node, form: View, base: Place) -> Place | None:
+        """`form` applied to `base`, which holds the contents of the form's own base."""
+        if form.step is None:
+            return base
+        step = form.step
+        if not form.copies and layouts.same_layout(base.value, example(form.base)):
+            step = step._replace(needs="any")
+        return self.view(base, step, example(node))
+
+    def tracked_operands(self, node: Node) -> list[Node]:
+        places = ((n, self.values.get(n)) for n in node.all_input_nodes)
+        return [
+            n for n, place in places if isinstance(place, Place) and place.requires_grad
+        ]
+
+    def keep(
+        self, node: Node, minds_strides: bool, at_start: Collection[Node] = ()
+    ) -> Any:
+        """Call the node's own operator."""
+        if node.target is operator.getitem and isinstance(node.args[0], Node):
+            if node.args[0] not in self.values:
+                self.put(node.args[0], self.keep(node.args[0], True))
+            if isinstance(whole := self.values[node.args[0]], list):
+                return whole[node.args[1]]  # type: ignore[index]
+        operands = {n: self.values[n] for n in node.all_input_nodes}
+        value = None
+        is_moved = at_start or not all(map(self._is_as_traced, operands))
+        if is_moved and (minds_strides or tensors_in(example(node))):
+            value = None if minds_strides else self._on_other_strides(node, operands)
+            if value is None:
+                operands = {n: self.as_traced(n, n in at_start) for n in operands}
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), operands.__getitem__
+        )
+        if node.target is operator.getitem and isinstance(args[0].value, list | tuple):
+            value = args[0].value[args[1]]
+        value = self.traced(node) if value is None else value
+        read_only = self._aliases.why_pinned(node)
+        call = self.memory.call(node.target, args, kwargs, value, read_only=read_only)
+        self._note_autograd(node, call, operands)
+        return call
+
+    def _on_other_strides(self, node: Node, operands: dict[Node, Any]) -> Any:
+        """What the operator returns for these operands, if that is the same but for strides."""
+        if node.meta.get("unbacked_bindings") or not tensors_in(example(node)):
+            return None
+        args, kwargs = fakes(
+            torch.fx.node.map_arg((node.args, node.kwargs), operands.__getitem__)
+        )
+        value = trials.attempt(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        results, traced = tensors_in(value), tensors_in(example(node))
+        if len(results) != len(traced) or not all(
+            map(layouts.same_type, results, traced)
+        ):
+            return None
+        taken = {trials.storage_of(tensor) for tensor in tensors_in((args, kwargs))}
+        return None if taken.intersection(map(trials.storage_of, results)) else value
+
+    def _note_autograd(self, node: Node, call: Call, operands: dict[Node, Any]) -> None:
+        tracked = self.tracked_operands(node)
+        if node.target is operator.getitem:
+            requires_grad, is_saved = self._autograd.get(call.args[0], (False, False))
+        elif tracked and tensors_in(call.value):
+            saved = trials.saved_for_backward(node, tracked)
+            for operand in saved.intersection(operands):
+                self.save(operands[operand], node)
+            requires_grad, is_saved = True, node in saved
+        else:
+            return
+        if not isinstance(call, Place):
+            self._autograd[call] = requires_grad, is_saved
+            return
+        call.buffer.requires_grad = requires_grad and is_differentiable(call.value)
+        if is_saved:
+            self.save(call, node)
+
+    def save(self, place: Any, user: Node) -> None:
+        if isinstance(place, Place):
+            place.buffer.saved.setdefault(place, user)
+
+
+def _keeps_dims(base: Place, expected: Any) -> bool:
+    """Whether a reshape only adds or drops dimensions of size one, as any strides allow."""
+    if expected is None or expected.dtype is not base.value.dtype:
+        return False
+    old, new = (
+        [size for size in each.shape if not compat.proven(size == 1)]
+        for each in (base.value, expected)
+    )
+    return layouts.equal(old, new)

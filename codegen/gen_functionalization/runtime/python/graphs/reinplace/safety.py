@@ -1,0 +1,149 @@
+"""Whether a write may go in place.
+
+A write to some elements of a buffer is safe if nothing that comes later can tell: no value
+that holds one of those elements is read again, and autograd keeps nothing of the buffer. A
+scatter does not read the part of its base that it replaces. The memory of an input is
+written only on the way to that input's own final value, and a constant's never.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from torch.fx import Node
+
+from . import layouts
+from .forms import Step
+from .liveness import Liveness
+from .memory import Place
+
+# Past this many values in one buffer a write copies, which keeps the analysis linear.
+MOST_NEIGHBOURS = 128
+
+
+class Unsafe(Exception):
+    """Says why the write has to copy."""
+
+
+def are_apart(a: Place, b: Place) -> bool:
+    if a.buffer is not b.buffer or layouts.are_apart(a.value, b.value):
+        return True
+    if layouts.is_concrete(a.value) and layouts.is_concrete(b.value):
+        return False
+    # Symbolic bounds are simplest where the two views part.
+    ours, theirs = list(a.lineage()), list(b.lineage())
+    while ours and theirs and ours[-1] is theirs[-1]:
+        del ours[-1], theirs[-1]
+    return bool(ours and theirs) and layouts.are_apart(ours[-1].value, theirs[-1].value)
+
+
+def _contains(outer: Place, inner: Place) -> bool:
+    return any(layouts.covers(outer.value, each.value) for each in inner.lineage())
+
+
+class Safety:
+    """`places` are where the values lie now, and `take` applies a step to one, if it can.
+
+    Unless `keeps_backward`, a write to an input may spoil a later backward pass where
+    eager's own write would. `spoils_backward` then says that one did.
+    """
+
+    def __init__(
+        self,
+        liveness: Liveness,
+        places: dict[Node, Place],
+        take: Callable[[Node, Step], Place | None],
+        keeps_backward: bool,
+    ) -> None:
+        self._liveness, self._places, self._take = liveness, places, take
+        self.keeps_backward, self.spoils_backward = keeps_backward, False
+
+    def check(
+        self, base: Place, region: Place, result: Node | None, time: int, tracked: bool
+    ) -> list[Node]:
+        """For a write to `region` that turns `base` into `result`, with a gradient if `tracked`.
+
+        Returns the values that must be copied out of the way first, which are small.
+        """
+        buffer = base.buffer
+        if buffer.read_only:
+            raise Unsafe(buffer.read_only)
+        destination = result and self._liveness.destinations.get(result)
+        if buffer.external is not None and buffer.external is not destination:
+            raise Unsafe(
+                f"it is not the next value of the input {buffer.external.name}"
+            )
+        if base.may_repeat or region.may_repeat:
+            raise Unsafe("elements of its operand may share memory")
+        self._check_autograd(region, tracked or buffer.requires_grad)
+        needed, budget = [], layouts.cost_of(base.value) // 2
+        for node in self.overwritten(region, time, MOST_NEIGHBOURS):
+            budget -= layouts.cost_of(self._places[node].value)
+            if budget < 0:
+                raise Unsafe(self.why_needed(node))
+            needed.append(node)
+        return needed
+
+    def why_needed(self, node: Node) -> str:
+        scatters = self._liveness.scatters.get(node, [])
+        time = max([self._liveness.last_read[node], *(time for time, _ in scatters)])
+        reader = self._liveness.order[time]
+        use = "returned" if reader.op == "output" else f"read later, by {reader.name}"
+        return f"the old value {node.name} is {use}"
+
+    def overwritten(self, region: Place, time: int, limit: float) -> Iterator[Node]:
+        """The values that have elements in `region` which are read after `time`."""
+        residents, live, dead = region.buffer.residents, [], []
+        for node in residents:
+            (live if self._liveness.is_live(node, time) else dead).append(node)
+            if len(live) > limit:
+                break
+        for node in dead:
+            del residents[node]
+        if len(live) > limit:
+            raise Unsafe(f"more than {limit} values in its memory are still needed")
+        for node in live:
+            if not self._is_replaced(node, region, time):
+                if not are_apart(self._places[node], region):
+                    yield node
+
+    def _is_replaced(self, node: Node, region: Place, time: int) -> bool:
+        """Whether the value only goes through scatters, until one replaces all of `region`."""
+        liveness, carriers = self._liveness, [node]
+        for carrier in carriers:
+            if liveness.last_read[carrier] > time or len(carriers) > MOST_NEIGHBOURS:
+                return False
+            for when, step in liveness.scatters[carrier]:
+                if when <= time:
+                    continue
+                is_known = carrier is node or step.needs == "any"
+                replaced = self._take(node, step) if is_known else None
+                if replaced is None or not _contains(replaced, region):
+                    carriers.append(liveness.order[when])
+        return not self._places[node].may_repeat
+
+    def _check_autograd(self, region: Place, tracked: bool) -> None:
+        buffer = region.buffer
+        if tracked and any(map(_hides_history, region.lineage())):
+            raise Unsafe("autograd cannot follow a write through this view")
+        # Autograd counts writes for the buffer as a whole.
+        is_strict = self.keeps_backward or buffer.external is None
+        for place, user in buffer.saved.items():
+            if (
+                is_strict
+                or len(buffer.saved) > MOST_NEIGHBOURS
+                or not are_apart(place, region)
+            ):
+                raise Unsafe(f"the backward pass of {user.name} needs the old value")
+        self.spoils_backward |= bool(buffer.saved)
+
+
+def _hides_history(place: Place) -> bool:
+    if place.parent is None:
+        return False
+    is_custom = getattr(place.target, "namespace", "") != "aten"
+    return (
+        is_custom
+        or place.is_detached
+        or place.value.dtype is not place.parent.value.dtype
+    )

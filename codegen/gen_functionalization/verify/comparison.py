@@ -21,7 +21,12 @@ import torch
 from torch import Tensor
 
 from ..runtime.python import compat
-from ..runtime.python.core.arguments import as_list, map_tensors, tensors_in
+from ..runtime.python.core.arguments import (
+    as_list,
+    map_tensors,
+    tensors_in,
+    with_tensors,
+)
 from ..runtime.python.core.library import signature_of
 from . import records
 from .differences import Outcome, difference
@@ -113,6 +118,8 @@ class Replay:
     ) -> None:
         self._claim, self._op, self._values = claim, op, list(values)
         self._snapshots, self._allowed = snapshots, allowed
+        # Whether each tensor gets memory of its own, even where the program's shared theirs.
+        self._is_apart = False
 
     def judge(self, functionalize: Function) -> Verdict | None:
         verdict = self._judge(self._call_and_read, functionalize)
@@ -120,7 +127,7 @@ class Replay:
             verdict = self._judge(self._call_and_write, functionalize)
             if verdict and isinstance(verdict.fact, Differed):
                 detail = f"after a write through the view, {verdict.fact.detail}"
-                return Verdict(Differed(detail, "scatter"))
+                return Verdict(verdict.fact._replace(detail=detail))
         return verdict
 
     def _judge(self, program: Function, functionalize: Function) -> Verdict | None:
@@ -148,7 +155,14 @@ class Replay:
         for _ in range(_REPEATS):
             if difference(self._run(program), wanted):
                 return _not_compared("eager varies from call to call", is_final=True)
-        return Verdict(Differed(str(detail), self._cause()))
+        targets = [each for each in self._snapshots if each.name in self._allowed]
+        pairs = product(targets, self._snapshots)
+        if not self._is_apart and any(a is not b and a.overlaps(b) for a, b in pairs):
+            self._is_apart = True
+            apart = self._judge(program, functionalize)
+            return apart or Verdict(Differed(str(detail), "overlap"))
+        is_view = len(targets) == 1 and targets[0].is_rearranged()
+        return Verdict(Differed(str(detail), "metadata" if is_view else ""))
 
     def _call(self, values: list[Any]) -> list[Any]:
         args, kwargs = signature_of(self._op).split(values)
@@ -168,22 +182,24 @@ class Replay:
 
     def _run(self, program: Function) -> Outcome:
         storages: dict[int, torch.UntypedStorage] = {}
-        copies: dict[int, Tensor] = {}
+        copies: dict[tuple[int, int], Tensor] = {}
+        tensors = []
         around = {}
         for each in self._snapshots:
             (place,), (before,) = each.places, each.copies
-            key = compat.storage_key(place.storage)
+            key = id(each) if self._is_apart else compat.storage_key(place.storage)
             if key not in storages:
-                storages[key] = place.storage.clone()  # type: ignore[no-untyped-call]
+                storages[key] = place.storage.clone()
                 storages[key].resize_(each.capacity)
             if before is not None:
                 place.bytes_on(storages[key]).copy_(before)
-            copies[id(each.tensor)] = _tensor_at(place, storages[key])
+            copy = _tensor_at(place, storages[key])
+            tensors.append(copies.setdefault((key, id(each.tensor)), copy))
             count = each.capacity // place.dtype.itemsize
             if place.length and (count > math.prod(place.size) or each.is_rearranged()):
                 whole = place._replace(size=(count,), stride=(1,), offset=0)
                 around[f"the storage of {each.name}"] = _tensor_at(whole, storages[key])
-        values = map_tensors(lambda tensor: copies[id(tensor)], self._values)
+        values = with_tensors(self._values, tensors)
         results = program(values)
         arguments = zip(self._claim.arguments, values, strict=True)
         return {
@@ -195,14 +211,6 @@ class Replay:
     def _random_streams(self) -> list[Any]:
         given = [value for value in self._values if isinstance(value, torch.Generator)]
         return [each.get_state().tolist() for each in (torch.default_generator, *given)]
-
-    def _cause(self) -> str:
-        targets = [each for each in self._snapshots if each.name in self._allowed]
-        if any(
-            a is not b and a.overlaps(b) for a, b in product(targets, self._snapshots)
-        ):
-            return "overlap"
-        return "metadata" if len(targets) == 1 and targets[0].is_rearranged() else ""
 
 
 def _why_not_copied(snapshots: list[Snapshot]) -> str | None:

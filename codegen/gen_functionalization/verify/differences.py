@@ -45,7 +45,9 @@ def _of_tensors(got: Tensor, wanted: Tensor) -> str | None:
         # Another kernel may sum in another order, so the largest errors follow the typical size.
         tolerance = torch.finfo(wanted.dtype).eps ** (2 / 3)
         got, wanted = got.double(), wanted.double()
-        typical = wanted[wanted.isfinite()].abs().median().nan_to_num().item()
+        typical = (
+            wanted[wanted.isfinite() & (wanted != 0)].abs().median().nan_to_num().item()
+        )
         is_close = torch.isclose(got, wanted, tolerance, tolerance * typical, True)
     if is_close.all():
         return None

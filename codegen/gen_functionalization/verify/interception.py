@@ -36,6 +36,9 @@ _ABOVE_DEVICES = ("Autograd", "CompositeImplicitAutograd")
 _BELOW_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect).add(
     _C.DispatchKey.PythonDispatcher
 )
+_WRAPPER_BITS = compat.key_set(
+    ["Python", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper"]
+).raw_repr()
 _TRACERS = ("FAKE", "FUNCTIONAL")
 _QUIET_KEYS = (
     compat.PYTHON_KEYS
@@ -59,10 +62,10 @@ class Interception:
         if _C._dispatch_dump(self.name) == self._registrations:
             return
         self.withdraw()
-        if _C._dispatch_has_kernel(self.name) and (
-            op := compat.find_or_none(self.name)
-        ):
-            self._install(op)
+        # Not through torch.ops, which would cache the overloads that exist so far.
+        base, _, overload = self.name.partition(".")
+        if f"\nschema: {base}" in _C._dispatch_dump(self.name):
+            self._install(_C._dispatch_find_schema_or_throw(base, overload))
         self._registrations = _C._dispatch_dump(self.name)
 
     def withdraw(self) -> None:
@@ -76,10 +79,13 @@ class Interception:
         entry = weakref.ref(library), kernel, takes_keys
         self._python_kernels.setdefault(key, []).append(entry)
 
-    def _install(self, op: compat.Overload) -> None:
-        is_above = any(compat.has_kernel(op, key) for key in _ABOVE_DEVICES)
-        keys = [key for key in _AUTOGRAD if is_above or compat.has_kernel(op, key)]
-        below = {key: self._kernel_at(op, key) for key in (_SELECT, *keys)}
+    def _install(self, handle: Any) -> None:
+        has_kernel = functools.partial(
+            _C._dispatch_has_kernel_for_dispatch_key, self.name
+        )
+        is_above = any(map(has_kernel, _ABOVE_DEVICES))
+        keys = [key for key in _AUTOGRAD if is_above or has_kernel(key)]
+        below = {key: self._kernel_at(handle, key) for key in (_SELECT, *keys)}
         namespace = self.name.partition("::")[0]
         self._library = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
         with warnings.catch_warnings():
@@ -91,7 +97,7 @@ class Interception:
                     observed = self._observed(kernel, is_last=key == _SELECT)
                     self._library.impl(self.name, key, observed, True)
 
-    def _kernel_at(self, op: compat.Overload, key: str) -> Function | None:
+    def _kernel_at(self, handle: Any, key: str) -> Function | None:
         """What serves that key without us, taking the key set first."""
         # Under a mode, PyTorch would find ours in place of a Python kernel on the same key.
         for owner, kernel, takes_keys in reversed(self._python_kernels.get(key, ())):
@@ -99,16 +105,14 @@ class Interception:
                 continue
             if kernel is torch.library.fallthrough_kernel:
                 break
-            return (
-                kernel if takes_keys else lambda _, /, *a, **k: kernel(*a, **k)
-            )  # noqa: B023
+            return kernel if takes_keys else _ignoring_keys(kernel)
         passes = f"\n{key}: fallthrough" in "\n" + _C._dispatch_dump_table(self.name)
         if not passes:
             stored = _C._dispatch_get_computed_kernel_for_dispatch_key
             return stored(self.name, getattr(_C.DispatchKey, key)).call_boxed  # type: ignore[no-any-return]
         if key != _SELECT:
             return None
-        redispatch = op._handle.redispatch_boxed
+        redispatch = handle.redispatch_boxed
         return lambda keys, /, *a, **k: redispatch(keys & _BELOW_SELECT, *a, **k)
 
     def _observed(self, kernel: Function, is_last: bool) -> Function:
@@ -180,7 +184,7 @@ class Interceptions:
         self, concerned: list[Interception], step: Callable[[Interception], None]
     ) -> None:
         with self._lock:
-            if self._is_busy:  # A refresh looks operators up, which comes back here.
+            if self._is_busy:  # A library may be collected at any moment.
                 return
             self._is_busy = True
             try:
@@ -216,12 +220,17 @@ def fill_new_tensors() -> None:
     _C._set_deterministic_fill_uninitialized_memory(True)
 
 
-def is_real(tensor: torch.Tensor) -> bool:
-    """Whether it has memory of its own, unlike a fake, lazy or wrapping tensor."""
-    if tensor.device.type in ("meta", "lazy", "xla") or compat.has_python_key(tensor):
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether it has values of its own now, unlike a fake, lazy or wrapping tensor."""
+    if _C._dispatch_keys(tensor).raw_repr() & _WRAPPER_BITS:
         return False
-    is_wrapper = _C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not (is_wrapper or torch._is_functional_tensor(tensor))
+    if tensor.is_cuda:  # While a graph is captured, no kernel runs.
+        return not torch.cuda.is_current_stream_capturing()
+    return tensor.is_cpu or tensor.device.type not in ("meta", "lazy", "xla")
+
+
+def _ignoring_keys(kernel: Function) -> Function:
+    return lambda _, /, *args, **kwargs: kernel(*args, **kwargs)
 
 
 def _is_tracing() -> bool:

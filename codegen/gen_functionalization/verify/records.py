@@ -66,7 +66,7 @@ class Returned(NamedTuple):
 
 
 class Differed(NamedTuple):
-    """The generated kernel against eager. `cause` is "overlap", "metadata", "scatter" or ""."""
+    """The generated kernel against eager. `cause` is "overlap", "metadata" or ""."""
 
     detail: str
     cause: str = ""

@@ -66,4 +66,4 @@ def _kind(value: Any) -> Hashable:
     if type(value) in (int, float):
         return value < 0, value == 0, value == 1
     is_choice = isinstance(value, bool | torch.dtype | torch.memory_format)
-    return value if is_choice else type(value)
+    return value if is_choice else type(value).__name__

@@ -64,7 +64,7 @@ def sandboxed(function: Callable[[], Result]) -> Result | Aborted:
             return Aborted(f"it took over {_DEADLINE:g} s")
         answer = os.read(reader, 1 << 16)
         crash = Aborted("it cannot run in a fork, or writes to shared memory")
-        return pickle.loads(answer) if answer else crash  # type: ignore[no-any-return]
+        return pickle.loads(answer) if answer else crash
     finally:
         os.close(reader)
         with suppress(ProcessLookupError, ChildProcessError):
@@ -110,7 +110,7 @@ def _cut_off(kept: int) -> None:
     signal.signal(signal.SIGSEGV, signal.SIG_DFL)
     sys.dont_write_bytecode = True
     warnings.simplefilter("ignore")
-    threading.settrace(None)  # type: ignore[arg-type]
+    threading.settrace(None)
     threading.setprofile(None)
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/dev/fd")):

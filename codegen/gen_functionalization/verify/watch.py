@@ -8,10 +8,10 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,10 +21,12 @@ from ..runtime.python.core.library import signature_of
 from . import effects, records
 from .comparison import Comparer
 from .effects import Named
-from .interception import Interceptions, is_real, unobserved
+from .interception import Interceptions, is_readable, unobserved
 from .memory import LARGEST_COPY, Snapshot, version_of
 from .records import Called, Claim, Differed, Fact, Record, Unchecked, Wrote
 from .sampling import Sampler
+
+Result = TypeVar("Result")
 
 _NOT_CALLERS = (
     "<",
@@ -61,7 +63,8 @@ class Watch:
         self._names: Sequence[str] = ()
         self._is_compared = claim.is_compared
         self._counts_writes = False
-        self._written: set[str] = set()
+        # What can be seen of any call at little cost. A new sign gets a closer look.
+        self._signs: set[tuple[str, str]] = set()
 
     def __call__(
         self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -69,9 +72,7 @@ class Watch:
         name, inside = self._claim.name, _inside.names
         if name in inside or self._comparer.is_running:
             return call(*args, **kwargs)
-        afterwards = None
-        with self._faults_recorded():
-            afterwards = self._before(args, kwargs)
+        afterwards = self._safely(self._before, args, kwargs)
         if afterwards is None:
             return call(*args, **kwargs)
         inside.add(name)
@@ -79,24 +80,23 @@ class Watch:
             result = call(*args, **kwargs)
         finally:
             inside.discard(name)
-        with self._faults_recorded():
-            afterwards(result)
+        self._safely(afterwards, result)
         return result
 
-    @contextmanager
-    def _faults_recorded(self) -> Iterator[None]:
+    def _safely(self, step: Callable[..., Result], *given: Any) -> Result | None:
         """A tensor that we cannot look into must not end the program."""
         try:
             with compat.NoTorchFunction():
-                yield
+                return step(*given)
         except Exception as error:
             text = str(error).partition("\n")[0][:200]
-            self._record([Unchecked(f"{type(error).__name__}: {text}")])
+            why = f"a call went unchecked: {type(error).__name__}: {text}"
+            self._record([Unchecked(why)])
+            return None
 
     def _before(self, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         """What to do with the result, if the call is on real tensors."""
-        held = tensors_in((args, kwargs))
-        if not all(map(is_real, held)) or _is_capturing(held):
+        if not all(map(is_readable, tensors_in([*args, *kwargs.values()]))):
             return None
         op = compat.find(self._claim.name)
         if op is not self._op:
@@ -115,19 +115,23 @@ class Watch:
 
         def afterwards(result: Any) -> None:
             # A kernel that counts declared writes does so whether or not they happen.
-            settled = allowed if self._counts_writes else allowed & self._written
+            settled = allowed if self._counts_writes else ()
             counted = [
                 pair
                 for pair, before in zip(tensors, versions, strict=True)
                 if pair[0] not in settled and version_of(pair[1]) != before
             ]
-            if snapshots is None and not counted:
+            returned = [name for name, tensor in tensors if tensor is result]
+            signs = {("wrote", n) for n, _ in counted} | {
+                ("returned", n) for n in returned
+            }
+            if snapshots is None and signs <= self._signs:
                 return
+            self._signs |= signs
             with unobserved():
                 facts: list[Fact] = [*effects.writes(snapshots or [], allowed)]
                 facts += effects.counted_writes(counted, tensors, allowed)
                 facts += effects.results(as_list(op, result), arguments)
-                self._written.update(name for name, _ in counted)
                 self._record(facts)
                 if is_compared and self._is_compared and snapshots is not None:
                     self._compare(op, values, snapshots, allowed)
@@ -176,11 +180,6 @@ class Watch:
                 with suppress(FileNotFoundError):
                     record = Record(self._claim.name, fact, _caller())
                     records.append(self._folder, record)
-
-
-def _is_capturing(tensors: list[torch.Tensor]) -> bool:
-    """While a CUDA graph is captured no kernel runs, and reading a value is an error."""
-    return any(t.is_cuda for t in tensors) and torch.cuda.is_current_stream_capturing()
 
 
 def _caller() -> str:

@@ -160,6 +160,10 @@ VIEW = "f(Tensor(a) x, int n) -> Tensor(a)"
         (MUTATION, "inverse: reshape", "a rule for a view"),
         (MUTATION, "itemwise: [z]", "no argument"),
         (MUTATION, "builtin: resize", "does not apply"),
+        (MUTATION, "returns: [x]", "1 items, and lib::f has 0 results"),
+        (VIEW, "returns: [n]", "no tensor argument"),
+        (VIEW, "returns: [view of y]", "no tensor argument"),
+        ("f(Tensor[] xs) -> Tensor", "returns: [xs]", "cannot be xs"),
         (VIEW, "inverse: lib::other", "cannot be the `inverse`"),
         (VIEW, "inverse: slice_piece", "several outputs"),
         (VIEW, "functional: other", "a rule for a mutation"),
@@ -178,6 +182,24 @@ def test_rule_that_does_not_fit(analysed, schema, rule, said):
     assert (problem.code, problem.position.line) == ("bad-rule", 4)
     assert said in problem.message
     assert "f" not in result.operators
+
+
+@pytest.mark.parametrize(
+    ("schema", "rule", "warns"),
+    [
+        ("allreduce_(Tensor[] tensors) -> Tensor[]", "", True),
+        ("range_out(Tensor output) -> Tensor", "", True),
+        ("range.out(Tensor x, *, Tensor out) -> Tensor", "", True),
+        ("range_out(Tensor output) -> Tensor", "mutates: [output]", False),
+        ("drop_out(Tensor x) -> Tensor", "mutates: []", False),
+        ("range_out(Tensor(a!) output) -> Tensor", "", False),
+        ("layout(Tensor x) -> Tensor", "", False),
+        ("__and__(Tensor x) -> Tensor", "", False),
+    ],
+)
+def test_a_name_that_promises_a_write(analysed, schema, rule, warns):
+    result = analysed(f"- func: '{schema}'\n  functionalize: {{{rule}}}")
+    assert [problem.code for problem in result.problems] == ["unmarked-write"] * warns
 
 
 def test_skip_keeps_its_reason(analysed):

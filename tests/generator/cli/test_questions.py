@@ -100,6 +100,7 @@ print("a greeting")
 library = torch.library.Library("lib", "DEF")
 library.define("norm(Tensor! out, Tensor x, str mode='a: #b', Device d='cpu') -> ()")
 library.define("twice.x(Tensor x) -> Tensor")
+library.define("turn_(Tensor(a!) x) -> ()", tags=[torch.Tag.inplace_view])
 library.impl("twice.x", lambda x: x * 2, "CompositeImplicitAutograd")
 """
 
@@ -115,6 +116,7 @@ def test_dump_writes_what_the_reader_takes():
             "mutable"
         ),
         "lib::twice.x(Tensor x) -> Tensor": "composite",
+        "lib::turn_(Tensor(a!) x) -> ()": "view",
     }
 
 

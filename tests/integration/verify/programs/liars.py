@@ -73,6 +73,8 @@ KERNELS = {
     "previous_": previous_,
     "scale_": lambda x: x.mul_(2),
     "scale": lambda x: x * 3,
+    "mix_": lambda y, x: y.add_(x.clone()),
+    "mix": lambda y, x: y * x,
     "shift.out": lambda x, *, out: out.copy_(x + 1),
     "shift": lambda x: (x + 1).sum(),
     "head": lambda x: x[:1],
@@ -151,6 +153,9 @@ ops.previous_(x())
 
 ops.scale_(x())
 ops.scale(x())
+base = x()
+ops.mix_(base, base)
+ops.mix(x(), x())
 ops.shift(x())
 ops.shift.out(x(), out=x())
 ops.head(x())

@@ -29,6 +29,8 @@
 - func: liars::previous_(Tensor(a!) x) -> Tensor(a!)  # differs
 - func: liars::scale_(Tensor(a!) x) -> Tensor(a!)  # wrong-pairing
 - func: liars::scale(Tensor x) -> Tensor
+- func: liars::mix_(Tensor(a!) y, Tensor x) -> Tensor(a!)  # wrong-pairing
+- func: liars::mix(Tensor y, Tensor x) -> Tensor
 - func: liars::shift.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)  # wrong-pairing
 - func: liars::shift(Tensor x) -> Tensor
 - func: liars::head(Tensor(a) x) -> Tensor(a)  # wrong-pairing

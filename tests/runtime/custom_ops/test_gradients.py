@@ -1,4 +1,4 @@
-"""A gradient is right, or asking for it raises an error that names the operator."""
+"""A gradient is right. For a kernel that works on memory it is eager's, or it raises."""
 
 import functools
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.func import functionalize
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from harness.custom_shapes import PROGRAMS, inputs, ops
 from harness.custom_stacks import STACKS, start_lazy
@@ -74,6 +75,11 @@ def on_lazy(loss):
     return [g.cpu() for g in torch.autograd.grad(loss(*tensors), tensors)]
 
 
+def counting_flops(loss, tensors):
+    with FlopCounterMode(display=False):
+        return loss(*tensors)
+
+
 grad = functools.partial(torch.func.grad, argnums=(0, 1))
 WAYS = {
     "eager": backward(lambda loss, tensors: loss(*tensors)),
@@ -82,6 +88,7 @@ WAYS = {
     "grad": transformed(grad),
     "grad-of-func": transformed(lambda f: grad(functionalize(f))),
     "func-of-grad": transformed(lambda f: functionalize(grad(f))),
+    "under-a-mode": backward(counting_flops),
     "jacfwd": transformed(lambda f: torch.func.jacfwd(f, (0, 1))),
 }
 
@@ -100,9 +107,16 @@ def wrong_gradients(way, names=DIFFERENTIABLE | OPAQUE):
     return found
 
 
-@pytest.mark.parametrize("name", WAYS)
-def test_after_register(registered, name):
+@pytest.mark.parametrize("name", ["func", "func-copies", "grad-of-func"])
+def test_through_the_variants(registered, name):
     assert wrong_gradients(WAYS[name]) == {}
+
+
+@pytest.mark.parametrize("name", ["grad", "func-of-grad", "jacfwd", "under-a-mode"])
+def test_above_the_kernel(registered, name):
+    assert wrong_gradients(WAYS[name], DIFFERENTIABLE) == {}
+    for loss in map(loss_of, sorted(OPAQUE)):
+        assert_close(WAYS[name](loss), WAYS["eager"](loss))
 
 
 def test_on_the_lazy_backend(registered):
@@ -115,7 +129,10 @@ def test_under_a_compiler(registered, name):
     way, names = backward(STACKS[name]), sorted(DIFFERENTIABLE)
     totals = [sum(each) for each in zip(*map(wanted, names), strict=True)]
     assert_close(list(way(loss_of(*names))), totals, atol=1e-2, rtol=1e-3)
-    assert wrong_gradients(way, {"returns_nothing"}) == {}
+    if name == "export":
+        assert wrong_gradients(way, {"returns_nothing"}) == {}
+    else:
+        assert_close(way(loss_of(*OPAQUE)), WAYS["eager"](loss_of(*OPAQUE)))
 
 
 @pytest.mark.parametrize("order", ["backward", "grad-of-pass", "pass-of-grad"])
@@ -138,8 +155,8 @@ def test_with_the_cpp_and_register(plain, shapes_library, first):
         steps = [lambda: torch.ops.load_library(shapes_library), plain.register]
         for step in steps if first == "load" else steps[::-1]:
             step()
-        ways = WAYS["eager"], WAYS["func"], on_lazy
-        return [wrong_gradients(way) for way in ways]
+        found = [wrong_gradients(way) for way in (WAYS["func"], on_lazy)]
+        return [*found, wrong_gradients(WAYS["grad"], DIFFERENTIABLE)]
 
     assert isolated(run) == [{}, {}, {}]
 
@@ -193,19 +210,30 @@ def test_the_formula_of_a_declared_variant_serves_an_opaque_mutation(registered)
     assert isolated(lambda: difference(on_lazy(loss), [-y, -x])) is None
 
 
-def test_an_opaque_write_to_a_saved_tensor_is_noticed(registered):
-    weight, x = torch.ones(2, requires_grad=True), torch.ones(2)
-    product = (weight * x).sum()
-    ops.shift(x)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+def test_the_pass_notices_an_opaque_write_to_a_saved_tensor(aten_module, plain):
+    def program(weight, x):
+        product = (weight * x).sum()
+        ops.shift(x)
         product.backward()
+
+    functional = aten_module.functionalize(program, libraries=[plain])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        functional(torch.ones(2, requires_grad=True), torch.ones(2))
 
 
 def test_a_write_through_an_opaque_view_reaches_the_base(registered):
-    weight, base = torch.tensor(3.0, requires_grad=True), torch.ones(2, 4)
-    ops.heads(base, 2)[0].mul_(weight)
-    base.sum().backward()
-    assert weight.grad == 4
+    def loss(weight):
+        base = torch.ones(2, 4)
+        ops.heads(base, 2)[0].mul_(weight)
+        return base.sum()
+
+    assert torch.func.grad(functionalize(loss))(torch.tensor(3.0)) == 4
+
+
+def test_a_declared_write_that_is_not_made_lets_the_gradient_through(registered):
+    x = torch.ones(2, requires_grad=True)
+    ops.shift_functional(x * 3, 0)[1].sum().backward()
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_random_kernels_are_not_run_again(generated):
@@ -228,5 +256,5 @@ def test_a_view_that_detaches_still_does(generated):
     library.impl(library.define(schema), torch.detach, "CPU")
     x = torch.ones(2, requires_grad=True)
     with module.register():
-        assert not torch.ops.frozen.frozen(x).requires_grad
-    assert x._version == 0
+        assert not torch.ops.frozen.frozen_copy(x).sum().backward()
+    assert x._version == 0 and not x.grad.any()

@@ -46,7 +46,7 @@ def origin(name):
 
 def test_it_serves_mutations_and_nothing_else(registered):
     for name in "aten::add_.Tensor", "aten::mm.out", "aten::square_":
-        assert "_runtime" in origin(name)
+        assert "gen-functionalization/python" in origin(name)
     for name in (
         "aten::view",
         "aten::t_",
@@ -54,7 +54,7 @@ def test_it_serves_mutations_and_nothing_else(registered):
         "aten::linear",
         "aten::reshape",
     ):
-        assert "_runtime" not in origin(name)
+        assert "gen-functionalization/python" not in origin(name)
 
 
 @pytest.mark.parametrize("name", [name for name in STACKS if name.startswith("func")])

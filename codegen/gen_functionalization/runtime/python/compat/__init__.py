@@ -10,6 +10,7 @@ from .dispatch import *
 from .functorch import *
 from .higher_order import *
 from .operators import *
+from .registrations import *
 from .tensors import *
 from .tracing import *
 from .wrapper import *

@@ -85,3 +85,10 @@ def input_overlap_error() -> RuntimeError:
         " refer to a single memory location. Please clone() the tensor before performing the"
         " operation."
     )
+
+
+def order_dependent_error() -> Unsupported:
+    return Unsupported(
+        "it updates windows that overlap, so eager's result depends on the order of its"
+        " loops. Write to a clone() instead"
+    )

@@ -1,23 +1,32 @@
-"""Keep custom mutations in place under torch.compile.
+"""Custom mutations under torch.compile and export.
 
-Inductor undoes the copies of an operator that `auto_functionalized` wraps, but PyTorch
-wraps none that has a Functionalize kernel. So a twin without one stands in for it.
+PyTorch wraps most of them in `auto_functionalized`, whose copies Inductor undoes. Those stay
+its own. For the others, an operator with a schema that it does wrap stands in.
 """
 
 from __future__ import annotations
 
+import itertools
 import keyword
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import compat
-from ..compat import Overload, surely
-from ..core.arguments import as_list, as_result, map_tensors, returned_arguments
-from ..core.checks import Unsupported
+from ..compat import surely
+from ..core.arguments import (
+    as_list,
+    as_result,
+    map_tensors,
+    returned_arguments,
+    tensors_in,
+)
 from ..core.library import Op
 from ..wrapper.context import WrapperContext
+from ..wrapper.overlap import check_overlap
+from .declared import DeclaredOp
 from .definitions import (
     define,
     derived_name,
@@ -26,24 +35,24 @@ from .definitions import (
     lock,
     taking_values,
 )
-from .served import Served, is_from_our_cpp, is_from_our_python
+from .histories import is_parameter
 from .variants import check_returned, needs_fake_call
 
 
-class Twin(Op):
-    """Declares every write, and returns only the fresh results."""
+class InPlaceForm(Op):
+    """Declares every write of `source`, and returns only the fresh results."""
 
-    def __init__(self, served: Served) -> None:
-        super().__init__(derived_name(served.name, "twin"))
-        self._served = served
+    def __init__(self, source: DeclaredOp) -> None:
+        super().__init__(derived_name(source.name, "in_place"))
+        self._source = source
 
     @cached_property
     def returned(self) -> list[int | None]:
-        return returned_arguments(self._served.schema)
+        return returned_arguments(self._source.schema)
 
     @cached_property
     def _fresh(self) -> list[int]:
-        returns = self._served.schema.returns
+        returns = self._source.schema.returns
         return [
             index
             for index, at in enumerate(self.returned)
@@ -53,63 +62,47 @@ class Twin(Op):
     @cached_property
     def is_possible(self) -> bool:
         """`auto_functionalized` takes no other results than single tensors."""
-        returns = self._served.schema.returns
+        returns = self._source.schema.returns
         return all(str(returns[i].type) == "Tensor" for i in self._fresh)
 
     @cached_property
     def _schema(self) -> str:
-        served = self._served
-        arguments = compat.numbered_arguments(served.schema, served.writes)
+        source = self._source
+        arguments = compat.numbered_arguments(source.schema, source.writes)
         returns = ", ".join("Tensor" for _ in self._fresh)
         return f"{self.name}({', '.join(arguments)}) -> ({returns})"
 
     def ensure_defined(self) -> bool:
         """Whether this call defined it."""
-        served = self._served
         with lock:
             if not self.is_possible or is_defined(self._schema):
                 return False
-            tags = inherited_tags(served.name)
-            library = define(self._schema, tags)
+            library = define(self._schema, inherited_tags(self._source.name))
             compute = taking_values(self, self._compute)
-            if not self._inductor_can_call_operator():
-                library.impl(self.name, compute, "CompositeExplicitAutograd")
-                fake = taking_values(self, self._fake)
-                torch.library.register_fake(self.name, fake, lib=library)
-            else:
-                # Inductor's code then calls the operator itself, with no Python between.
-                library.impl(self.name, compute, "CompositeImplicitAutograd")
+            library.impl(self.name, compute, "CompositeExplicitAutograd")
+            fake = taking_values(self, self._fake)
+            torch.library.register_fake(self.name, fake, lib=library)
             return True
 
-    def _inductor_can_call_operator(self) -> bool:
-        served = self._served
-        arguments = served.schema.arguments
-        annotated = [i for i, argument in enumerate(arguments) if argument.alias_info]
-        return (
-            annotated == served.declared_writes == served.writes
-            and all(at is None for at in self.returned)
-            and not any(keyword.iskeyword(argument.name) for argument in arguments)
-        )
-
     def _compute(self, values: list[Any]) -> Any:
-        served = self._served
-        targets = served.targets(values)
+        source = self._source
+        targets = source.targets(values)
         shapes = [target.shape for target in targets]
-        returns = as_list(served.overload, served(*values))
-        check_returned(served.name, returns, self.returned, values)
+        returns = as_list(source.overload, source(*values))
+        check_returned(source.name, returns, self.returned, values)
         if any(t.shape != shape for t, shape in zip(targets, shapes, strict=True)):
             raise RuntimeError(
-                f"{served.name} resizes a tensor that has elements, which torch.compile"
+                f"{source.name} resizes a tensor that has elements, which torch.compile"
                 " cannot follow. Pass one of the right shape, or an empty one."
             )
         return as_result([returns[index] for index in self._fresh])
 
     def _fake(self, values: list[Any]) -> Any:
-        if needs_fake_call(self._served.overload, self.returned, is_empty=False):
+        if needs_fake_call(self._source.overload, self.returned, is_empty=False):
             return self._compute(values)
         return None
 
-    def call(self, mode: Any, values: list[Any]) -> Any:
+    def call_in(self, mode: Any, values: list[Any]) -> Any:
         """The operator's own returns."""
         self.ensure_defined()
         results = compat.auto_functionalize(mode, self.overload, values)
@@ -122,93 +115,105 @@ class Twin(Op):
         )
 
 
-class _ModeContext(WrapperContext):
-    """Runs a kernel on the compiler's tensors, each of which holds a wrapper."""
-
-    def __init__(self, mode: Any) -> None:
-        self._mode = mode
-
-    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        with self._mode:
-            return op(*args, **kwargs)
-
-    def assign(
-        self, targets: Any, results: Any, dtype: str, resizes: bool = False
-    ) -> None:
-        targets, results = map_tensors(_inner, (targets, results))
-        super().assign(targets, results, dtype, resizes)
-
-
-def _inner(tensor: torch.Tensor) -> torch.Tensor:
-    wrapper = compat.wrapper_in(tensor)
-    return tensor if wrapper is None else wrapper
-
-
-class Rule:
+class CompileRule:
     """What the compiler's FunctionalTensorMode does with one operator."""
 
-    def __init__(self, served: Served) -> None:
-        self.served, self.twin = served, Twin(served)
+    def __init__(self, op: DeclaredOp, export_variants: bool) -> None:
+        self.op, self.export_variants = op, export_variants
+        self.in_place_form = InPlaceForm(op)
 
-    def __call__(
-        self, mode: Any, op: Overload, types: Any, args: Any, kwargs: Any
-    ) -> Any:
-        is_compiled = all(kind is compat.CompilerTensor for kind in types)
-        if not (is_compiled and self._applies(op)):
-            return mode.__torch_dispatch__(op, types, args, kwargs)
-        served = self.served
-        values = list(served.signature.flatten(tuple(args), kwargs))
-        try:
-            result = self._call(mode, values)
-        except Unsupported as why:
-            raise why.naming(served.name) from None
-        if result is NotImplemented:
-            result = mode.__torch_dispatch__(op, types, args, kwargs)
+    def __call__(self, mode: Any, args: Any, kwargs: Any) -> Any:
+        op = self.op
+        # The author may have registered kernels since.
+        is_authors = compat.kernel_owner(op.name, "Functionalize") == "author"
+        if is_authors or not op.matches() or compat.composite_kernel(op.overload):
+            return NotImplemented
+        values = op.values(args, kwargs)
+        targets = op.targets(values)
+        if not (targets or op.schema.is_mutable):
+            return NotImplemented
+        for_inductor = compat.is_tracing_for_inductor()
+        # AOTInductor traces as export does, and nobody sees that graph.
+        for_export = torch.compiler.is_exporting() and not for_inductor
+        is_misleading = for_inductor and self._misleads_inductor(values)
+        if for_inductor:
+            _keep_copies(targets, tensors_in(values))
+        wants_variant = for_export and self.export_variants and _can_be_written(targets)
+        if not (is_misleading or wants_variant) and self._pytorch_can_wrap(values):
+            types = [compat.CompilerTensor]
+            result = mode.__torch_dispatch__(op.overload, types, args, kwargs)
+        elif op.kernel.decomposition is not None:
+            with mode:
+                result = op.kernel.decomposition(*values)
+        elif not (is_misleading or for_export) and self._form_can_stand_in(values):
+            result = self.in_place_form.call_in(mode, values)
+        else:
+            result = op.run_kernel(WrapperContext(mode), values)
         # The compiler would take the write for one under no_grad, and drop its gradient.
         if compat.is_inside_function_forward():
-            for target in served.targets(values):
-                compat.count_recorded_write(target)
+            for target in targets:
+                if not is_parameter(target):
+                    compat.count_recorded_write(target)
         return result
 
-    def _applies(self, op: Overload) -> bool:
-        """The author may have registered kernels since."""
-        origin = compat.kernel_origin(self.served.name, "Functionalize") or ""
-        is_ours = is_from_our_python(origin) or is_from_our_cpp(origin)
-        return is_ours and self.served.matches() and not compat.composite_kernel(op)
-
-    def _call(self, mode: Any, values: list[Any]) -> Any:
-        """NotImplemented leaves the call to the mode, which runs the kernel."""
-        kernel = self.served.kernel
-        if kernel.decomposition is not None:
-            with mode:
-                return kernel.decomposition(*values)
-        if self._stays_in_place(values):
-            return self.twin.call(mode, values)
-        # The mode refuses an operator that returns both fresh and aliased tensors.
-        # It would also return None for an absent argument, in place of the fresh tensor.
-        given = [values[at] for at in self.twin.returned if at is not None]
-        is_mixed = 0 < len(given) < len(self.twin.returned)
-        if not is_mixed and all(value is not None for value in given):
-            return NotImplemented
-        return kernel.function(_ModeContext(mode), *values)
-
-    def _stays_in_place(self, values: list[Any]) -> bool:
-        """An exported graph holds the variant, and an empty target may be resized."""
-        targets = self.served.targets(values)
-        lists = [values[at] for at in self.served.writes if type(values[at]) is list]
-        if any(item is None for items in lists for item in items):
-            return False  # auto_functionalized fails on it
-        if any(at is not None and values[at] is None for at in self.twin.returned):
-            return False  # it returns a fresh tensor in place of that argument
-        if not targets or not self.twin.is_possible or torch.compiler.is_exporting():
+    def _pytorch_can_wrap(self, values: list[Any]) -> bool:
+        op, targets = self.op, self.op.targets(values)
+        declared = tensors_in([values[at] for at in op.declared_writes])
+        if not op.is_auto_functionalized() or len(targets) > len(declared):
             return False
-        return all(
-            isinstance(target, compat.CompilerTensor)
-            and not compat.has_symbolic_start(target)
-            and not (self._may_resize and surely(target.numel() == 0))
-            for target in targets
+        # It makes keywords of the arguments' names.
+        if any(keyword.iskeyword(argument.name) for argument in op.schema.arguments):
+            return False
+        return not self._has_holes(values)
+
+    def _form_can_stand_in(self, values: list[Any]) -> bool:
+        form, targets = self.in_place_form, self.op.targets(values)
+        if any(at is not None and values[at] is None for at in form.returned):
+            return False  # it returns a fresh tensor in place of that argument
+        if not targets or not form.is_possible or self._has_holes(values):
+            return False
+        return all(isinstance(t, compat.CompilerTensor) for t in targets)
+
+    def _has_holes(self, values: list[Any]) -> bool:
+        """`auto_functionalized` fails on a list that holds None."""
+        lists = [values[at] for at in self.op.writes if type(values[at]) is list]
+        return any(item is None for items in lists for item in items)
+
+    def _misleads_inductor(self, values: list[Any]) -> bool:
+        targets = self.op.targets(values)
+        return any(map(compat.has_symbolic_start, targets)) or self._resizes(values)
+
+    def _resizes(self, values: list[Any]) -> bool:
+        """An empty target may be one to resize, or only fill a slot."""
+        op, returned = self.op, self.in_place_form.returned
+        empty = {id(t) for t in op.targets(values) if surely(t.numel() == 0)}
+        if not empty or not needs_fake_call(op.overload, returned, is_empty=True):
+            return False
+
+        def fake_of(tensor: Tensor) -> Tensor:
+            return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+        inner = map_tensors(compat.innermost_value, values)
+        with compat.untraced():
+            fakes = map_tensors(fake_of, inner)
+            op(*fakes)
+        pairs = zip(op.targets(values), op.targets(fakes), strict=True)
+        return any(
+            id(old) in empty and not surely(new.numel() == 0) for old, new in pairs
         )
 
-    @property
-    def _may_resize(self) -> bool:
-        return needs_fake_call(self.served.overload, self.twin.returned, is_empty=True)
+
+def _can_be_written(targets: list[Tensor]) -> bool:
+    """Libraries pass one tensor in several slots that they seldom write to."""
+    try:
+        check_overlap("unchecked", targets, [])
+    except RuntimeError:
+        return False
+    return True
+
+
+def _keep_copies(targets: list[Tensor], tensors: list[Tensor]) -> None:
+    """Inductor would drop the clone in `op(x.clone(), x)`, and let the kernel write to x."""
+    others = [t for t in tensors if not any(t is target for target in targets)]
+    for target, other in itertools.product(targets, others):
+        compat.keep_copy_between(target, other)

@@ -1,4 +1,4 @@
-"""Operators that the runtime defines: variants, their derivatives, and compile twins."""
+"""Operators that the runtime defines: variants, their derivatives, and in-place forms."""
 
 from __future__ import annotations
 

@@ -125,7 +125,9 @@ class Functional(Implementation):
     @cached_property
     def returned(self) -> list[int | None]:
         names = [argument.name for argument in self.schema.arguments]
-        by_rule = [names.index(name) if name else None for name in self.variant.returns]
+        # The modules of the first release lack this field.
+        returns = getattr(self.variant, "returns", ())
+        by_rule = [names.index(name) if name else None for name in returns]
         return by_rule or returned_arguments(self.schema)
 
     def returned_in(self, arguments: list[Any]) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""`ctx` for kernels that `register()` runs: on PyTorch's wrapper, or above a pass."""
+"""`ctx` for the kernels that `register()` runs."""
 
 from __future__ import annotations
 
@@ -18,51 +18,23 @@ from ..core.arguments import (
     returned_arguments,
     tensors_in,
 )
-from ..core.checks import (
-    Unsupported,
-    check_write,
-)
+from ..core.checks import Unsupported, check_write
 from ..core.geometry import geometry_of, same_sizes
 from ..core.library import View, signature_of
-from .overlap import check_overlap, sharing_storage
+from .overlap import check_overlap, items_overlap
 
 
-class InlineContext:
-    """Writes with `copy_`, for whatever pass or autograd is below to deal with."""
+class WrapperContext:
+    """Kernels take and return PyTorch's wrappers, or the tensors of a compiler's `mode`."""
 
     check_overlap = staticmethod(check_overlap)
+    items_overlap = staticmethod(items_overlap)
 
-    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        return op(*args, **kwargs)
+    def __init__(self, mode: Any = None) -> None:
+        self._mode = mode
 
     def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
-
-    def items_overlap(self, targets: list[Any], inputs: list[Any]) -> bool:
-        """Whether one index of some lists may write what another reads or writes."""
-        if len(targets[0]) < 2:
-            return False
-        items = [
-            (index if isinstance(argument, list) else None, tensor)
-            for argument in (*targets, *inputs)
-            for index, tensor in enumerate(tensors_in(argument))
-        ]
-        written = len(tensors_in(targets))
-        pairs = sharing_storage([tensor for _, tensor in items])
-        return any(i < written and items[i][0] != items[j][0] for i, j in pairs)
-
-    def assign(
-        self, targets: Any, results: Any, dtype: str, resizes: bool = False
-    ) -> None:
-        for target, result in paired(targets, results):
-            check_write(target, result, dtype, resizes)
-            if result.shape != target.shape:
-                target.resize_(result.shape)
-            target.copy_(result)
-
-
-class WrapperContext(InlineContext):
-    """Kernels run on the Functionalize key, and take and return its wrappers."""
 
     def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
         is_custom = op.namespace != "aten"
@@ -74,7 +46,10 @@ class WrapperContext(InlineContext):
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        return map_tensors(_wrap, self.compute(op, *args, **kwargs))
+        if self._mode is None:
+            return map_tensors(_wrap, self.compute(op, *args, **kwargs))
+        with self._mode:
+            return op(*args, **kwargs)
 
     def copy(
         self, op: Overload, target: Tensor, source: Any, non_blocking: bool
@@ -110,6 +85,8 @@ class WrapperContext(InlineContext):
     def assign(
         self, targets: Any, results: Any, dtype: str, resizes: bool = False
     ) -> None:
+        if self._mode is not None:
+            targets, results = map_tensors(_wrapper_in, (targets, results))
         self.write(targets, map_tensors(_read, results), dtype, resizes)
 
     def decompose(self, op: Overload, *values: Any) -> Any:
@@ -138,8 +115,16 @@ class WrapperContext(InlineContext):
 
     view_in_place = view
 
+    def builtin(self, name: str, op: Overload, /, *args: Any) -> Any:
+        raise Unsupported("it acts on storage, which is up to PyTorch's own kernel")
+
     def refuse(self, message: str) -> Any:
         raise NotImplementedError(message)
+
+
+def _wrapper_in(tensor: Tensor) -> Tensor:
+    wrapper = compat.wrapper_in(tensor)
+    return tensor if wrapper is None else wrapper
 
 
 def _read(tensor: Tensor) -> Tensor:

@@ -1,0 +1,82 @@
+"""One place on the dispatcher, shared by all the modules that have a kernel for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import compat
+from .declared import DeclaredOp
+
+# Takes the dispatch keys or the compiler's mode, the arguments, and the keyword arguments.
+# NotImplemented leaves the call to an earlier module, and in the end to PyTorch.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Undo = Callable[[], None]
+
+COMPILER_MODE = "FunctionalTensorMode"
+
+
+class _Slot:
+    """PyTorch remembers one Python kernel for a key, and one rule for a mode."""
+
+    def __init__(self, op: DeclaredOp, key: str) -> None:
+        self.op, self.place = op, (op.name, key)
+        self.handlers: tuple[Handler, ...] = ()
+        if key == COMPILER_MODE:
+            library = torch.library.Library(op.name.partition("::")[0], "IMPL")
+            mode = compat.CompilerMode
+            torch.library.register_torch_dispatch(
+                op.name, mode, self._rule, lib=library
+            )
+            self._unregister: Undo = partial(compat.destroy, library)
+            return
+        schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
+        with compat.defined_meanwhile(op.name, schema):
+            self._earlier = compat.current_kernel(op.name, key)
+            self._unregister = compat.register_kernel(op.name, key, self._kernel)
+
+    def _kernel(self, keys: compat.KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        for handler in self.handlers:
+            if (result := handler(keys, args, kwargs)) is not NotImplemented:
+                return result
+        if self.place[1] in compat.LAZY_AUTOGRAD_KEYS:
+            # The author may have registered an Autograd kernel since.
+            return compat.autograd_kernel(self.op.overload)(keys, *args, **kwargs)
+        return self._earlier(keys, *args, **kwargs)
+
+    def _rule(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if all(kind is compat.CompilerTensor for kind in types):
+            for handler in self.handlers:
+                if (result := handler(mode, args, kwargs)) is not NotImplemented:
+                    return result
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+
+    def remove(self, handler: Handler) -> None:
+        shared = compat.process_wide()
+        with shared.lock:
+            self.handlers = tuple(h for h in self.handlers if h is not handler)
+            if not self.handlers:
+                del shared.slots[self.place]
+                self._unregister()
+
+
+def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) -> Undo:
+    """It is asked first, or `last`. The author's kernels and our C++ are never replaced."""
+    shared = compat.process_wide()
+    with shared.lock:
+        slot = shared.slots.get((op.name, key))
+        if slot is None:
+            if _is_taken(op.name, key):
+                return lambda: None
+            slot = shared.slots[op.name, key] = _Slot(op, key)
+        slot.handlers = (*slot.handlers, handler) if last else (handler, *slot.handlers)
+    return partial(slot.remove, handler)
+
+
+def _is_taken(name: str, key: str) -> bool:
+    if key == COMPILER_MODE:
+        return compat.has_dispatch_rule(name, compat.CompilerMode)
+    return compat.kernel_owner(name, key) in ("author", "cpp")

@@ -37,10 +37,13 @@ def observed(name, run):
     def work(_):
         torch.manual_seed(0)
         result = SCENARIOS[name].fn(run)
-        plain = lambda t: (
-            str(t.dtype),
-            t.detach().resolve_conj().to(torch.cdouble).numpy(),
-        )
+
+        def plain(t):
+            return (
+                str(t.dtype),
+                t.detach().resolve_conj().to(torch.cdouble).numpy(),
+            )
+
         return tree_map_only(torch.Tensor, plain, result)
 
     (result,) = isolated_map(work, [None])

@@ -46,7 +46,6 @@ from .stacks import (
 from .tensors import describe, scaled_difference
 
 PAIRED = sorted(ALL_FEATURES - BASIC - INPUT_FEATURES)
-PLAIN_CHECKS = ("layouts", "aliasing", "purity")
 
 AGREES, WRONG, RAISES = "agree with eager", "are wrong in silence", "raise"
 LIMIT, UNDEFINED = "meet a limit that the manual names", "have no right answer in eager"
@@ -55,6 +54,10 @@ LIMIT, UNDEFINED = "meet a limit that the manual names", "have no right answer i
 class Verdict(NamedTuple):
     outcome: str
     detail: str = ""
+
+    def fails(self, way_in: str) -> bool:
+        """Only the Python pass has to do all that eager does; the others may raise."""
+        return self.outcome == WRONG or (self.outcome == RAISES and way_in == "python")
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -133,11 +136,11 @@ def _step_that_raised(error: Exception, count: int) -> int:
     return -1
 
 
-def fault(functionalize: Functionalize, case: Case) -> Verdict:
+def fault(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
     """Compare with eager, and make no excuses."""
     if case.stack == PLAIN:
         found = random_programs.fault(
-            functionalize, case.program, case.mode, PLAIN_CHECKS
+            functionalize, case.program, case.mode, random_programs.checks_for(way_in)
         )
     else:
         try:
@@ -155,10 +158,10 @@ def fault(functionalize: Functionalize, case: Case) -> Verdict:
 
 def judge(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
     def agrees(other: Case) -> bool:
-        return fault(functionalize, other).outcome != WRONG
+        return judge(functionalize, way_in, other).outcome != WRONG
 
-    verdict = fault(functionalize, case)
-    if verdict.outcome in (WRONG, RAISES):
+    verdict = fault(functionalize, way_in, case)
+    if verdict.fails(way_in):
         if reason := why_eager_is_no_guide(case):
             return Verdict(UNDEFINED, reason)
         if limit := limit_met(way_in, case, verdict.detail, agrees):
@@ -196,14 +199,6 @@ def verdicts(
     return {
         seed: Verdict(WRONG, result.message) if isinstance(result, Crash) else result
         for seed, result in zip(seeds, results, strict=True)
-    }
-
-
-def failing(found: dict[int, Verdict], way_in: str) -> dict[int, Verdict]:
-    """Only the Python pass has to do all that eager does; the others may raise."""
-    outcomes = (WRONG, RAISES) if way_in == "python" else (WRONG,)
-    return {
-        seed: verdict for seed, verdict in found.items() if verdict.outcome in outcomes
     }
 
 
@@ -258,7 +253,7 @@ def main() -> int:
     warm_up()
     found = verdicts(functionalize, way_in, seeds, choices)
 
-    failures = failing(found, way_in)
+    failures = {seed for seed, verdict in found.items() if verdict.fails(way_in)}
     shown = [seed for seed in _print_groups(found) if seed in failures][: options.show]
     print("", *explanations(functionalize, way_in, shown, choices), sep="\n")
     counts = Counter(verdict.outcome for verdict in found.values())

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .program_generator import defined_part
 from .stacks import FUNCTORCH, GRADIENTS, TRACERS, Case
+
+DEPENDS_ON_STRIDES = r"reshape|flatten|contiguous|stride|memory_format|resize_"
+VIEWS_THAT_PYTORCH_GETS_WRONG = r"\.expand\(|unfold|as_strided|unsafe_split|resize_|set_\(|\.data\b|conj\(|_neg_view"
 
 
 class Difference(NamedTuple):
@@ -16,6 +20,18 @@ class Difference(NamedTuple):
 
     def uses(self, pattern: str) -> bool:
         return any(re.search(pattern, step.source) for step in self.case.program.steps)
+
+    def agrees_with(self, **changes: Any) -> bool:
+        """Whether the program, once it is changed in that way, has no wrong result."""
+        program = self.case.program._replace(**changes)
+        if program == self.case.program:
+            return False
+        return self.agrees(self.case._replace(program=defined_part(program)))
+
+    def agrees_without(self, pattern: str) -> bool:
+        steps = self.case.program.steps
+        kept = tuple(step for step in steps if not re.search(pattern, step.source))
+        return self.agrees_with(steps=kept)
 
     def is_refusal(self, pattern: str) -> bool:
         return bool(re.search(f"raises NotImplementedError.*({pattern})", self.detail))
@@ -38,6 +54,22 @@ def _differentiates_a_graph(case: Case) -> bool:
     )
 
 
+def _on_bases_of_their_own(inputs: tuple[str, ...]) -> tuple[str, ...]:
+    taken = [text[:2] for text in inputs]
+    return tuple(
+        (
+            f"{text[:2]}.clone(){text[2:]}"
+            if text[:2] in taken[:i] and not text.startswith(".clone()", 2)
+            else text
+        )
+        for i, text in enumerate(inputs)
+    )
+
+
+def _copied_if_sliced(inputs: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{text}.clone()" if text.endswith("]") else text for text in inputs)
+
+
 OF_THE_PASS = [
     Limit(
         "python.md",
@@ -57,7 +89,59 @@ OF_THE_PASS = [
         and d.uses(r"no_grad|\.detach|\.data\b|\.view\(torch\."),
     ),
 ]
-LIMITS = {"python": OF_THE_PASS, "register": [], "cpp": [], "stock": []}
+
+# Each of these explains a difference only if the program agrees once the cause is gone.
+OF_THE_WRAPPER = [
+    Limit(
+        "cpp.md",
+        "Inputs that share storage",
+        lambda d: d.agrees_with(inputs=_on_bases_of_their_own(d.case.program.inputs)),
+    ),
+    Limit(
+        "cpp.md",
+        "`set_` on an input",
+        lambda d: d.agrees_without(r"x\d\.set_|set_\(x\d"),
+    ),
+    Limit(
+        "cpp.md",
+        "`resize_` of a slice of a larger tensor that was passed in",
+        lambda d: d.uses("resize_")
+        and d.agrees_with(inputs=_copied_if_sliced(d.case.program.inputs)),
+    ),
+    Limit(
+        "cpp.md",
+        "A view that eager refuses for its strides",
+        lambda d: d.case.mode == "mutations_and_views"
+        and d.detail.startswith("no error")
+        and d.agrees(d.case._replace(mode="mutations")),
+    ),
+    Limit(
+        "cpp.md",
+        "The strides of a result that is not pointwise",
+        lambda d: d.case.mode == "mutations_and_views"
+        and d.uses(DEPENDS_ON_STRIDES)
+        and d.agrees(d.case._replace(mode="mutations")),
+    ),
+    Limit(
+        "cpp.md",
+        "A captured tensor",
+        lambda d: d.case.has({"capturing_pass"})
+        and d.agrees(d.case._replace(stack=d.case.stack.replace("capturing_", ""))),
+    ),
+]
+OF_REGISTER = [
+    Limit(
+        "custom-operators.md",
+        "aten's views stay PyTorch's",
+        lambda d: d.agrees_without(VIEWS_THAT_PYTORCH_GETS_WRONG),
+    ),
+]
+LIMITS = {
+    "python": OF_THE_PASS,
+    "register": [*OF_REGISTER, *OF_THE_WRAPPER],
+    "cpp": OF_THE_WRAPPER,
+    "stock": [],
+}
 
 
 def limit_met(

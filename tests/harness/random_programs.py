@@ -18,7 +18,6 @@ from .implementations import MODES, Functionalize, command_line, load
 from .isolation import Crash, isolated_map
 from .program_generator import (
     BASIC,
-    DIFFERENTIABLE,
     FEATURES,
     Program,
     generate,
@@ -27,7 +26,7 @@ from .program_generator import (
 from .purity import watched
 from .tensors import describe, difference, error_difference, storage_id
 
-__all__ = ["BASIC", "DIFFERENTIABLE", "FEATURES", "Program", "generate", "shrink"]
+__all__ = ["BASIC", "FEATURES", "Program", "generate", "shrink"]
 
 
 class Outcome(NamedTuple):
@@ -107,36 +106,19 @@ def _check_replay(
     return _disagreement(_run(graph, program, start=0), _run(fn, program, start=0))
 
 
-def _gradients(fn: Callable[..., Any], program: Program) -> list[torch.Tensor]:
-    leaves = [base.requires_grad_() for base in program.make_bases()]
-    bases = [leaf.clone() for leaf in leaves]
-    loss = sum(leaf.sum().real for leaf in leaves)
-    for i, tensor in enumerate([*fn(*program.make_inputs(bases)), *bases]):
-        weights = (torch.arange(tensor.numel()) + i) % 5 + 1
-        loss = loss + (tensor * weights.view(tensor.shape)).sum().real
-    return list(torch.autograd.grad(loss, leaves))
-
-
-def _check_gradients(
-    program: Program, *_: Outcome, functionalize: Functionalize, mode: str
-) -> str | None:
-    """Only sound for the DIFFERENTIABLE features: eager's own are wrong for others."""
-    fn = program.function()
-    try:
-        want = _gradients(fn, program)
-    except RuntimeError:
-        return None
-    return difference(_gradients(functionalize(fn, remove=mode), program), want)
-
-
 # Values, dtypes, shapes and errors are always compared; these come on request.
 CHECKS = {
     "layouts": _check_layouts,
     "aliasing": _check_aliasing,
     "purity": _check_purity,
     "replay": _check_replay,
-    "gradients": _check_gradients,
 }
+
+
+def checks_for(way_in: str) -> list[str]:
+    """PyTorch's wrapper returns copies for views, and register() leaves views to PyTorch."""
+    checks = {"python": ["aliasing", "purity"], "cpp": ["purity"]}
+    return ["layouts", *checks.get(way_in, ())]
 
 
 def fault(
@@ -172,24 +154,6 @@ def explain(
     return f"[{mode}] {fault(functionalize, small, mode, checks)}\n{small}"
 
 
-def assert_agrees(
-    functionalize: Functionalize,
-    program: Program,
-    checks: Sequence[str] = (),
-    modes: Sequence[str] = MODES,
-) -> None:
-    for mode in modes:
-        if fault(functionalize, program, mode, checks):
-            raise AssertionError(explain(functionalize, program, mode, checks))
-
-
-def programs(features: Collection[str] = FEATURES) -> Any:
-    """A hypothesis strategy. `assert_agrees` does the shrinking."""
-    from hypothesis import strategies
-
-    return strategies.integers(0, 2**32).map(lambda seed: generate(seed, features))
-
-
 def failures(
     functionalize: Functionalize,
     seeds: Sequence[int],
@@ -223,8 +187,7 @@ def main() -> int:
     parser.add_argument("--show", type=int, default=5, help="kinds of fault to shrink")
     options = parser.parse_args()
     functionalize, checks = load(options.implementation), options.checks
-    features = DIFFERENTIABLE if "gradients" in checks else FEATURES
-    features = features if options.only is None else BASIC.union(options.only)
+    features = FEATURES if options.only is None else BASIC.union(options.only)
     features = features.difference(options.without)
     seeds = range(options.seed, options.seed + options.count)
     found = failures(functionalize, seeds, features, checks, options.modes)

@@ -115,7 +115,9 @@ def in_place_view_of_an_input_then_saved(run):
 
 @scenario("real")
 def graph_with_detach(run):
-    leaf = lambda: (ramp(2).requires_grad_(),)
+    def leaf():
+        return (ramp(2).requires_grad_(),)
+
     (x,) = leaf()
     return torch.autograd.grad(run(lambda x: x.exp().detach() * x, leaf)(x).sum(), x)
 
@@ -160,7 +162,10 @@ def factory_keeps_the_shape_of_out(run):
 @scenario(wrapper=True)
 def dtype_comes_from_out(run):
     a = torch.full((16, 16), 1.125).to(torch.float8_e4m3fn)
-    f = lambda a, scale, out: torch._scaled_mm(a, a.t(), scale, scale, out=out)[0]
+
+    def f(a, scale, out):
+        return torch._scaled_mm(a, a.t(), scale, scale, out=out)[0]
+
     return run(f)(a, torch.tensor(1.1), torch.empty(16, 16, dtype=torch.bfloat16))
 
 

@@ -2,13 +2,14 @@
 
 PYTHONPATH=tests python -m harness.faults python:generated/aten
 
-A C++ library is held to the kinds of fault that a kernel can reach, and to every other
-program that PyTorch's own kernels get right.
+A C++ library and register() are held to the kinds of fault that their kernels can reach,
+and to every other program that PyTorch's own kernels get right.
 """
 
 import inspect
 import re
 import sys
+from collections import Counter
 from fnmatch import fnmatchcase
 
 import torch
@@ -17,15 +18,22 @@ from torch.utils._pytree import tree_leaves
 
 from . import purity
 from .implementations import MODES, command_line, load
-from .isolation import Crash, isolated_map
+from .isolation import Crash, isolated_map, warm_up
 from .known_faults import CASES
 from .tensors import describe
 
 RUNS = [(name, mode) for name in CASES for mode in MODES]
-KERNEL_KINDS = {
-    "expand", "foreach_alias", "hidden_mutation", "inplace_check", "leak", "no_kernel",
-    "out_check", "out_dtype", "unannotated_view", "unfold",
+MUTATION_KINDS = {
+    "foreach_alias", "hidden_mutation", "inplace_check", "no_kernel", "out_check", "out_dtype",
 }  # fmt: skip
+KINDS_IN_REACH = {
+    "register": MUTATION_KINDS,
+    "cpp": MUTATION_KINDS | {"expand", "leak", "unannotated_view", "unfold"},
+}
+OUT_OF_REACH = {
+    "register": "their faults lie in PyTorch's wrapper or in its views",
+    "cpp": "their faults lie in PyTorch's wrapper, where no kernel is sure to reach",
+}
 UNTRACEABLE_KINDS = {"captured", "host_read", "sparse"}
 WRITE_BACKS = {"aten::copy_", "aten::as_strided_", "aten::resize_", "aten::set_"}
 NODES_PER_EAGER_NODE = 4
@@ -146,7 +154,7 @@ def fault(functionalize, name, mode):
 
 def faults(functionalize, runs=RUNS):
     """Map each failing run to its fault. Some of these programs crash a faulty pass."""
-    make_fx(torch.neg)(torch.ones(1))  # pay for lazy imports once, not in every child
+    warm_up()
     found = {}
     for run_ in runs:  # a child for each, so that no run sees what another left behind
         (result,) = isolated_map(lambda r: fault(functionalize, *r), [run_], timeout=60)
@@ -155,9 +163,11 @@ def faults(functionalize, runs=RUNS):
     return found
 
 
-def runs_for_cpp(runs=RUNS):
-    """The runs that a C++ library is held to. Call it before loading the library."""
-    others = [r for r in runs if kind_of(CASES[r[0]][0]) not in KERNEL_KINDS]
+def runs_for(way_in, runs=RUNS):
+    """The runs that apply to a way in. Call it before that is loaded."""
+    if way_in not in KINDS_IN_REACH:
+        return runs
+    others = [r for r in runs if kind_of(CASES[r[0]][0]) not in KINDS_IN_REACH[way_in]]
     beyond_stock = faults(torch.func.functionalize, others)
     return [r for r in runs if r not in beyond_stock]
 
@@ -169,12 +179,19 @@ def main():
     runs = [
         r for r in RUNS if fnmatchcase(r[0], options.cases) and r[1] in options.modes
     ]
-    if options.implementation.startswith("cpp:"):
-        runs = runs_for_cpp(runs)
+    way_in = options.implementation.partition(":")[0]
+    chosen, runs = runs, runs_for(way_in, runs)
     found = faults(load(options.implementation), runs)
     for (name, mode), text in found.items():
         print(f"{kind_of(CASES[name][0])}: {name} [{mode}]: {text}")
-    print(f"{len(runs) - len(found)}/{len(runs)} agree with eager")
+    total = f"{len(runs) - len(found)}/{len(runs)} agree with eager"
+    if left_out := [r for r in chosen if r not in runs]:
+        kinds = Counter(kind_of(CASES[name][0]) for name, _ in left_out)
+        listed = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))
+        total += (
+            f"; {len(left_out)} more do not apply, as {OUT_OF_REACH[way_in]} ({listed})"
+        )
+    print(total)
     return 1 if found else 0
 
 

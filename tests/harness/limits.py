@@ -10,7 +10,13 @@ from .program_generator import defined_part
 from .stacks import FUNCTORCH, GRADIENTS, TRACERS, Case
 
 DEPENDS_ON_STRIDES = r"reshape|flatten|contiguous|stride|memory_format|resize_"
-VIEWS_THAT_PYTORCH_GETS_WRONG = r"\.expand\(|unfold|as_strided|unsafe_split|resize_|set_\(|\.data\b|conj\(|_neg_view"
+VIEWS_THAT_PYTORCH_GETS_WRONG = "|".join(
+    [
+        r"\.expand\(|unfold|as_strided|unsafe_split|conj\(|_neg_view",
+        r"resize_|set_\(|\.t_\(|transpose_|squeeze_",  # in place
+        r"\.data\b|\.detach|\.view\(torch\.|no_grad",  # their gradients
+    ]
+)
 
 
 class Difference(NamedTuple):

@@ -55,7 +55,7 @@ def _parts_in(room: Path) -> dict[str, _Part]:
 def _part_of(source: str) -> _Part:
     docstring = _DOCSTRING.match(source)
     assert docstring is not None
-    imports = []
+    imports: list[tuple[str, str]] = []
     for module, names, statement in _IMPORT.findall(source):
         listed = [name.strip() for name in names.strip("()").split(",")]
         imports += [(module, name) for name in listed if name] or [("", statement)]

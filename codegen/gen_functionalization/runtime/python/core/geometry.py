@@ -14,6 +14,7 @@ from .. import compat
 from ..compat import surely
 
 CACHE_LIMIT = 4096
+_LARGE = 1 << 17
 
 _interned: dict[tuple[Any, ...], Geometry] = {}
 
@@ -26,6 +27,7 @@ class Geometry:
         self.size, self.stride, self.offset, self.dtype, self.conj, self.neg = key
         self.numel = math.prod(self.size)
         self.contiguous = surely(self.numel == 0) or _is_packed(self.long_dims[::-1])
+        self.is_large = is_concrete and self.numel >= _LARGE
         # No kernel takes a memory format from its strides.
         self.is_plain = self.contiguous and not self.is_channels_last
         self.views: dict[Any, Any] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, Protocol
 
 import torch
@@ -130,6 +130,9 @@ class Storage:
                 if parent not in pending:
                     pending[parent] = Newer()
                 pending[parent].add(child)
+            if node.step.is_whole and self._saves_memory(node):
+                for link in takewhile(lambda link: link.step.is_whole, path[:0:-1]):
+                    link.parent.drop_value()  # type: ignore[union-attr]
         if node in pending:
             for behind in self._behind(node):
                 for child in pending.pop(behind).in_order:
@@ -145,14 +148,20 @@ class Storage:
         for watcher in self.watchers:
             watcher()
 
+    def _saves_memory(self, node: Node) -> bool:
+        """Whether to drop values that can be made again, which nobody below would see."""
+        owner, geometry = self.owner, node.geometry
+        return owner.runs_on_memory and not owner.is_observed and geometry.is_large
+
     def forget(self, views: list[Node]) -> None:
         """Free their values. Autograd keeps every tensor of a chain of views alive."""
+        self.generation += 1
         for node in reversed(views):
             newer = self.pending.get(node.parent)  # type: ignore[arg-type]
             if node in self.pending or (newer and newer.by_step.get(node.step) is node):
                 return
-            node.value = None  # type: ignore[assignment]
-            node.source = node.seen = -1
+            node.drop_value()
+            node.source = -1
 
     def mark_written(self, root: Node, is_written: bool) -> None:
         if not isinstance(self.written, set):
@@ -201,6 +210,8 @@ class Storage:
             for view in views:
                 view.source = parent.stamp
             del self.pending[parent]
+            if views[0].step.is_whole and self._saves_memory(parent):
+                self.forget(views)
 
 
 Place = tuple[Storage, Node]

@@ -180,7 +180,7 @@ def make_alias_handle(
         return make_handle(storage, node, storage.nbytes)
     handle = make_handle(storage, node)
     compat.put_on_storage(handle, memory)
-    return _placed(handle, storage, node)
+    return handle
 
 
 def make_zero_handle(storage: Storage, node: Node) -> Handle:

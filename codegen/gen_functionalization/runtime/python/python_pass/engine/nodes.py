@@ -36,6 +36,9 @@ class Node:
         self.value: Tensor = value
         self.step: Any = step
 
+    def drop_value(self) -> None:
+        self.value, self.seen = None, -1  # type: ignore[assignment]
+
     def path(self) -> list[Node]:
         """From the root down to this node."""
         path = [self]

@@ -272,6 +272,7 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         return view(node, steps.NEG) if node.geometry.neg != neg else node
 
     is_direct = host.geometry.contiguous and host.geometry.key[3:] == geometry.key[3:]
+    is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
     if is_direct and storage.owner.runs_on_memory and not geometry.overlaps_itself:
         return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
     node = _flat(storage, host)

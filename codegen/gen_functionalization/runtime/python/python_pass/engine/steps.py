@@ -44,6 +44,7 @@ CONJ = _record("_conj", "view", "_conj")
 NEG = _record("_neg_view", "view", "_neg_view")
 WINDOW = _record("as_strided", "window", may_overlap=True)
 
+_WHOLE = ("identity", "detach", "reshape", "unpermute", "view")
 _NO_INVERSE = ("elements", "storage", "none")
 
 
@@ -88,6 +89,7 @@ class Step:
         "geometry",
         "index",
         "invertible",
+        "is_whole",
         "others",
         "view",
     )
@@ -107,6 +109,8 @@ class Step:
             base.contiguous and base.dtype is geometry.dtype
         )
         self.cut = _cut_of(view, others, base)
+        # Whether its value alone gives that of its base.
+        self.is_whole = view.inverse in _WHOLE
         self.invertible = view.inverse not in _NO_INVERSE
         # A view that nobody described may reach outside its base.
         self.by_geometry = view.inverse == "storage" or (

@@ -18,7 +18,7 @@ from .state import PassState
 from .steps import IndexedStep, Step
 from .view_plans import plan_steps
 
-_LONGEST_CHAIN, _LARGE = 32, 1 << 17
+_LONGEST_CHAIN = 32
 
 _WIDEST = {
     bool: torch.bool,
@@ -37,7 +37,7 @@ def view(state: PassState, record: View, *args: Any) -> Any:
         node = _child(state, storage, parent, steps[0])
         handle = state.handle_like(base, (storage, node))
         handle.depth = base.depth + 1
-        if handle.depth > _LONGEST_CHAIN:
+        if handle.depth > _LONGEST_CHAIN or (node.parent is not parent and base.depth):
             state.deep_view = handle
         return handle
     if not isinstance(base, Tensor):
@@ -134,5 +134,5 @@ def _ends_a_long_chain(parent: Node, step: Step) -> bool:
         return False
     if len(path) > _LONGEST_CHAIN:
         return True
-    is_large = step.geometry.numel >= _LARGE
-    return is_large and sum(node.writes > 0 for node in path[1:]) > 1
+    holders = [node for node in path[1:] if node.writes and node.value is not None]
+    return step.geometry.is_large and len(holders) > 1

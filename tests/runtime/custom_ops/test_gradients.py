@@ -14,7 +14,8 @@ from harness.isolation import isolated
 from harness.tensors import describe, difference, tensors_in
 
 # These use a kernel that works on memory, and that has no formula.
-OPAQUE = {"returns_nothing", "returns_none", "on_view", "hidden_write"}
+ONLY_ON_MEMORY = {"returns_nothing", "returns_none", "on_view"}
+OPAQUE = ONLY_ON_MEMORY | {"hidden_write"}
 LEFT_OUT = {
     "declared_variant",  # torch.func refuses the formula of register_autograd; see below
     "optional",  # its kernel keeps a buffer out of autograd; see below
@@ -115,7 +116,7 @@ def test_through_the_variants(registered, name):
 @pytest.mark.parametrize("name", ["grad", "func-of-grad", "jacfwd", "under-a-mode"])
 def test_above_the_kernel(registered, name):
     assert wrong_gradients(WAYS[name], DIFFERENTIABLE) == {}
-    for loss in map(loss_of, sorted(OPAQUE)):
+    for loss in map(loss_of, sorted(ONLY_ON_MEMORY)):
         assert_close(WAYS[name](loss), WAYS["eager"](loss))
 
 
@@ -132,7 +133,9 @@ def test_under_a_compiler(registered, name):
     if name == "export":
         assert wrong_gradients(way, {"returns_nothing"}) == {}
     else:
-        assert_close(way(loss_of(*OPAQUE)), WAYS["eager"](loss_of(*OPAQUE)))
+        loss = loss_of(*ONLY_ON_MEMORY)
+        assert_close(way(loss), WAYS["eager"](loss))
+    assert wrong_gradients(way, {"hidden_write"}) == {}
 
 
 @pytest.mark.parametrize("order", ["backward", "grad-of-pass", "pass-of-grad"])

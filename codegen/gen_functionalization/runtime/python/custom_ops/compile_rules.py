@@ -157,9 +157,8 @@ class CompileRule:
         return result
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
-        op, targets = self.op, self.op.targets(values)
-        declared = tensors_in([values[at] for at in op.declared_writes])
-        if not op.is_auto_functionalized() or len(targets) > len(declared):
+        op = self.op
+        if not op.is_auto_functionalized() or op.hides_writes(values):
             return False
         # It makes keywords of the arguments' names.
         if any(keyword.iskeyword(argument.name) for argument in op.schema.arguments):

@@ -76,6 +76,11 @@ class DeclaredOp(Op):
         positions = self.declared_writes if is_quiet else self.writes
         return tensors_in([values[position] for position in positions])
 
+    def hides_writes(self, values: list[Any]) -> bool:
+        """Whether this call mutates a tensor that the schema does not mark."""
+        declared = tensors_in([values[at] for at in self.declared_writes])
+        return len(self.targets(values)) > len(declared)
+
     def is_auto_functionalized(self) -> bool:
         """Whether compile and export can do without us, which a Functionalize kernel ends."""
         is_mutation = self.view is None and not self.hides_results

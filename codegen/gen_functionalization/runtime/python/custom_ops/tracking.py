@@ -124,7 +124,7 @@ class MutationTracker(Tracker):
 
     def track(self, values: list[Any]) -> Any:
         op, inputs = self.op, tensors_in(values)
-        is_ours, is_differentiated = self._needs_us(inputs), needs_history(inputs)
+        is_ours, is_differentiated = self._needs_us(values), needs_history(inputs)
         # Export takes no gradients. Its graph is differentiated when it runs.
         is_left_alone = not is_differentiated or torch.compiler.is_exporting()
         if (is_left_alone and not is_ours) or self.has_own_autograd(inputs):
@@ -148,16 +148,15 @@ class MutationTracker(Tracker):
             return NotImplemented
         return self._recorded(run, values, [targets[index] for index in written])
 
-    def _needs_us(self, inputs: list[Tensor]) -> bool:
-        """Whether PyTorch alone refuses this call. If not, what it gets right must stay."""
+    def _needs_us(self, values: list[Any]) -> bool:
+        """Whether PyTorch alone cannot run this call. If it can, its gradient stays."""
+        op, inputs = self.op, tensors_in(values)
         if has_lazy_wrapper(inputs) or any(map(_holds_one_of_the_pass, inputs)):
             return True
         if not any(isinstance(tensor, compat.CompilerTensor) for tensor in inputs):
             return False
-        op = self.op
-        return op.hides_results or (
-            op.schema.is_mutable and not op.is_auto_functionalized()
-        )
+        is_refused = op.schema.is_mutable and not op.is_auto_functionalized()
+        return is_refused or op.hides_results or op.hides_writes(values)
 
     def _recorded(
         self, run: Callable[[], Any], values: list[Any], targets: list[Tensor]

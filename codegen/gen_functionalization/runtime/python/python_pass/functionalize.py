@@ -10,6 +10,7 @@ from typing import Any
 from .. import compat
 from ..compat import Overload
 from ..custom_ops.module_library import ModuleLibrary
+from ..custom_ops.tracking import tracked
 from .engine.kernel_table import Handler, KernelTable
 from .engine.state import Settings
 from .transforms import higher_order, preserved
@@ -38,7 +39,8 @@ def functionalize(
             return run(settings, fn, args, kwargs)
         with ExitStack() as stack:
             for library in custom:
-                stack.enter_context(library.tracked())
+                # Not its own `tracked()`: that of the first release registers on each call.
+                stack.enter_context(tracked(library))
             return run(settings, fn, args, kwargs)
 
     return functionalized

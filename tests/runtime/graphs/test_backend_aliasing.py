@@ -41,7 +41,7 @@ def test_inputs_may_alias_otherwise_in_each_call(agrees, compiler):
         lambda x: (x[1:], x[0].expand(3, 4)[:, 1:]),
         lambda x: (x[1], x.view(torch.int32)),
         lambda x: (x.view(torch.int16)[1, 1::2], x.view(torch.int64)),
-        lambda x: (torch.view_as_complex(x.view(8, 2)).conj(), x),
+        lambda x: (torch.view_as_complex(x.view(2, 4, 2)).conj(), x),
         lambda x: (x.data, x[1]),
     ],
 )
@@ -143,7 +143,7 @@ def test_a_fill_of_an_expanded_input(agrees):
     "change",
     [
         lambda x, y: x.add_(1).t_(),
-        lambda x, y: torch.ops.aten.unsqueeze_(x, 0).mul_(2),
+        lambda x, y: torch.ops.aten.t_(x).mul_(2),
         lambda x, y: x.set_(y).add_(1),
         lambda x, y: x.set_(y * 2),
         lambda x, y: x.add_(1).resize_(9).fill_(3),

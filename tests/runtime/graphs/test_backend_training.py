@@ -121,7 +121,7 @@ def test_a_buffer_gets_a_history(agrees):
         (cache.sum() + row.sum()).backward()
         return cache, row, weight.grad
 
-    agrees(lambda cache, row, w: cache.add_(w).numel() and row * 3, use)
+    agrees(lambda cache, row, w: row.numel() * cache.add_(w).numel() * row, use)
 
 
 def test_the_caller_writes_to_results_that_alias(agrees):

@@ -169,7 +169,6 @@ class Smoothed(nn.Module):
         with torch.no_grad():
             target = self.weight * 2
             self.table.add_(target)
-        self.weight.data.add_(1)
         self.mean.data = self.mean.data * 0.5 + x.data
         self.count.add_(1)
         y = x * self.weight
@@ -192,6 +191,16 @@ def test_it_trains_like_eager(export, make, shape):
             (result := run(x)).square().sum().backward()
         seen.append([result, [p.grad for p in model.parameters()], model.state_dict()])
     assert difference(*seen) is None
+
+
+def test_a_write_to_a_parameter(export):
+    model = nn.Linear(2, 2, bias=False)
+    model.forward = lambda x: x @ model.weight.data.fill_(2)
+    program = export(model, (ramp(2),))
+    assert list(program.graph_signature.parameters_to_mutate.values()) == ["weight"]
+    with torch.no_grad():
+        assert program.module()(ramp(2)).tolist() == [6, 6]
+    assert model.weight.tolist() == [[2, 2], [2, 2]]
 
 
 def test_a_write_that_saves_its_input_can_be_differentiated(export):

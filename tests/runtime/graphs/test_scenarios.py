@@ -63,7 +63,9 @@ def while_loop(run):
 def flex_attention(run):
     from torch.nn.attention.flex_attention import flex_attention
 
-    f = lambda x: flex_attention(*[x.view(1, 1, 4, 16).cos()] * 3)
+    def f(x):
+        return flex_attention(*[x.view(1, 1, 4, 16).cos()] * 3)
+
     return run(f, lambda: (ramp(4, 16),))(ramp(4, 16))
 
 
@@ -106,7 +108,9 @@ def autocast_inside(run):
         with torch.autocast("cpu"):
             return x @ weight
 
-    make = lambda: (ramp(2, 2), ramp(2, 2))
+    def make():
+        return ramp(2, 2), ramp(2, 2)
+
     return run(f, make)(*make())
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import compat
 from .capture import Plan, Training
 from .compilers import CompiledGraph, Compiler
+from .partition import without_tangents
 
 
 class Call:
@@ -21,11 +22,27 @@ class Call:
         self.plan = plan = compiler.with_writes_handed_on(plan)
         self.forward = CompiledGraph(plan.graph, compiler, fake_mode)
         self.forward.compile([inputs[slot] for slot in plan.inputs])
+        self._compiler, self._fake_mode = compiler, fake_mode
+        self._backwards: dict[frozenset[int], CompiledGraph] = {}
         if plan.training is not None and plan.training.graph is not None:
-            self.backward = CompiledGraph(plan.training.graph, compiler, fake_mode)
+            whole = CompiledGraph(plan.training.graph, compiler, fake_mode)
+            self._backwards[frozenset()] = whole
             # A guard that a compiler adds on sizes only counts while Dynamo is waiting.
-            if self.backward.is_symbolic and fake_mode is compat.fake_mode_of(()):
-                self.backward.compile([])
+            if whole.is_symbolic and fake_mode is compat.fake_mode_of(()):
+                whole.compile([])
+
+    def backward(self, missing: frozenset[int]) -> CompiledGraph:
+        """The backward graph for a loss that the `missing` results have no part in."""
+        if missing not in self._backwards:
+            whole, training = self._backwards[frozenset()], self.plan.training
+            if whole.is_symbolic or len(self._backwards) > compat.recompile_limit():
+                return whole
+            assert training is not None and training.graph is not None
+            graph = without_tangents(training.graph, missing, len(training.histories))
+            self._backwards[missing] = CompiledGraph(
+                graph, self._compiler, self._fake_mode
+            )
+        return self._backwards[missing]
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         plan, training = self.plan, self.plan.training
@@ -87,7 +104,8 @@ class _Compiled(torch.autograd.Function):
         ]
         with torch.no_grad():
             laid_out = map(_as_traced, tangents, ctx.blanks, training.orders)
-            results = ctx.call.backward([*saved, *laid_out])
+            missing = frozenset(range(len(training.histories))) - given
+            results = ctx.call.backward(missing)([*saved, *laid_out])
         for index, needs in enumerate(training.needs):
             if not needs or needs & given:
                 gradients[index] = results[index]

@@ -61,7 +61,8 @@ class CompiledGraph:
             compat.NoAutocast(),
             compat.compiling_with(fake_mode),
         ):
-            function = self._compiler.function(self._graph, inputs)
+            # A compiler may change the graph that it is given.
+            function = self._compiler.function(_copy_of(self._graph), inputs)
         if not callable(function):
             raise TypeError(
                 f"the compiler given to backend() returned {function!r}, not a function"
@@ -83,6 +84,12 @@ class CompiledGraph:
             return function(*inputs)  # type: ignore[no-any-return]
         with torch.no_grad(), compat.NoAutocast():
             return function(*inputs)  # type: ignore[no-any-return]
+
+
+def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return fx.GraphModule(module, graph)
 
 
 def _is_symbolic(value: Any) -> bool:

@@ -110,12 +110,29 @@ def _captured(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
             " if it takes none"
         )
     args = () if args is None else args
-    with _VisibleData():
-        return torch.export.export(program, args, kwargs, dynamic_shapes=dynamic_shapes)
+    mode = _Capturing()
+    try:
+        with mode:
+            return torch.export.export(
+                program, args, kwargs, dynamic_shapes=dynamic_shapes
+            )
+    except IndexError as error:
+        if not mode.changes_of_rank:
+            raise
+        raise NotImplementedError(
+            f"functionalize: cannot export {mode.changes_of_rank[0]} on an input: it changes"
+            " its shape in place, which a signature cannot say. Use the out-of-place view."
+        ) from error
 
 
-class _VisibleData(TorchFunctionMode):
-    """torch.export loses track of `Tensor.data`, so it is spelt with operators."""
+class _Capturing(TorchFunctionMode):
+    """torch.export loses track of `Tensor.data`, so that is spelt with operators.
+
+    It also fails, without a reason, once an input has more dimensions than it had.
+    """
+
+    def __init__(self) -> None:
+        self.changes_of_rank: list[str] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -126,7 +143,18 @@ class _VisibleData(TorchFunctionMode):
             with torch.no_grad():
                 args[0].set_(args[1].detach())
             return None
-        return func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        rank = (
+            args[0].dim() if name[-1:] == "_" and args and _is_fake(args[0]) else None
+        )
+        result = func(*args, **(kwargs or {}))
+        if rank is not None and args[0].dim() > rank:
+            self.changes_of_rank.append(name)
+        return result
+
+
+def _is_fake(item: Any) -> bool:
+    return isinstance(item, Tensor) and hasattr(item, "fake_mode")
 
 
 def _restore_placeholders(nodes: Sequence[fx.Node], source: ExportedProgram) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -34,11 +34,7 @@ def split_backward(
     That is what eager saves, but that a view is taken again from its base. The `written`
     placeholders will have changed by then.
     """
-    needs = {tangent: frozenset({index}) for index, tangent in enumerate(tangents)}
-    for node in joint.graph.nodes:
-        found = [needs[operand] for operand in node.all_input_nodes if operand in needs]
-        if found and node not in needs:
-            needs[node] = frozenset().union(*found)
+    needs = _tangents_of(joint.graph, tangents)
 
     def is_computed_there(node: fx.Node) -> bool:
         if node.op != "call_function":
@@ -72,6 +68,52 @@ def split_backward(
     ordered = sorted(saved | set(symbols.values()))
     graph = extract(joint, [*ordered, *tangents], gradients, reached)
     return Backward(graph, ordered, [needs.get(g, frozenset()) for g in gradients])
+
+
+def without_tangents(
+    backward: fx.GraphModule, missing: Collection[int], count: int
+) -> fx.GraphModule:
+    """For a call in which some of the last `count` inputs have no gradient to pass on.
+
+    Zeros would stand for those, but zero times an infinite derivative is NaN.
+    """
+    inputs = backward.graph.find_nodes(op="placeholder")
+    outputs: Any = backward.graph.output_node().args[0]
+    calls = {node for node in backward.graph.nodes if node.op != "output"}
+    module = extract(backward, inputs, outputs, calls)
+    graph = module.graph
+    needs = _tangents_of(graph, graph.find_nodes(op="placeholder")[-count:])
+    absent = {node for node, tangents in needs.items() if tangents.issubset(missing)}
+    for node in graph.nodes:
+        is_sum = node.target is torch.ops.aten.add.Tensor or node.op == "output"
+        for operand in node.all_input_nodes if is_sum and node not in absent else ():
+            if operand in absent:
+                node.replace_input_with(operand, _zeros_like(operand))
+    remove_dead_nodes(module)
+    return module
+
+
+def _zeros_like(node: fx.Node) -> fx.Node:
+    value, graph = node.meta["val"], node.graph
+    options = {"dtype": value.dtype, "device": value.device}
+    with graph.inserting_before(min(node.users)):
+        zeros = graph.call_function(
+            torch.ops.aten.zeros.default, ([*value.shape],), options
+        )
+    zeros.meta.update(node.meta, val=value.new_empty(value.shape))
+    return zeros
+
+
+def _tangents_of(
+    graph: fx.Graph, tangents: Sequence[fx.Node]
+) -> dict[fx.Node, frozenset[int]]:
+    """For each node that is computed from tangents, their numbers."""
+    needs = {tangent: frozenset({index}) for index, tangent in enumerate(tangents)}
+    for node in graph.nodes:
+        found = [needs[operand] for operand in node.all_input_nodes if operand in needs]
+        if found and node not in needs and node.op != "output":
+            needs[node] = frozenset().union(*found)
+    return needs
 
 
 def extract(

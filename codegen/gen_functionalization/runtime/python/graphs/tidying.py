@@ -113,6 +113,10 @@ def attribute_write_backs(graph: fx.Graph, libraries: Sequence[Library]) -> None
         users = [user for user in node.users if user.op == "call_function"]
         if users and not node.meta.get("from_node"):
             _take_origin(node, min(users))
+    placed = [node for node in calls if node.meta.get("from_node")]
+    for node in calls if placed else ():
+        if not node.meta.get("from_node"):
+            _take_origin(node, max((n for n in placed if n < node), default=placed[0]))
 
 
 def _take_origin(node: fx.Node, source: fx.Node) -> None:

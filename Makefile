@@ -19,7 +19,7 @@ EXAMPLE := --yaml yaml/native_functions.yaml -o generated/example
 LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
 HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
 
-.PHONY: demo setup generate test quick lint types drift format library sweep fuzz rules bench clean
+.PHONY: demo setup generate test quick lint types drift format library libraries sweep fuzz rules bench clean
 
 demo: generate
 	@$(BIN)/python examples/demo.py
@@ -79,6 +79,11 @@ WAY_IN ?= python:build/fuzz
 fuzz: $(READY)
 	$(GENERATE) --aten --lang python -o build/fuzz
 	$(HARNESS) harness.fuzz $(WAY_IN) --count 20000
+
+# Other people's libraries, which are too large for CI. They would bring their own torch.
+libraries: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/libraries fbgemm-gpu-cpu==1.8.0
+	PYTHONPATH=$(CURDIR)/build/libraries $(BIN)/pytest tests/libraries
 
 # Rewrites the rules that are derived by running eager.
 rules: $(READY)

@@ -53,7 +53,7 @@ def plain(aten_module):
 
 @pytest.mark.parametrize("tracing_mode", ["real", "fake", "symbolic"])
 def test_decode_step_copies_only_the_token(both, tracing_mode):
-    graph, result = both(decode, *decode_inputs(), tracing_mode=tracing_mode)
+    _, result = both(decode, *decode_inputs(), tracing_mode=tracing_mode)
     assert not copies_in(result)
     assert calls(result)["copy_"] == 4
     assert result.check.passes(result, decode_inputs())
@@ -237,6 +237,24 @@ def test_other_inputs_than_traced_get_the_functional_result(both, name, copied):
     ours, theirs = ramp(8), ramp(8)
     assert torch.equal(result(*CALLS[name](ours)), graph(*CALLS[name](theirs)))
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("tracing_mode", ["real", "symbolic"])
+def test_other_sizes_than_traced_get_the_functional_result(both, tracing_mode):
+    def function(x, y):
+        return aten.slice(x * 2, 0, 0, 4) + y
+
+    graph, result = both(function, ramp(4, 3), ramp(4, 3), tracing_mode=tracing_mode)
+    assert calls(result)["add_"] == 1
+    for inputs in (ramp(6, 3), ramp(4, 3)), (ramp(4, 1), ramp(4, 3)):
+        assert_same(result, graph, inputs)
+
+
+def test_under_compile_and_vmap(both):
+    graph, result = both(two_inputs, ramp(4), ramp(4))
+    compiled = torch.compile(result, backend="eager", fullgraph=True)
+    assert_same(compiled, graph, (ramp(4), ramp(4)))
+    assert_same(torch.vmap(result), torch.vmap(graph), (ramp(2, 4), ramp(2, 4)))
 
 
 def test_disjoint_parts_of_one_storage_run_in_place(both):

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
 from harness.reinplacing import (
     assert_same,
@@ -80,6 +81,24 @@ def test_buffer_is_written_in_place(aten_module, core_aten):
     assert list(
         result.run_decompositions({}).graph_signature.buffers_to_mutate.values()
     ) == ["cache"]
+
+
+def test_module_of_a_program(aten_module):
+    program = functional(Function(decode), *decode_inputs())
+    result = aten_module.reinplace(program.module())
+    assert not copies_in(result)
+    assert_same(result, decode, decode_inputs())
+
+
+def test_cache_that_flex_attention_reads(aten_module):
+    def function(cache, query):
+        cache[0, :, :, 3] = query[:, :, 0]
+        return flex_attention(query, cache[0], cache[1])
+
+    inputs = ramp(2, 1, 2, 8, 16).sin(), ramp(1, 2, 1, 16).cos()
+    result = aten_module.reinplace(functional(Function(function), *inputs))
+    assert not [name for name in copies_in(result) if name.endswith("scatter")]
+    assert_same(result.module(), function, inputs)
 
 
 def test_dynamic_sizes_and_a_position_from_data(aten_module):

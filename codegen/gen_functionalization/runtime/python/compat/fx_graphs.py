@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from .bindings import _C, Overload
 from .dispatch import without_modes
+
+_FIXED_OFFSET = re.compile(r"L\['t\d+'\]\.storage_offset\(\) == \d+")
 
 
 def is_operator(target: Any) -> bool:
@@ -172,6 +176,50 @@ def quiet_fake_errors() -> Iterator[None]:
         yield
     finally:
         log.disabled = was_disabled
+
+
+def checks_inputs(node: Any) -> bool:
+    """Whether it is the call with which an exported program's `module()` begins."""
+    return bool(node.op == "call_module" and node.target == "_guards_fn")
+
+
+def size_guards(values: Sequence[Any]) -> list[str]:
+    """What symbolic tracing assumed of these inputs but for offsets, with `L['t0']` the first."""
+    from torch._dynamo.source import LocalSource
+
+    symbolic = {
+        f"t{position}": value
+        for position, value in enumerate(values)
+        if isinstance(value, torch.SymInt)
+        or (is_fake_tensor(value) and value._has_symbolic_sizes_strides)
+    }
+    if not symbolic:
+        return []
+    first = next(iter(symbolic.values()))
+    sizes = (
+        first.node if isinstance(first, torch.SymInt) else first.fake_mode
+    ).shape_env
+    sources = [LocalSource(name) for name in symbolic]
+    guards = sizes.produce_guards(list(symbolic.values()), sources, ignore_static=False)
+    return [guard for guard in guards if not _FIXED_OFFSET.fullmatch(guard)]
+
+
+@lru_cache(maxsize=256)
+def _compiled_guards(guards: str) -> Any:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return eval(f"lambda L: {guards}", dict(SYMPY_INTERP))
+
+
+def guards_hold(guards: str, values: Sequence[Any]) -> bool:
+    if not guards:
+        return True
+    try:
+        return bool(
+            _compiled_guards(guards)({f"t{i}": v for i, v in enumerate(values)})
+        )
+    except (IndexError, AttributeError):  # another rank, or no tensor
+        return False
 
 
 def codegen_of(graph: Any) -> Any:

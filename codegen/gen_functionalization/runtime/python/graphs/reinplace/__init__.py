@@ -17,7 +17,7 @@ from ... import compat
 from ...core.library import Library
 from . import exported
 from .analysis import Rewritten, requires_grad, rewrite
-from .checked import Check, checked
+from .checked import called_like, check_for, checked
 from .normalize import copy_of
 from .table import Table, table_for
 
@@ -34,16 +34,9 @@ def reinplace(graph: Any, libraries: Sequence[Library]) -> Any:
             f" {type(graph).__name__}. Trace with make_fx or export first."
         )
     functional = copy_of(graph.graph)
-    placeholders = functional.find_nodes(op="placeholder")
-    result = _module(graph, functional, table, keeps_backward=False)
-    positions = [i for i, node in enumerate(placeholders) if node in result.inputs]
-    attributes = [node for node in result.inputs if node.op == "get_attr"]
-    nodes = [*(placeholders[i] for i in positions), *attributes]
-    code = GraphModule(graph, _with_calling_convention(copy_of(graph.graph), graph))
-    names, inputs = [str(n.target) for n in attributes], [
-        result.inputs[n] for n in nodes
-    ]
-    return checked(graph, result.graph, Check(positions, names, inputs, code))
+    result = rewrite(graph, functional, table, {}, keeps_backward=False)
+    check = check_for(graph, functional.find_nodes(op="placeholder"), result.inputs)
+    return checked(graph, called_like(graph, result.graph), check)
 
 
 def reinplace_unchecked(
@@ -51,21 +44,8 @@ def reinplace_unchecked(
 ) -> GraphModule:
     """For a caller whose inputs have the traced strides, and overlap only as they did."""
     table = table_for(tuple(libraries))
-    result = _module(module, copy_of(module.graph), table, keeps_backward=True)
-    return GraphModule(module, result.graph)
-
-
-def _module(
-    module: GraphModule, graph: Graph, table: Table, keeps_backward: bool
-) -> Rewritten:
-    result = rewrite(module, graph, table, {}, keeps_backward)
-    _with_calling_convention(result.graph, module)
-    return result
-
-
-def _with_calling_convention(graph: Graph, module: GraphModule) -> Graph:
-    graph.set_codegen(copy.copy(compat.codegen_of(module.graph)))
-    return graph
+    result = rewrite(module, copy_of(module.graph), table, {}, keeps_backward=True)
+    return GraphModule(module, called_like(module, result.graph))
 
 
 def _program(given: ExportedProgram, table: Table) -> ExportedProgram:

@@ -68,7 +68,7 @@ class Aliases:
         self.pinned: dict[Node, str] = {}
         # Roots that the graph itself writes to, or may.
         self.written: set[Node] = set()
-        self.uses_offsets = False
+        self.by_position = False
         self._at_start: set[Node] = set()
         self._written_back: set[Node] = set()
         self._outdated: set[Node] = set()
@@ -137,7 +137,7 @@ class Aliases:
 
     def _form(self, node: Node) -> Form:
         operands, value = node.all_input_nodes, example(node)
-        if is_size(node):
+        if is_size(node) or compat.checks_inputs(node):
             return Compute(False)
         if node.target is operator.getitem and isinstance(
             example(node.args[0]), list | tuple
@@ -155,18 +155,31 @@ class Aliases:
             return Unknown(
                 operands, not isinstance(form, Compute | View | Update | Scatter)
             )
+        if self._is_placed_by_data(node):
+            return Unknown(operands, may_write=False)
         if has_pieces(node, self._table):
             return Compute(True)
         subgraphs = [attribute(self._module, n) for n in operands if n.op == "get_attr"]
         subgraphs = [each for each in subgraphs if isinstance(each, GraphModule)]
         if subgraphs and compat.is_higher_order(node.target):
             is_pure = not compat.auto_functionalized_version(node.target)
-            is_pure = is_pure and all(_is_pure(each, self._table) for each in subgraphs)
+            is_pure = is_pure and all(
+                _is_pure(each, self._table, value) for each in subgraphs
+            )
             return Compute(True) if is_pure else Unknown(operands)
         form = form_of(node, self._table)
         if not isinstance(form, Unknown) and not self._returns_own_memory(node, form):
             return Unknown(operands, may_write=False)
         return form
+
+    def _is_placed_by_data(self, node: Node) -> bool:
+        """Whether it is a custom view, or a form of one, that may read where it lies."""
+        name, table = name_of(node), self._table
+        if name.startswith("aten::"):
+            return False
+        count = len(tensors_in(example([node.args, dict(node.kwargs)])))
+        is_view = name in table.views or name in table.copies
+        return count > 1 if is_view else count > 2 and name in table.scatters
 
     def _is_known(self, node: Node) -> bool:
         if node.op == "get_attr":
@@ -233,7 +246,7 @@ class Aliases:
             or step.needs in ("any", "contiguous")
         ):
             return
-        self.uses_offsets |= step.needs == "offset"
+        self.by_position = True
         fits = False
         if step.op is aten.as_strided.default and layouts.is_dense(example(base)):
             size, stride, offset = example(step.others)
@@ -257,11 +270,14 @@ class Aliases:
         return found
 
 
-def _is_pure(module: Any, table: Table) -> bool:
-    """Whether a subgraph writes to none of its inputs, and returns no view of one."""
+def _is_pure(module: Any, table: Table, outer: Any) -> bool:
+    """Whether a subgraph writes to none of its inputs, and lets no view of one into `outer`."""
     if any("val" not in n.meta for n in module.graph.find_nodes(op="placeholder")):
         return False
     inner = Aliases(module, module.graph, table)
     results = [inner.roots[node] for node in module.graph.output_node().all_input_nodes]
     tensors = [root for root in results if isinstance(example(root), Tensor)]
+    if all(tensor.dim() for tensor in tensors_in(outer)):
+        # A function of single elements, such as a score_mod, may well return its argument.
+        tensors = [root for root in tensors if example(root).dim()]
     return not any(map(is_external, [*tensors, *inner.pinned, *inner.written]))

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from ... import compat
 from . import layouts
 from .aliases import Aliases, is_external
-from .assumptions import Input, input_of, overlap, sharing_storage
+from .assumptions import Input, input_of, neighbours, overlap
 from .memory import in_mode
 from .normalize import attribute, example, normalize
 from .planner import plan
@@ -70,6 +70,9 @@ def rewrite(
     traced = {
         node: example(node) for node in externals if layouts.is_plain(example(node))
     }
+    # Its views would count as one where they only show the same elements in this trace.
+    repeating = [node for node, value in traced.items() if layouts.may_repeat(value)]
+    aliases.pin(repeating, "its elements may share memory")
     side_by_side = _pin_overlapping(aliases, real) | _pin_overlapping(aliases, traced)
     with compat.trying_on_fakes(fake_mode):
         result = plan(aliases, fake_mode, tracked, keeps_backward)
@@ -77,7 +80,7 @@ def rewrite(
             node: input_of(
                 buffer,
                 node in aliases.pinned,
-                aliases.uses_offsets,
+                aliases.by_position,
                 node in tracked and not result.spoils_backward,
             )
             for node, buffer in result.inputs.items()
@@ -90,7 +93,7 @@ def _pin_overlapping(aliases: Aliases, tensors: Mapping[Node, Tensor]) -> set[No
     """An input that is written keeps its final copy if it is known to overlap another one."""
     nodes = [node for node in tensors if node.users]
     written, side_by_side = aliases.all_written(), set()
-    for i, j in sharing_storage([tensors[node] for node in nodes]):
+    for i, j in neighbours([tensors[node] for node in nodes], [True] * len(nodes)):
         a, b = nodes[i], nodes[j]
         if a in written or b in written:
             side_by_side |= {a, b}

@@ -17,13 +17,14 @@ from .memory import Buffer
 class Input(NamedTuple):
     """How an input was traced, and when the new graph uses its memory.
 
-    `strides` is None if they are symbolic; then `order` stands for them.
+    `sizes` is None if they are symbolic, and `offset` if it does not matter. `strides` is
+    None if they are symbolic or contiguous.
     """
 
+    sizes: tuple[int, ...] | None
     strides: tuple[int, ...] | None
-    order: tuple[Any, ...]
     offset: int | None
-    bits: tuple[bool, bool]
+    elements: tuple[Any, ...]
     may_require_grad: bool
     first_write: float
     last_use: float
@@ -32,52 +33,46 @@ class Input(NamedTuple):
     reaches_storage: bool
 
     def fits(self, tensor: Any, is_recording: bool) -> bool:
-        if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        if not layouts.is_plain(tensor) or _is_wrapped(tensor):
             return False
         if is_recording and tensor.requires_grad and not self.may_require_grad:
             return False
-        if (
-            compat.is_transformed(tensor)
-            or (tensor.is_conj(), tensor.is_neg()) != self.bits
-        ):
-            return False
         if self.offset is not None and tensor.storage_offset() != self.offset:
             return False
-        if self.order == ():
-            return tensor.is_contiguous()
+        if _elements(tensor) != self.elements:
+            return False
+        if self.sizes is None:
+            return True
         if self.strides is None:
-            return _order(tensor) == self.order
-        return tensor.stride() == self.strides
+            return bool(tensor.shape == self.sizes and tensor.is_contiguous())
+        return bool(tensor.shape == self.sizes and tensor.stride() == self.strides)
 
     def disturbs(self, other: Input) -> bool:
         """Whether it matters if the two share memory."""
         return (self.is_reused or other.is_lent) and self.first_write <= other.last_use
 
 
-def _order(tensor: Tensor) -> tuple[Any, ...]:
-    if layouts.is_contiguous(tensor):
-        return ()
-    return (
-        layouts.order_of(tensor),
-        layouts.is_dense(tensor),
-        layouts.may_repeat(tensor),
-    )
+def _is_wrapped(tensor: Tensor) -> bool:
+    return compat.is_transformed(tensor) or compat.is_functional_wrapper(tensor)
+
+
+def _elements(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def input_of(
-    buffer: Buffer, is_pinned: bool, uses_offsets: bool, may_require_grad: bool
+    buffer: Buffer, is_pinned: bool, by_position: bool, may_require_grad: bool
 ) -> Input:
-    traced = next(iter(buffer.views.values())).value
-    changes_dtype = any(
-        v.value.dtype is not traced.dtype for v in buffer.views.values()
-    )
-    offset = traced.storage_offset()
-    minds_offset = (uses_offsets or changes_dtype) and not is_pinned
+    """`by_position` says whether the graph has a view that addresses storage."""
+    traced, *views = (place.value for place in buffer.views.values())
+    is_concrete = layouts.is_concrete(traced)
+    by_position = by_position or any(view.dtype is not traced.dtype for view in views)
+    offset = compat.example_of(traced.storage_offset(), 0)
     return Input(
-        traced.stride() if layouts.is_concrete(traced) else None,
-        _order(traced),
-        compat.example_of(offset, 0) if minds_offset else None,
-        (traced.is_conj(), traced.is_neg()),
+        tuple(traced.shape) if is_concrete else None,
+        traced.stride() if is_concrete and not layouts.is_contiguous(traced) else None,
+        offset if by_position and not is_pinned else None,
+        _elements(traced),
         may_require_grad,
         math.inf if buffer.first_write is None else buffer.first_write,
         math.inf if is_pinned else buffer.last_use,
@@ -92,36 +87,36 @@ def hold(inputs: Sequence[Input], tensors: Sequence[Any]) -> bool:
     for each, tensor in zip(inputs, tensors, strict=True):
         if not each.fits(tensor, is_recording):
             return False
-    for i, j in sharing_storage(tensors):
+    for i, j in neighbours(tensors, [each.reaches_storage for each in inputs]):
         a, b = inputs[i], inputs[j]
-        if a.disturbs(b) or b.disturbs(a):
-            if (
-                a.reaches_storage
-                or b.reaches_storage
-                or overlap(tensors[i], tensors[j])
-            ):
-                return False
+        is_unbounded = a.reaches_storage or b.reaches_storage
+        if (a.disturbs(b) or b.disturbs(a)) and (
+            is_unbounded or overlap(tensors[i], tensors[j])
+        ):
+            return False
     return not compat.is_any_autocast_enabled()
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+def _span(tensor: Tensor, whole_storage: bool) -> tuple[int, int]:
+    """By address, since several storages may lie on one NumPy array."""
+    if compat.is_fake_tensor(tensor) or tensor.is_meta:
+        key = -compat.storage_key(tensor.untyped_storage())
+        return key, key + 1
+    if tensor.is_contiguous() and not whole_storage:
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def sharing_storage(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """Pairs of positions. Several storages may lie on one NumPy array, so this goes by address."""
-    spans = []
-    for position, tensor in enumerate(tensors):
-        storage = tensor.untyped_storage()
-        if _has_memory(tensor) and not compat.is_functional_wrapper(tensor):
-            start = storage.data_ptr()
-            spans.append((start, start + storage.nbytes(), position))
-        else:
-            key = -compat.storage_key(storage)
-            spans.append((key, key + 1, position))
-    spans.sort()
+def neighbours(
+    tensors: Sequence[Tensor], whole_storage: Sequence[bool]
+) -> Iterator[tuple[int, int]]:
+    """Positions of tensors that may share memory, some of them anywhere in their storage."""
+    spans = sorted(
+        zip(map(_span, tensors, whole_storage), range(len(tensors)), strict=True)
+    )
     reaching: list[tuple[int, int]] = []
-    for start, end, position in spans:
+    for (start, end), position in spans:
         reaching = [each for each in reaching if each[0] > start]
         for _, other in reaching:
             yield other, position
@@ -129,9 +124,6 @@ def sharing_storage(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """For a pair that `sharing_storage` gave."""
-    if compat.storage_key(a.untyped_storage()) != compat.storage_key(
-        b.untyped_storage()
-    ):
-        return True
-    return not layouts.are_apart(a, b)
+    """For a pair of `neighbours`."""
+    first, second = (compat.storage_key(each.untyped_storage()) for each in (a, b))
+    return first != second or not layouts.are_apart(a, b)

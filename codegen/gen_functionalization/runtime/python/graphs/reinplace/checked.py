@@ -6,26 +6,62 @@ import copy
 import functools
 import inspect
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.fx import GraphModule
+import torch
+from torch.fx import Graph, GraphModule, Node
 
+from ... import compat
 from .assumptions import Input, hold
+from .normalize import copy_of, example
 
 
 class Check(NamedTuple):
-    """`inputs` describes the placeholders at `positions`, then the `attributes`."""
+    """`inputs` describes the placeholders at `positions`, then the `attributes`.
+
+    `sizes` are the conditions on symbolic sizes and on numbers, as Python text.
+    """
 
     positions: list[int]
     attributes: list[str]
     inputs: list[Input]
+    sizes: str
     functional: GraphModule
 
-    def passes(self, module: GraphModule, args: tuple[Any, ...]) -> bool:
+    def passes(self, module: GraphModule, args: Sequence[Any]) -> bool:
         flat = module.graph.process_inputs(*args)
         tensors = [flat[position] for position in self.positions]
         tensors += [operator.attrgetter(name)(module) for name in self.attributes]
-        return hold(self.inputs, tensors)
+        return hold(self.inputs, tensors) and compat.guards_hold(self.sizes, flat)
+
+
+def check_for(
+    module: GraphModule, placeholders: list[Node], inputs: dict[Node, Input]
+) -> Check:
+    """`placeholders` and the keys of `inputs` are nodes of a copy of the module's graph."""
+    positions = [i for i, node in enumerate(placeholders) if node in inputs]
+    attributes = [node for node in inputs if node.op == "get_attr"]
+    nodes = [*(placeholders[i] for i in positions), *attributes]
+    numbers = [
+        f"L['t{i}'] == {example(node)}"
+        for i, node in enumerate(placeholders)
+        if node.users and type(example(node)) is int
+    ]
+    guards = [*numbers, *compat.size_guards(example(placeholders))]
+    return Check(
+        positions,
+        [str(node.target) for node in attributes],
+        [inputs[node] for node in nodes],
+        " and ".join(guards),
+        GraphModule(module, called_like(module, copy_of(module.graph))),
+    )
+
+
+def called_like(module: GraphModule, graph: Graph) -> Graph:
+    """Give `graph` the module's way to take and return containers."""
+    graph.set_codegen(copy.copy(compat.codegen_of(module.graph)))
+    return graph
 
 
 class CheckedModule(GraphModule):
@@ -40,14 +76,19 @@ class CheckedModule(GraphModule):
 
         @functools.wraps(in_place)
         def forward(self: CheckedModule, *args: Any, **kwargs: Any) -> Any:
-            if kwargs or len(args) + 1 < len(signature.parameters):
+            if self.check is None:
+                return in_place(self, *args, **kwargs)
+            # The code only: parameters and buffers are this module's own.
+            functional = type(self.check.functional).forward
+            if torch.compiler.is_dynamo_compiling():
+                return functional(self, *args, **kwargs)
+            if kwargs or len(args) + 1 != len(signature.parameters):
                 bound = signature.bind(self, *args, **kwargs)
                 bound.apply_defaults()
                 args = bound.args[1:]
-            if self.check is None or self.check.passes(self, args):
-                return in_place(self, *args)
-            # The code only: parameters and buffers are this module's own.
-            return type(self.check.functional).forward(self, *args)
+            return (in_place if self.check.passes(self, args) else functional)(
+                self, *args
+            )
 
         type(self).forward = forward  # type: ignore[method-assign]
         return code
@@ -67,7 +108,7 @@ class CheckedModule(GraphModule):
         return _loaded, (plain, self.check)
 
 
-def checked(root: GraphModule, graph: Any, check: Check | None) -> GraphModule:
+def checked(root: GraphModule, graph: Graph, check: Check | None) -> GraphModule:
     module = CheckedModule(root, graph, type(root).__name__)
     module.check = check
     module.meta.update(root.meta)

@@ -13,8 +13,9 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, Output
 from torch.fx import Graph, GraphModule, Node
 
 from ... import compat
+from . import layouts
 from .assumptions import Input
-from .normalize import copy_of
+from .normalize import copy_of, example
 
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
@@ -95,10 +96,16 @@ def guards_for(
         sources[n]: inputs[n] for n in users if n in inputs and n not in known_apart
     }
     guards = [
-        f"{sources[node]}.storage_offset() == {inputs[node].offset}"
-        for node in users
-        if node in inputs and inputs[node].offset is not None
-        if inputs[node].is_reused or inputs[node].is_lent
+        f"{sources[node]}.storage_offset() == {each.offset}"
+        + (
+            f" and {sources[node]}.is_contiguous()"
+            if layouts.is_contiguous(example(node))
+            else ""
+        )
+        for node, each in inputs.items()
+        if node in sources
+        and each.offset is not None
+        and (each.is_reused or each.is_lent)
     ]
     written = {s: each for s, each in given.items() if each.first_write < math.inf}
     pairs = [
@@ -122,6 +129,11 @@ def program_with(
     kept = [
         copy.deepcopy(s) for s in signature.output_specs if s.kind not in _MUTATIONS
     ]
+    # A new graph avoids names such as `input`, which export keeps.
+    for node, spec in zip(
+        graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+    ):
+        node.name = spec.arg.name or node.name
     results: Any = graph.output_node().args[0]
     for spec, result in zip(kept, results, strict=True):
         if isinstance(result, Node):

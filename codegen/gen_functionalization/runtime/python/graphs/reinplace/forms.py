@@ -165,7 +165,7 @@ def _movement(op: Overload, values: list[Any], table: Table) -> Form | None:
         base, source, *others = values
         index = None if view.outputs == "one" else others.pop()
         return Scatter(base, source, step_of(view, others, index))
-    view = table.views.get(name) or table.copies.get(name)
+    view = table.view_in(name)
     if view is None or view.outputs != "one":
         return None
     base = values.pop(view.base)
@@ -174,7 +174,7 @@ def _movement(op: Overload, values: list[Any], table: Table) -> Form | None:
 
 def has_pieces(node: Node, table: Table) -> bool:
     """Whether it is a view with several outputs, each of which is a View by itself."""
-    view = table.views.get(name_of(node)) or table.copies.get(name_of(node))
+    view = table.view_in(name_of(node))
     is_taken_apart = all(user.target is operator.getitem for user in node.users)
     return view is not None and view.outputs != "one" and is_taken_apart
 

@@ -71,10 +71,8 @@ class Place(Call):
     def can_be_returned_as(self, traced: Tensor) -> bool:
         """It has the traced strides, and keeps no more memory alive than it shows."""
         root = self.root.value
-        is_all = (
-            self is self.root
-            or (layouts.is_dense(self.value)
-            and layouts.covers(self.value, root))
+        is_all = self is self.root or (
+            layouts.is_dense(self.value) and layouts.covers(self.value, root)
         )
         return is_all and layouts.same_layout(self.value, traced)
 

@@ -49,13 +49,13 @@ def normalize(module: GraphModule, graph: Graph, table: Table) -> None:
         if node.op == "get_attr" and isinstance(attribute(module, node), torch.Tensor):
             first = attributes.setdefault(id(attribute(module, node)), node)
             if first is not node:
-                _replace(node, first)
+                # It stays, so that the new module has an attribute of each name.
+                node.replace_all_uses_with(first)
         elif node.target is aten.where.self:
             if not _restore_copy(node):
                 _restore_select_scatter(node)
-        elif view := table.views.get(name_of(node)) or table.copies.get(name_of(node)):
-            if view.inverse in ("select_piece", "slice_piece"):
-                _take_pieces_singly(node, view, table)
+        elif view := table.view_in(name_of(node)):
+            _take_pieces_singly(node, view, table)
     _follow_copies(graph, table)
     for node in reversed(graph.nodes):
         if not node.users and _only_moves_data(node, table):
@@ -117,6 +117,8 @@ def _insert(like: Node, target: Callable[..., Any], args: Any, value: Any) -> No
 
 def _take_pieces_singly(node: Node, view: Any, table: Table) -> None:
     """Each output of `unbind` or `split` becomes the `select` or `slice` that it is."""
+    if view.inverse not in ("select_piece", "slice_piece"):
+        return
     is_select = view.inverse == "select_piece"
     single = table.views.get("aten::select.int" if is_select else "aten::slice.Tensor")
     if single is None or any(u.target is not operator.getitem for u in node.users):

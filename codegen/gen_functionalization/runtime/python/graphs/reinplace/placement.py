@@ -79,10 +79,8 @@ class Placement:
         return self.as_traced(node, step.needs == "offset")  # type: ignore[no-any-return]
 
     def view(self, base: Place, step: Step, expected: Any = None) -> Place | None:
-        if step.needs == "contiguous" and not layouts.is_contiguous(base.value):
-            # Whether other symbolic strides allow it is only known for the traced sizes.
-            if not layouts.is_concrete(base.value) and not _keeps_dims(base, expected):
-                return None
+        if step.needs == "contiguous" and not _is_decided(base, expected):
+            return None
         return self.memory.view(
             base, step._replace(others=self.get(step.others)), expected
         )
@@ -179,8 +177,13 @@ class Placement:
             place.buffer.saved.setdefault(place, user)
 
 
-def _keeps_dims(base: Place, expected: Any) -> bool:
-    """Whether a reshape only adds or drops dimensions of size one, as any strides allow."""
+def _is_decided(base: Place, expected: Any) -> bool:
+    """Whether a reshape that works at the traced sizes works at all of them.
+
+    Any strides allow one that only adds or drops dimensions of size one.
+    """
+    if layouts.is_concrete(base.value) or layouts.is_contiguous(base.value):
+        return True
     if expected is None or expected.dtype is not base.value.dtype:
         return False
     old, new = (

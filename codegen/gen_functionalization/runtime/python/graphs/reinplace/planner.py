@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from . import layouts
@@ -24,10 +24,9 @@ from .liveness import Liveness
 from .memory import Buffer, Call, Place
 from .normalize import example
 from .placement import Placement
+from .results import Results
 from .safety import Safety, Unsafe
 from .writes import Writes
-
-aten = torch.ops.aten
 
 
 class Plan(NamedTuple):
@@ -69,7 +68,7 @@ class _Planner:
         for time, node in enumerate(self._liveness.order):
             self._memory.origin, self._memory.time = node, time
             if node.op == "output":
-                self._output(node)
+                Results(self._aliases, self._placement, self.to_pin).add_output(node)
             elif is_external(node):
                 value = self._placement.traced(node)
                 call = self._memory.call(
@@ -96,10 +95,8 @@ class _Planner:
         why = self._aliases.why_pinned(node)
         if isinstance(form, Compute):
             # A view with several outputs is called only if one of them needs that.
-            pieces = [self._aliases.forms.get(user) for user in node.users]
-            if isinstance(example(node), list | tuple) and pieces:
-                if all(isinstance(piece, View) for piece in pieces):
-                    return NotImplemented
+            if node.users and all(self._is_piece(user) for user in node.users):
+                return NotImplemented
             call = keep(node, form.minds_strides or bool(why))
             if is_size(node) and self._liveness.is_free(node):
                 self._memory.calls.pop()  # like a view, it comes when it is used
@@ -120,6 +117,10 @@ class _Planner:
             return self._overwritten(node, form) or self._writes.scatter(node, form)
         except Unsafe as unsafe:
             return self._out_of_place(node, form, str(unsafe))
+
+    def _is_piece(self, node: Node) -> bool:
+        is_view = isinstance(self._aliases.forms.get(node), View)
+        return is_view and node.target is operator.getitem
 
     def _keep(self, node: Node, form: Any, is_exact: bool, why: str) -> Any:
         at_start = []
@@ -149,17 +150,19 @@ class _Planner:
             return self._placement.values[form.target]
         if isinstance(form, Update):
             return self._keep(node, form, minds_strides(form.op), why)
-        if node in self._liveness.stored and not self._aliases.why_pinned(node):
-            if source := self._overwritten(node, form, is_forced=True):
-                return source
-        base = self._placement.values[form.base]
-        is_simple = form.step is None or form.step.needs == "any"
+        pinned = self._aliases.why_pinned(node)
+        is_stored = node in self._liveness.stored and not pinned
+        if is_stored and (source := self._overwritten(node, form, is_forced=True)):
+            return source
+        base, step = self._placement.values[form.base], form.step
+        is_simple = step is None or (
+            step.needs == "any" and step.op.namespace == "aten"
+        )
         is_whole = base is base.root and not self._aliases.why_pinned(form.base)
         if is_simple and (node.meta.get("restored") or not is_whole):
-            if form.step is None or form.step.op.namespace == "aten":
-                place = self._writes.scatter_to_copy(node, form, why)
-                place.buffer.read_only = self._aliases.why_pinned(node)
-                return place
+            place = self._writes.scatter_to_copy(node, form, why)
+            place.buffer.read_only = pinned
+            return place
         return self._keep(node, form, True, why)
 
     def _view(self, node: Node, form: View) -> Any:
@@ -226,71 +229,3 @@ class _Planner:
             return None
         source.buffer.is_lent = True
         return source
-
-    def _output(self, node: Node) -> None:
-        """Results alias the inputs and one another as they did, and have the same strides."""
-        by_root: dict[Node, list[Node]] = {}
-        for result in node.all_input_nodes:
-            by_root.setdefault(self._aliases.roots[result], []).append(result)
-        results, taken = {}, set[Buffer]()
-        for root, views in by_root.items():
-            place = self._placement.values[root]
-            if (
-                is_external(root)
-                or self._aliases.why_pinned(root)
-                or not isinstance(place, Place)
-            ):
-                results |= {view: self._placement.values[view] for view in views}
-                continue
-            self._memory.origin = root
-            if why := _why_not_returned(root, place, taken):
-                if len(views) == 1 and not layouts.may_repeat(example(views[0])):
-                    root, place = views[0], self._placement.values[views[0]]
-                place = self._memory.copy(place, self._placement.traced(root), why)
-            taken.add(place.buffer)
-            held = {root: place}
-            results |= {view: self._retaken(view, held) for view in views}
-        self._memory.origin = node
-        args = torch.fx.node.map_arg(node.args, self._distinct(results).__getitem__)
-        self._memory.call(node.target, args, {}, None)
-
-    def _retaken(self, node: Node, held: dict[Node, Place]) -> Place:
-        chain = []
-        while node not in held:
-            form = self._aliases.forms[node]
-            assert isinstance(form, View)
-            chain.append((node, form))
-            node = form.base
-        for node, form in reversed(chain):
-            self._memory.origin = node
-            place = self._placement.view_of(node, form, held[form.base])
-            if place is None:
-                self.to_pin.append((node, f"{node.name} depends on its strides"))
-            held[node] = place or held[form.base]
-        return held[node]
-
-    def _distinct(self, results: dict[Node, Any]) -> dict[Node, Any]:
-        """Results that were different tensors stay so, for a caller that reshapes one."""
-        seen: set[Place] = set()
-        for node, place in results.items():
-            if not isinstance(place, Place) or isinstance(
-                self._aliases.forms.get(node), WriteBack
-            ):
-                continue
-            is_input = place is place.root and place.buffer.external is not None
-            if place in seen or (is_input and not is_external(node)):
-                results[node] = Call(
-                    node, aten.alias.default, (place,), {}, place.value
-                )
-            seen.add(place)
-        return results
-
-
-def _why_not_returned(root: Node, place: Place, taken: set[Buffer]) -> str | None:
-    if external := place.buffer.external:
-        return f"the result {root.name} must not share memory with {external.name}"
-    if place.buffer in taken:
-        return f"the result {root.name} must not share memory with another one"
-    if not place.can_be_returned_as(example(root)):
-        return f"the result {root.name} keeps its strides and a storage of its own"
-    return None

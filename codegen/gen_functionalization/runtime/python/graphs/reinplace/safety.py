@@ -103,9 +103,11 @@ class Safety:
         if len(live) > limit:
             raise Unsafe(f"more than {limit} values in its memory are still needed")
         for node in live:
-            if not self._is_replaced(node, region, time):
-                if not are_apart(self._places[node], region):
-                    yield node
+            if not (
+                are_apart(self._places[node], region)
+                or self._is_replaced(node, region, time)
+            ):
+                yield node
 
     def _is_replaced(self, node: Node, region: Place, time: int) -> bool:
         """Whether the value only goes through scatters, until one replaces all of `region`."""

@@ -61,6 +61,10 @@ class Table:
             if variant.role == "functional" and is_plain:
                 self.mutations.setdefault(name, source)
 
+    def view_in(self, name: str) -> View | None:
+        """The view that an operator is, or is the copying form of."""
+        return self.views.get(name) or self.copies.get(name)
+
     def acts_on_storage(self, name: str) -> bool:
         """Also true of the out-of-place forms of such operators."""
         return _family(name) in self._on_storage

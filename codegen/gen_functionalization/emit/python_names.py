@@ -22,6 +22,8 @@ _IN_MODULE = _IN_KERNELS | {
     *vars(builtins),
     *("LEAKS", "REPLACED", "add_back_views", "copyright", "credits", "exit"),
     *(
+        "backend",
+        "export",
         "functionalize",
         "help",
         "library",

@@ -25,6 +25,33 @@ def functionalize(
     return functionalize(fn, libraries, remove, decompositions, preserve)
 
 
+def export(
+    program: Any, args: Any, kwargs: Any, dynamic_shapes: Any, *options: Any
+) -> Any:
+    from .graphs.export import export
+
+    return export(program, args, kwargs, dynamic_shapes, _graph_options(*options))
+
+
+def backend(compiler: str | Function, *options: Any) -> Function:
+    from .graphs.backend import backend
+
+    return backend(compiler, _graph_options(*options))
+
+
+def _graph_options(
+    library: Library,
+    remove: str,
+    modules: Iterable[Any],
+    decompositions: Mapping[Any, Function] | None,
+    preserve: Iterable[Any],
+) -> Any:
+    from .graphs.tracing import checked_options
+
+    libraries = [library, *_libraries(modules)]
+    return checked_options(libraries, remove, decompositions, preserve)
+
+
 def add_back_views(fn: Function, library: Library, modules: Iterable[Any]) -> Function:
     from .backends.add_back_views import add_back_views
 

@@ -24,14 +24,14 @@ from .tensors import describe
 
 RUNS = [(name, mode) for name in CASES for mode in MODES]
 MUTATION_KINDS = {
-    "foreach_alias", "hidden_mutation", "inplace_check", "no_kernel", "out_check", "out_dtype",
+    "foreach_alias", "inplace_check", "no_kernel", "out_check", "out_dtype",
 }  # fmt: skip
 KINDS_IN_REACH = {
     "register": MUTATION_KINDS,
-    "cpp": MUTATION_KINDS | {"expand", "leak", "unannotated_view", "unfold"},
+    "cpp": MUTATION_KINDS | {"expand", "hidden_mutation", "leak", "unannotated_view", "unfold"},
 }
 OUT_OF_REACH = {
-    "register": "their faults lie in PyTorch's wrapper or in its views",
+    "register": "their faults lie in PyTorch's wrapper or in its views and composites",
     "cpp": "their faults lie in PyTorch's wrapper, where no kernel is sure to reach",
 }
 UNTRACEABLE_KINDS = {"captured", "host_read", "sparse"}

@@ -36,16 +36,6 @@ UNDEFINED_VALUES = {
     "linalg.lstsq": "the gelsy driver reads an uninitialised pivot array",
 }
 
-# Where both of our passes differ from eager.
-GAPS = {
-    "normal out_wider": "eager draws in the dtype of out, which is another random stream",
-    "normal* out_empty": "eager raises by mistake, and the pass gives the result",
-    "torch._scaled_mm out_wider": "eager takes its dtype from out, and ignores out_dtype",
-}
-if torch.__version__ < "2.14":
-    GAPS["torch._scaled_mm_v2 out_wider"] = "eager's error is a ValueError"
-
-
 class Result(NamedTuple):
     """One operator in one form and mode. `fault` is that of the first bad sample."""
 

@@ -1,0 +1,23 @@
+"""Where the OpInfo sweep may differ from eager: `"OP [FORM [MODE]]"`, and the cause."""
+
+import torch
+
+_CONCATENATIONS = "cat _chunk_cat stack column_stack hstack vstack dstack".split()
+
+OF_EVERY_WAY_IN = {
+    **{f"{op} out_integer": "eager's error is a TypeError" for op in _CONCATENATIONS},
+    "torch._scaled_mm_v2 out_integer": "eager's error is a ValueError",
+    "narrow_copy out_strided": "eager ignores the strides of out",
+    "nn.functional.avg_pool3d out_strided": "eager ignores the strides of out",
+}
+if torch.__version__ < "2.14":
+    OF_EVERY_WAY_IN["torch._scaled_mm_v2 out_wider"] = "eager's error is a ValueError"
+
+GAPS = {
+    "python": OF_EVERY_WAY_IN,
+    "register": OF_EVERY_WAY_IN,
+    "cpp": OF_EVERY_WAY_IN
+    | {
+        "as_strided.partial_views write_through": "it writes outside its input, which is refused",
+    },
+}

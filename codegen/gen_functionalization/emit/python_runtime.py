@@ -42,6 +42,7 @@ def support_files(holds_aten: bool) -> dict[str, str]:
     rooms = {room: _parts_in(root / room) for room in _CUSTOM_ROOMS}
     rooms["compat"] = _reached(rooms["compat"], rooms)
     files = {f"{room}.py": _joined(parts) for room, parts in rooms.items()}
+    files["release.py"] = (root / "release.py").read_text("utf-8")
     package = _part_of((root / "kernel_api.py").read_text("utf-8"))
     imports = [(".".join(m.split(".")[:2]), name) for m, name in package.imports]
     files["__init__.py"] = _text(package.docstring, imports, [package.body])

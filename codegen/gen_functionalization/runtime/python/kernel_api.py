@@ -1,5 +1,6 @@
 """What every generated module calls. It needs torch, and never the generator."""
 
+from . import release as release
 from .compat import find
 from .core.kernel_helpers import (
     by_item,

@@ -17,8 +17,22 @@ LEAST_AGREEING = {"python": 0.95, "register": 0.6, "cpp": 0.68}
 # torch.func.functionalize wraps each input by itself, and sees none of the storage
 # around it. Those programs are held only to what PyTorch's kernels get right.
 BEYOND_THE_WRAPPER = {"aliased_inputs", "set", "strided_inputs"}
-PYTORCHS_VIEWS = {"as_strided", "as_strided_", "conj_neg", "data", "expand", "inplace_views"}
-PYTORCHS_VIEWS |= {"multi_output", "reshape", "resize", "unfold", "view_dtype", "errors"}
+PYTORCHS_VIEWS = {
+    "as_strided",
+    "as_strided_",
+    "conj_neg",
+    "data",
+    "expand",
+    "inplace_views",
+}
+PYTORCHS_VIEWS |= {
+    "multi_output",
+    "reshape",
+    "resize",
+    "unfold",
+    "view_dtype",
+    "errors",
+}
 LEFT_OUT = {
     "python": set(),
     "register": BEYOND_THE_WRAPPER | PYTORCHS_VIEWS | {"out"},  # it expands
@@ -42,7 +56,10 @@ def test_pairs_of_features(way_in, under):
 def test_long_programs_of_views_and_writes(way_in, under, traced, count):
     checks = ["replay"] if traced else random_programs.checks_for(way_in)
     features = FEATURES - LEFT_OUT[way_in]
-    assert under(lambda f: random_programs.failures(f, range(count), features, checks)) == []
+    assert (
+        under(lambda f: random_programs.failures(f, range(count), features, checks))
+        == []
+    )
 
 
 def test_what_pytorch_gets_right_stays_right(under, remove):

@@ -2,11 +2,20 @@
 
 import torch
 
-_CONCATENATIONS = "cat _chunk_cat stack column_stack hstack vstack dstack".split()
+_CONCATENATIONS = [
+    "cat",
+    "_chunk_cat",
+    "stack",
+    "column_stack",
+    "hstack",
+    "vstack",
+    "dstack",
+]
 
 OF_EVERY_WAY_IN = {
     **{f"{op} out_integer": "eager's error is a TypeError" for op in _CONCATENATIONS},
     "torch._scaled_mm_v2 out_integer": "eager's error is a ValueError",
+    "gather error_inputs": "eager refuses an out that overlaps the index only once it is resized",
     "narrow_copy out_strided": "eager ignores the strides of out",
     "nn.functional.avg_pool3d out_strided": "eager ignores the strides of out",
 }
@@ -14,7 +23,11 @@ if torch.__version__ < "2.14":
     OF_EVERY_WAY_IN["torch._scaled_mm_v2 out_wider"] = "eager's error is a ValueError"
 
 GAPS = {
-    "python": OF_EVERY_WAY_IN,
+    "python": OF_EVERY_WAY_IN
+    | {
+        "matmul out_strided": "under a mode it folds its batch, and so raises, as eager does when it folds",
+        "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
+    },
     "register": OF_EVERY_WAY_IN,
     "cpp": OF_EVERY_WAY_IN
     | {

@@ -135,7 +135,7 @@ def exported(graphs, program, tensors):
     examples = tuple(tensor.clone() for tensor in tensors)
     result = torch.export.export(Module(program), examples)
     graphs.append(code_of(result.graph))
-    result = result.run_decompositions()
+    result = result.run_decompositions({})
     graphs.append(code_of(result.graph))
     return result.module()(*tensors)
 
@@ -172,7 +172,9 @@ def compare(stack, modules, programs):
 @slow
 @pytest.mark.parametrize("name", ["aot_autograd", "export"])
 def test_each_shape_keeps_its_graph(decomposed, harm, name):
-    right = compare(RECORDING[name], [decomposed, harm], [*PROGRAMS.values(), *HABITS])
+    # A graph that hides a write is right only until a compiler reorders or drops the call.
+    programs = [p for p in PROGRAMS.values() if p.__name__ != "hidden_write"]
+    right = compare(RECORDING[name], [decomposed, harm], [*programs, *HABITS])
     assert right >= {
         "returns_nothing",
         "returns_fresh",
@@ -185,7 +187,7 @@ def test_each_shape_keeps_its_graph(decomposed, harm, name):
 
 def all_that_pytorch_wraps(x, y):
     names = "returns_nothing", "returns_none", "returns_fresh", "several", "optional"
-    programs = [*(PROGRAMS[n] for n in (*names, "in_list", "on_view")), *HABITS[::2]]
+    programs = [*(PROGRAMS[n] for n in ("in_list", *names, "on_view")), *HABITS[::2]]
     return [tensor + 0 for each in programs for tensor in tensors_in(each(x, y))]
 
 
@@ -285,14 +287,13 @@ def test_training_with_kernels_that_autograd_does_not_see(harm, name):
 
 @slow
 @pytest.mark.parametrize("export_variants", [False, True])
-def test_aot_inductor_calls_the_authors_operator(harm, export_variants, monkeypatch):
+def test_aot_inductor_calls_the_authors_operator(harm, export_variants):
     """It is stopped before it compiles anything."""
 
     def stop(graph):
         raise InterruptedError(code_of(graph))
 
-    monkeypatch.setattr(torch._inductor.config, "post_grad_custom_post_pass", stop)
-
+    @torch._inductor.config.patch(post_grad_custom_post_pass=stop)
     def graph():
         program = torch.export.export(Module(write_row), inputs())
         with pytest.raises(Exception, match=r"harm\.put\.default") as error:
@@ -344,8 +345,9 @@ def test_inductor_keeps_a_clone_apart_from_its_source(harm):
         return out, filled, third
 
     with harm.register():
-        (graph,) = graphs_if_right(through_inductor, program)
-    assert graph.count("harm.reverse.default") == 3
+        graphs = []
+        assert fault(functools.partial(through_inductor, graphs), program, inputs) is None
+    assert graphs[0].count("harm.reverse.default") == 3
 
 
 def test_an_operator_with_an_autograd_kernel_works_where_it_did_not(harm):

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from .. import compat
 from ..core.arguments import is_differentiable, map_tensors, tensors_in
+from ..wrapper.history import substituted
 from .derivatives import mark_underivable, needs_history
-
-aten = torch.ops.aten
 
 StridedArguments = tuple[Any, Any, Any]
 
@@ -129,20 +128,6 @@ def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
     is_observed = compat.mode_count() or compat.has_python_key(base)
     if compat.is_transformed(base) or not is_observed:
         return base.as_strided(*geometry)
-    with compat.NoTorchFunction(), compat.mode_pushed(_Answer(view)):
+    # Only autograd is to see this call.
+    with substituted(torch.ops.aten.as_strided.default, lambda *_: view):
         return base.as_strided(*geometry)
-
-
-class _Answer(compat.DispatchMode):
-    """Answers `as_strided` with a view made earlier, so that only autograd sees the call."""
-
-    def __init__(self, view: Tensor) -> None:
-        super().__init__()
-        self._views = [view]
-
-    def __torch_dispatch__(
-        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is aten.as_strided.default and self._views:
-            return self._views.pop()
-        return func(*args, **(kwargs or {}))

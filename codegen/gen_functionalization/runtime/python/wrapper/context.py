@@ -21,6 +21,7 @@ from ..core.arguments import (
 from ..core.checks import Unsupported, check_write
 from ..core.geometry import geometry_of, same_sizes
 from ..core.library import View, signature_of
+from .history import has_history, with_history_of
 from .overlap import check_overlap, items_overlap
 
 
@@ -149,11 +150,11 @@ def _read_restrided(tensor: Tensor) -> Tensor:
 def _replace_keeping_history(target: Tensor, value: Tensor) -> None:
     """In eager, a write under no_grad leaves the tensor's history as it was."""
     old = _read(target)
-    if old.grad_fn is None or old.shape != value.shape:
+    if not has_history(old) or old.shape != value.shape:
         return compat.replace_value(target, value)
     with torch.enable_grad():
         with compat.below_functionalization():
-            value = value.detach() - (old.detach() - old).nan_to_num()
+            value = with_history_of(old, value)
         compat.replace_value(target, value)
 
 

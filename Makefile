@@ -19,7 +19,7 @@ EXAMPLE := --yaml yaml/native_functions.yaml -o generated/example
 LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
 HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
 
-.PHONY: demo setup generate test quick lint types drift format library libraries sweep fuzz rules bench clean
+.PHONY: demo setup generate test quick lint types drift format library libraries sweep fuzz graphs models consumers rules bench clean
 
 demo: generate
 	@$(BIN)/python examples/demo.py
@@ -84,6 +84,35 @@ fuzz: $(READY)
 libraries: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/libraries fbgemm-gpu-cpu==1.8.0
 	PYTHONPATH=$(CURDIR)/build/libraries $(BIN)/pytest tests/libraries
+
+# Random programs through torch.compile and export, with our entries and without.
+graphs: $(READY)
+	$(GENERATE) --aten --lang python -o build/graphs
+	$(HARNESS) harness.graph_programs python:build/graphs stock --count 300
+	$(HARNESS) harness.graph_programs python:build/graphs stock --gradients --count 100
+
+# Architectures of transformers through both entries: forward, training and decoding.
+models: $(READY) build/transformers/.ready
+	$(GENERATE) --aten --lang python -o build/graphs
+	OMP_NUM_THREADS=1 PYTHONPATH=tests:build/transformers \
+		$(BIN)/python -m harness.transformers_runs python:build/graphs
+
+build/transformers/.ready: $(READY)
+	$(BIN)/pip install --quiet --upgrade --target $(@D) transformers==5.27.1
+	touch $@
+
+# An exported decoder in ONNX Runtime and in ExecuTorch.
+consumers: $(READY) build/consumers/.ready
+	$(GENERATE) --aten --lang python -o build/graphs
+	PYTHONPATH=build/graphs:build/consumers $(BIN)/python examples/consumers/demo.py
+
+# With their dependencies, the first three would bring their own torch.
+build/consumers/.ready: $(READY)
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps \
+		executorch==1.4.1 torchao==0.18.0 pytorch-tokenizers==1.5.0
+	$(BIN)/pip install --quiet --upgrade --target $(@D) onnx==1.24.0 onnxscript==0.7.2 \
+		onnxruntime==1.32.0 flatbuffers pandas ruamel.yaml tabulate
+	touch $@
 
 # Rewrites the rules that are derived by running eager.
 rules: $(READY)

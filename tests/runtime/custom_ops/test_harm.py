@@ -170,11 +170,10 @@ def compare(stack, modules, programs):
 
 
 @slow
-@pytest.mark.parametrize("name", ["aot_autograd", "export"])
-def test_each_shape_keeps_its_graph(decomposed, harm, name):
+def test_each_shape_keeps_its_graph(decomposed, harm):
     # A graph that hides a write is right only until a compiler reorders or drops the call.
     programs = [p for p in PROGRAMS.values() if p.__name__ != "hidden_write"]
-    right = compare(RECORDING[name], [decomposed, harm], [*programs, *HABITS])
+    right = compare(RECORDING["aot_autograd"], [decomposed, harm], [*programs, *HABITS])
     assert right >= {
         "returns_nothing",
         "returns_fresh",
@@ -186,18 +185,20 @@ def test_each_shape_keeps_its_graph(decomposed, harm, name):
 
 
 def all_that_pytorch_wraps(x, y):
-    names = "returns_nothing", "returns_none", "returns_fresh", "several", "optional"
-    programs = [*(PROGRAMS[n] for n in ("in_list", *names, "on_view")), *HABITS[::2]]
-    return [tensor + 0 for each in programs for tensor in tensors_in(each(x, y))]
+    names = "returns_nothing returns_none returns_fresh several in_list"
+    programs = [PROGRAMS[name] for name in f"{names} on_view decomposed".split()]
+    outputs = [write_row(x, y)]
+    for number, program in enumerate([*programs, *HABITS], 2):
+        tensors = x * number, y * number
+        outputs += tensors_in((program(*tensors), tensors))
+    return outputs
 
 
 @slow
-@pytest.mark.parametrize(
-    "stack",
-    [RECORDING["aot_autograd-dynamic"], through_inductor],
-    ids=["dynamic", "inductor"],
-)
-def test_one_graph_of_them_all(decomposed, harm, stack):
+@pytest.mark.parametrize("name", ["aot_autograd-dynamic", "inductor", "export"])
+def test_one_graph_of_them_all(decomposed, harm, name):
+    """These stacks are slow to start."""
+    stack = through_inductor if name == "inductor" else RECORDING[name]
     assert compare(stack, [decomposed, harm], [all_that_pytorch_wraps])
 
 
@@ -346,7 +347,9 @@ def test_inductor_keeps_a_clone_apart_from_its_source(harm):
 
     with harm.register():
         graphs = []
-        assert fault(functools.partial(through_inductor, graphs), program, inputs) is None
+        assert (
+            fault(functools.partial(through_inductor, graphs), program, inputs) is None
+        )
     assert graphs[0].count("harm.reverse.default") == 3
 
 

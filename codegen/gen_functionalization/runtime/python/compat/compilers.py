@@ -36,7 +36,11 @@ def auto_functionalize(mode: Any, op: Overload, args: Sequence[Any]) -> Any:
 
 def is_tracing_for_inductor() -> bool:
     state = sys.modules.get("torch._inductor.virtualized")
-    return state is not None and isinstance(state.V.fake_mode, FakeTensorMode)
+    if state is None:
+        return False
+    return state.V.aot_compilation is True or isinstance(
+        state.V.fake_mode, FakeTensorMode
+    )
 
 
 def fake_tensors() -> Any:

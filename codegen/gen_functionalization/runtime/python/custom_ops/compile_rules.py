@@ -180,6 +180,8 @@ class CompileRule:
 
     def _misleads_inductor(self, values: list[Any]) -> bool:
         targets = self.op.targets(values)
+        if not targets:
+            return bool(self.op.schema.returns)  # it fails to unpack them
         return any(map(compat.has_symbolic_start, targets)) or self._resizes(values)
 
     def _resizes(self, values: list[Any]) -> bool:

@@ -60,6 +60,9 @@ class WrapperContext:
         with compat.below_functionalization():
             if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
                 return op(old, new, non_blocking)
+            # PyTorch's write-back through as_strided has a wrong derivative. `op` raises.
+            if has_history(old) and compat.view_steps(target) is None:
+                return op(old, new, non_blocking)
             always = torch.ones((), dtype=torch.bool, device=old.device)
             return torch.where(always, new.to(old.device, old.dtype), old)
 

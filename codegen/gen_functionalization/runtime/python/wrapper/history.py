@@ -1,0 +1,43 @@
+"""Let autograd record one call while the backend computes another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+
+
+class _Substitute(compat.DispatchMode):
+    def __init__(self, op: compat.Overload, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._pending = {op: function}
+
+    def __torch_dispatch__(
+        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self._pending.pop(func, func)(*args, **(kwargs or {}))
+
+
+@contextmanager
+def substituted(op: compat.Overload, function: Callable[..., Any]) -> Iterator[None]:
+    """Below autograd and every transform, the first call of `op` runs `function`."""
+    with compat.NoTorchFunction(), compat.mode_pushed(_Substitute(op, function)):
+        yield
+
+
+def has_history(value: Tensor) -> bool:
+    return any(layer.grad_fn is not None for layer in compat.layers_of(value))
+
+
+def with_history_of(old: Tensor, new: Tensor) -> Tensor:
+    """The elements of `new`, with their gradient going to `old`. It needs grad mode."""
+    constant = old.detach()
+    # Infinities leave NaN. Seen by autograd, removing that would remove their gradient too.
+    with substituted(torch.ops.aten.sub.Tensor, lambda a, b: (a - b).nan_to_num()):
+        zeros = constant - old
+    return new.detach() - zeros

@@ -26,7 +26,7 @@ from .plan import (
     Refuse,
     ViewCall,
 )
-from .signatures import has_aliases
+from .signatures import has_aliases, written
 from .views import Views
 
 _VIEW_KEYS = ("copy", "inverse", "inverse_view", "layout")
@@ -197,11 +197,12 @@ def _decide(
         return Decision(BuiltinCall(rule.builtin), reason)
     if rule.mutates == () and not facts.is_view and rule.returns is None:
         return Decision(PassThrough(), "a rule says that it changes no values")
-    if facts.is_composite and not (rule.functional or rule.mutates or rule.view):
-        origins_of(
-            schema, rule
-        )  # A faulty rule is reported even where it is not needed.
+    base = _base_beside_writes(schema, facts, rule)
+    is_replaced = rule.functional or rule.view or (rule.mutates and not base)
+    if facts.is_composite and not is_replaced:
         return Decision(Decompose(), "it is decomposed above the pass")
+    if base:
+        return refusal(schema, f"it both mutates and returns a view of {base}")
     if rule.returns is not None:
         return _decide_by_returns(entry, facts, rule, catalog, views)
     if facts.mutates_metadata or rule.view or (facts.is_view and not facts.mutated):
@@ -221,21 +222,28 @@ def _decide(
     return Decision(None, "it needs none: a functional operator runs on current values")
 
 
+def _base_beside_writes(schema: Schema, facts: Facts, rule: Rule) -> str | None:
+    """The argument that a result is a view of, where rules make it a mutation and a view."""
+    if rule.returns is None and not rule.mutates:
+        return None
+    writes = written(with_hidden_writes(schema, rule))
+    bases = [
+        origin.arguments[0] for origin in origins_of(schema, rule) if origin.is_view
+    ]
+    return bases[0] if bases and writes and not facts.mutates_metadata else None
+
+
 def _decide_by_returns(
     entry: Entry, facts: Facts, rule: Rule, catalog: Catalog, views: Views
 ) -> Decision:
     schema, origins = entry.schema, origins_of(entry.schema, rule)
-    writes = bool(facts.mutated or rule.mutates)
-    bases = [name for origin in origins if origin.is_view for name in origin.arguments]
-    if bases and writes and not facts.mutates_metadata:
-        with_hidden_writes(schema, rule)
-        return refusal(schema, f"it both mutates and returns a view of {bases[0]}")
-    if bases or facts.mutates_metadata or rule.view:
-        _reject_keys(entry, rule, ("mutates", *_MUTATION_KEYS), "a mutation")
+    if any(origin.is_view for origin in origins) or facts.mutates_metadata or rule.view:
+        keys = ("mutates",) * bool(rule.mutates) + _MUTATION_KEYS
+        _reject_keys(entry, rule, keys, "a mutation")
         meant = with_origins(schema, origins)
         return views.plan_call(meant, rule, facts.mutates_metadata)
     _reject_keys(entry, rule, _VIEW_KEYS, "a view")
-    if writes or any(origin.arguments for origin in origins):
+    if facts.mutated or rule.mutates or any(origin.arguments for origin in origins):
         return plan_mutation(entry, rule, catalog)
     _reject_keys(entry, rule, _MUTATION_KEYS, "a mutation")
     return Decision(PassThrough(), "a rule says that its results are new")

@@ -35,6 +35,8 @@ def truthful(op: Operator, writes: list[str], origins: tuple[Origin, ...]) -> Me
             dropped.append("mutates")
     if origins != origins_of(op.schema, op.rule):
         rule["returns"] = [str(origin) for origin in origins]
+    if rule and op.rule.functional is not None:
+        dropped.append("functional")  # It lacks what the operator turns out to do.
     schema = with_origins(with_writes(op.schema, writes), origins)
     bases = {origin.arguments for origin in origins if origin.is_view}
     has_others = any(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gen_functionalization.analysis.plan import PassThrough, Refuse
+from gen_functionalization.analysis.plan import Decompose, PassThrough, Refuse, ViewCall
 
 
 @pytest.mark.parametrize(
@@ -143,6 +143,25 @@ def test_what_cannot_be_done_is_said_twice(analysed, schema):
     assert [(p.severity, p.code) for p in result.problems] == [
         ("warning", "unsupported")
     ]
+
+
+@pytest.mark.parametrize(
+    ("schema", "rules", "kernel"),
+    [
+        ("f(Tensor(a) x, Tensor y) -> Tensor(a)", "{mutates: [y]}", Refuse),
+        ("f(Tensor! x) -> Tensor", "{returns: [view of x]}", Refuse),
+        ("f(Tensor x, Tensor y) -> Tensor", "{returns: [view of x or y]}", Refuse),
+        ("f(Tensor x) -> Tensor", "{mutates: [], returns: [view of x]}", ViewCall),
+        (
+            "f(Tensor x) -> Tensor",
+            "{mutates: [x], returns: [view of x]}\n  dispatch: {CompositeImplicitAutograd: f}",
+            Decompose,
+        ),
+    ],
+)
+def test_views_that_rules_describe(analysed, schema, rules, kernel):
+    result = analysed(f"- func: {schema}\n  functionalize: {rules}")
+    assert type(result.operators["f"].kernel) is kernel
 
 
 MUTATION = "f(Tensor! x, Tensor y) -> ()"

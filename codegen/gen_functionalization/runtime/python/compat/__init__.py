@@ -7,10 +7,12 @@ from .autograd import *
 from .bindings import *
 from .compilers import *
 from .dispatch import *
+from .distributed import *
 from .functorch import *
 from .higher_order import *
 from .operators import *
 from .registrations import *
 from .tensors import *
+from .threads import *
 from .tracing import *
 from .wrapper import *

@@ -12,6 +12,7 @@ import torch
 
 from .bindings import _C, DispatchKey, KeySet, Overload
 from .dispatch import (
+    AHEAD,
     AHEAD_KEY,
     AHEAD_KEYS,
     AUTOCAST_KEYS,
@@ -64,7 +65,7 @@ def run_ahead_of_autograd(op: Overload, kernel: Callable[..., Any]) -> None:
     No other thread meets it, so it stays: removing a kernel crashes those who are in it.
     """
     with _lock:
-        if not _C._dispatch_has_backend_fallback(_C._dispatch_key_parse(AHEAD_KEY)):
+        if not _C._dispatch_has_backend_fallback(AHEAD):
             _libraries.append(torch.library.Library("_", "IMPL"))
             _libraries[-1].fallback(torch.library.fallthrough_kernel, AHEAD_KEY)
         if not has_kernel(op, AHEAD_KEY):

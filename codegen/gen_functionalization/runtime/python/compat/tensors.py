@@ -34,7 +34,9 @@ def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
     with silently():
         set_storage = torch.ops.aten.set_.source_Storage_storage_offset
-        set_storage._op_dk(DispatchKey.Meta, tensor, storage, *geometry)
+        # That kernel refuses memory that cannot grow, such as NumPy's.
+        key = DispatchKey.Meta if storage.resizable() else DispatchKey.CPU
+        set_storage._op_dk(key, tensor, storage, *geometry)
 
 
 def storage_key(storage: Any) -> int:
@@ -51,6 +53,14 @@ def is_ordinary_view(tensor: torch.Tensor) -> bool:
     return (
         tensor._is_view() and _C._autograd._get_creation_meta(tensor) == kinds.DEFAULT
     )
+
+
+def is_view_without_grad(tensor: torch.Tensor) -> bool:
+    """Taken under no_grad from a base that requires grad, which makes it look like a leaf."""
+    if not (tensor._is_view() and base_of(tensor).requires_grad):
+        return False
+    kinds = _C._autograd.CreationMeta
+    return bool(_C._autograd._get_creation_meta(tensor) == kinds.NO_GRAD_MODE)
 
 
 def take_again(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .bindings import _C, Overload
 from .dispatch import EXPORT_KEYS, ExcludeKeys, mode_stack, without_modes
@@ -19,6 +20,13 @@ _MODE_KEYS = _C._TorchDispatchModeKey
 
 def lacks_data(tensor: Tensor) -> bool:
     return bool(tensor.is_meta or is_fake(tensor))
+
+
+def is_users_wrapper(tensor: Any) -> bool:
+    """A subclass that dispatches by itself, and is none of the compiler's own."""
+    own = getattr(type(tensor), "__torch_dispatch__", _C._disabled_torch_dispatch_impl)
+    is_compilers = isinstance(tensor, (FakeTensor, FunctionalTensor))
+    return own is not _C._disabled_torch_dispatch_impl and not is_compilers
 
 
 def is_in_compiler() -> bool:

@@ -143,6 +143,20 @@ class Geometry:
             other.span[1] <= self.span[1]
         )
 
+    def holds(self, other: Geometry) -> bool:
+        """Whether it has every element of `other`. With symbolic sizes, gaps do not count."""
+        if surely(other.numel == 0):
+            return True
+        if self.dense or not (
+            self.is_concrete and other.is_concrete and self.covers(other)
+        ):
+            return self.covers(other)
+        unit, (start, end) = min(self.dtype.itemsize, other.dtype.itemsize), self.span
+        with compat.silently():
+            cells = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
+            self._cells_in(cells, start, unit).fill_(True)
+            return bool(other._cells_in(cells, start, unit).all())
+
     def same_as(self, other: Geometry) -> bool:
         return self is other or (
             self.key[3:] == other.key[3:]

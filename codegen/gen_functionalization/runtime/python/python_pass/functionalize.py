@@ -13,7 +13,7 @@ from ..custom_ops.module_library import ModuleLibrary
 from ..custom_ops.tracking import tracked
 from .engine.kernel_table import Handler, KernelTable
 from .engine.state import Settings
-from .transforms import higher_order, preserved
+from .transforms import collectives, higher_order, preserved
 from .transforms.decompositions import as_table, composites_in, meet_ahead_of_autograd
 from .transforms.transformed import run
 
@@ -73,6 +73,8 @@ def _kernels(
     def special(op: Any) -> Handler | None:
         if isinstance(op, compat.HigherOrderOperator):
             return functools.partial(higher_order.call, op)
-        return functools.partial(preserved.kernel, op) if op in whole else None
+        if op in whole:
+            return functools.partial(preserved.kernel, op)
+        return collectives.handler_for(op)
 
     return KernelTable(libraries, special)

@@ -13,6 +13,7 @@ from ..engine import write_back
 from ..engine.aliases import External, Place
 from ..engine.handle import Handle
 from ..engine.state import PassState
+from ..engine.subclasses import inner_tensors
 from . import escaped
 from .output_history import OutputHistories, has_history
 
@@ -21,17 +22,26 @@ aten = torch.ops.aten
 
 def leave(state: PassState, outputs: list[Any]) -> list[Any]:
     """`outputs` are the leaves of the program's result."""
-    externals = list(state.externals.by_id.values())
     try:
-        return _Epilogue(state, externals).run(outputs)
+        slots = [slot for output in outputs for slot in inner_tensors(output)]
+        epilogue = _Epilogue(state, list(state.externals.by_id.values()))
+        plain = epilogue.run([*outputs, *[getattr(*slot) for slot in slots]])
+        for slot, inner in zip(slots, plain[len(outputs) :], strict=True):
+            setattr(*slot, inner)
+        return plain[: len(outputs)]
     finally:
-        for external in externals:
-            external.undisguise()
-            if type(external.handle) is Handle:
-                external.handle.external = None
-        for storage in state.externals.storages.values():
-            storage.sinks, storage.external = {}, None
-        state.close()
+        release(state)
+
+
+def release(state: PassState) -> None:
+    """Let go of the outside tensors. It may be repeated, if it was cut short."""
+    for external in state.externals.by_id.values():
+        external.undisguise()
+        if type(external.handle) is Handle:
+            external.handle.external = None
+    for storage in state.externals.storages.values():
+        storage.sinks, storage.external = {}, None
+    state.close()
 
 
 class _Epilogue:

@@ -17,7 +17,10 @@ from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import PassState
+from ..engine.subclasses import unwraps_above
 from . import in_place_views, long_chains
+
+aten = torch.ops.aten
 
 _GET_DATA, _SET_DATA = compat.get_data, compat.data_setter
 _READS = {
@@ -34,7 +37,10 @@ _RAW_ACCESS = {
     Tensor.share_memory_,
     Tensor.untyped_storage,
 }
-_HOOKS = {Tensor.register_hook, Tensor.retain_grad}
+DETACH_IN_PLACE = {Tensor.detach_, torch.detach_, aten.detach_, aten.detach_.default}
+# After these, a view's gradient may be other than its base's history gives.
+_HOOKS = {Tensor.register_hook, Tensor.retain_grad, *DETACH_IN_PLACE}
+_WINDOWS = {Tensor.as_strided, torch.as_strided}
 _RAW_WRITES = {Tensor.apply_, Tensor.map_, Tensor.map2_}
 # These read numbers out of tensors in a list, or out of their indices, unseen by any mode.
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
@@ -48,6 +54,7 @@ _WATCHED |= {
     *_FORGETS_OUT,
     *_RAW_ACCESS,
     *_HOOKS,
+    *_WINDOWS,
     _GET_DATA,
     _SET_DATA,
     Tensor.__deepcopy__,
@@ -87,6 +94,8 @@ class HostMode(TorchFunctionMode):
             return self._with_snapshots(func, args, kwargs)
         if func in in_place_views.OUT_OF_PLACE:
             return in_place_views.apply(func, args, kwargs)
+        if func in _WINDOWS:
+            return in_place_views.window(func, args, kwargs)
         if func in _FORGETS_OUT:
             return _with_out_filled(func, args, kwargs)
         tensor = args[0]
@@ -104,9 +113,11 @@ class HostMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if type(tensor) is Handle:
             return _on_handle(func, args, kwargs)
-        if func == _SET_DATA and _is_tracked(tensor):
+        if func == _SET_DATA and _is_tracked(state, tensor):
             return state.assign_data(*args)
-        if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(tensor):
+        if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(state, tensor):
+            return func(*args, **kwargs)
+        if func in _RAW_ACCESS and not state.externals.knows_memory_of(tensor):
             return func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             return Handle.__deepcopy__(*args)
@@ -124,7 +135,7 @@ class HostMode(TorchFunctionMode):
 
     def _with_snapshots(self, func: Any, args: Any, kwargs: Any) -> Any:
         def snapshot(item: Any) -> Any:
-            is_tracked = isinstance(item, Tensor) and _is_tracked(item)
+            is_tracked = isinstance(item, Tensor) and _is_tracked(self.state, item)
             return self.state.on_host(item, _itself) if is_tracked else item
 
         def prepared(argument: Any, is_first: bool) -> Any:
@@ -161,7 +172,9 @@ def _with_out_filled(func: Any, args: Any, kwargs: Any) -> Any:
     return result if out is None else out.copy_(func(*args, **{**kwargs, "out": None}))
 
 
-def _is_tracked(tensor: Tensor) -> bool:
+def _is_tracked(state: PassState, tensor: Tensor) -> bool:
+    if unwraps_above(tensor, state):
+        return False
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and not (is_opaque(tensor) or compat.is_transformed(tensor))
 
@@ -184,6 +197,13 @@ def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
     ):
         _keep_current(result, *state.locate(tensor))
     return result
+
+
+def symbols_in(tensor: Tensor) -> Any:
+    """`tolist` where a tracer has no data."""
+    if tensor.dim() == 0:
+        return tensor.item()
+    return [symbols_in(tensor[index]) for index in range(tensor.shape[0])]
 
 
 def _keep_current(array: Any, storage: Storage, node: Node) -> None:

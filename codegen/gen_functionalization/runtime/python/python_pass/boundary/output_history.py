@@ -76,15 +76,21 @@ class OutputHistories:
         if not has_history(handle) and not handle.requires_grad:
             return self._data(handle)
         if self._state.is_private(handle.place[0]) and not compat.has_tangent(handle):
+            if compat.is_view_without_grad(handle):
+                return self._taken_again(handle, with_grad=False)
             if handle.is_leaf:
                 # Other outputs send their gradients here, so it has to stay itself.
                 return handle
             if self._is_alias(handle) and self._can_take_again(handle):
-                base = compat.base_of(handle)
-                ours = type(base) is Handle and base.place[0].owner is self._state
-                with torch.enable_grad():
-                    return compat.take_again(handle, self.of(base) if ours else base)
+                return self._taken_again(handle, with_grad=True)
         return self._through_function(handle)
+
+    def _taken_again(self, view: Handle, with_grad: bool) -> Tensor:
+        base = compat.base_of(view)
+        if type(base) is Handle and base.place[0].owner is self._state:
+            base = self.of(base)
+        with torch.set_grad_enabled(with_grad):
+            return compat.take_again(view, base)
 
     def _data(self, handle: Handle) -> Tensor:
         real = self._reals.get(id(handle))

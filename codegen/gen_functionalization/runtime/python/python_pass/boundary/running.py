@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -41,24 +41,31 @@ class RunningPass(PassState):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        included = compat.included_keys()
-        if self.settings.composites:
-            included = included | compat.AHEAD_KEYS
-        keys = compat.ForceKeys(included, compat.excluded_keys() | compat.EXPORT_KEYS)
-        with keys, self.function_modes(), self.mode:
+        is_ahead = bool(self.settings.composites)
+        with (
+            compat.IncludeKey(compat.AHEAD) if is_ahead else nullcontext(),
+            compat.ExcludeKeys(compat.EXPORT_KEYS),
+            self.function_modes(),
+            self.mode,
+        ):
             yield
 
     def function_modes(self) -> AbstractContextManager[Any]:
         return host.HostMode(self)
 
-    def call_program(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_program(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, thread: compat.ThreadState
+    ) -> Any:
         args, kwargs = self.enter(args, kwargs)
         try:
             with self.running():
                 result = fn(*args, **kwargs)
-        except BaseException:
-            # Eager's writes up to the error have happened, so these do too.
-            self.leave([])
+        except BaseException as error:
+            thread.restore(error)
+            # Eager's writes up to the error have happened, so these do too. An interrupt
+            # may have left them half made, and must not be taken for that failure.
+            with nullcontext() if isinstance(error, Exception) else suppress(Exception):
+                self.leave([])
             raise
         outputs, spec = compat.tree_flatten(result, holds_no_tensors)
         plain = self.leave(outputs)
@@ -116,7 +123,9 @@ class RunningPass(PassState):
         if not self.is_active:
             return escaped.on_host(tensor, method, args, kwargs)
         with self.in_kernel(method.__name__):
-            return host.read(self, tensor, method, args, kwargs)
+            if method is not Tensor.tolist or not compat.lacks_data(self.read(tensor)):
+                return host.read(self, tensor, method, args, kwargs)
+        return host.symbols_in(tensor)
 
     def assign_data(self, tensor: Tensor, source: Tensor) -> None:
         if not self.is_active:

@@ -58,6 +58,8 @@ class Storage:
     """
 
     generation = 0
+    # Whether it is kept equal to real memory throughout, and whether it has written to that.
+    follows_memory = has_written_through = False
     _nbytes: int | None = None
     # The roots that have been written to, and the nodes whose values are behind.
     written: Set[Node] = frozenset()

@@ -14,6 +14,7 @@ from . import positions
 from .aliases import External, Owner, Storage
 from .handle import Handle
 from .nodes import Node
+from .subclasses import UnwrapFirst, inner_tensors, unwraps_above
 
 aten = torch.ops.aten
 
@@ -30,7 +31,9 @@ class Externals:
         # Storages that are one memory, though the pass cannot relate their elements.
         self._entangled: dict[Any, list[Storage]] = {}
 
-    def add(self, tensor: torch.Tensor) -> External:
+    def add(self, tensor: torch.Tensor, kind: type[Storage] = Storage) -> External:
+        if type(tensor) is not torch.Tensor and unwraps_above(tensor, self._owner):
+            raise UnwrapFirst(tensor)
         check_supported(tensor)
         real = compat.unwrap_if_dead(tensor)
         while type(real) is Handle and not real.place[0].owner.is_active:
@@ -42,7 +45,7 @@ class Externals:
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:
             root = Node(external.geometry, real)
-            storage = Storage(self._owner, real.device, [root])
+            storage = kind(self._owner, real.device, [root])
             storage.external, storage.nbytes = external, external.nbytes
             storage.sinks = {root: external}
             self.storages[key if external.is_addressable else id(tensor)] = storage
@@ -53,6 +56,10 @@ class Externals:
         external.origin = external.place = (storage, root)
         self.by_id[id(tensor)] = external
         return external
+
+    def knows_memory_of(self, tensor: torch.Tensor) -> bool:
+        with compat.NoTorchFunction():
+            return id(tensor) in self.by_id or _memory_key(tensor) in self.storages
 
     def _root_in(self, storage: Storage, external: External) -> Node:
         for root in positions.roots_near(storage, external.geometry):
@@ -66,12 +73,23 @@ class Externals:
     def check_independent(self) -> None:
         """Refuse writes to inputs that alias each other behind a wrapper."""
         for group in self._entangled.values():
-            for written in (s for s in group if s.written and len(group) > 1):
-                if any(s is not written and _share_memory(written, s) for s in group):
+            for lagging in (
+                s for s in group if len(group) > 1 and not s.follows_memory
+            ):
+                if any(_one_misses_a_write(lagging, other) for other in group):
                     raise NotImplementedError(
                         "functionalize: the program writes to a tensor that shares memory with"
                         " another one, through a functorch transform, a lazy device or a NumPy"
                         " array. That is not supported: clone one of them, or pass their base."
+                    )
+        for external in self.by_id.values():
+            for slot in inner_tensors(external.real):
+                part = self.storages.get(_memory_key(getattr(*slot)))
+                if part and (part.written or external.origin[0].written):
+                    raise NotImplementedError(
+                        f"functionalize: the program uses a {type(external.real).__name__} and"
+                        " its inner tensor, and writes to one of them. Pass the inner tensor"
+                        " as the input, and wrap it inside the function."
                     )
 
     def clear(self) -> None:
@@ -117,6 +135,11 @@ def _addressed(tensor: torch.Tensor) -> Geometry:
     return geometry.reshaped(
         geometry.size, geometry.stride, tensor.data_ptr() // geometry.dtype.itemsize
     )
+
+
+def _one_misses_a_write(lagging: Storage, other: Storage) -> bool:
+    is_written = lagging.written or other.written or other.has_written_through
+    return other is not lagging and bool(is_written) and _share_memory(lagging, other)
 
 
 def _share_memory(a: Storage, b: Storage) -> bool:

@@ -21,8 +21,8 @@ class Handle(torch.Tensor):
     place: Place
     # The outside tensor that this one stands in for.
     external: External | None = None
-    # Under a transform: how far it is cut off from its base's gradient.
-    cut: int = 0
+    # Under a transform: how it is cut off from its base's gradient.
+    cut: Any = None
     # How many views autograd would replay to reach it from its base.
     depth: int = 0
 

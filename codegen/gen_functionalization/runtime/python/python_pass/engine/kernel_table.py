@@ -46,7 +46,8 @@ class KernelTable(dict[compat.Overload, Handler]):
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
                     f" `{op._schema}`. Correct the YAML and generate again."
                 )
-            return _with_flat_arguments(kernel.function, Signature(op))
+            function = _counting_writes(op, kernel.function)
+            return _with_flat_arguments(function, Signature(op))
         if has_aliases(op) or compat.composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
         if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:
@@ -54,6 +55,26 @@ class KernelTable(dict[compat.Overload, Handler]):
         if op.namespace == "aten":
             return lambda ctx, args, kwargs: ctx.run_aten(op, args, kwargs)
         return lambda ctx, args, kwargs: ctx.run(op, args, kwargs)
+
+
+def _counting_writes(op: compat.Overload, kernel: Callable[..., Any]) -> Any:
+    """An operator over one list leaves it to its device's kernel to count its writes."""
+    arguments = op._schema.arguments
+    written = [i for i, argument in enumerate(arguments) if argument.is_write]
+    is_list = len(written) == 1 and arguments[written[0]].type.kind() == "ListType"
+    if (
+        op.namespace != "aten"
+        or not is_list
+        or compat.has_kernel(op, "ADInplaceOrView")
+    ):
+        return kernel
+
+    def counting(ctx: Any, *values: Any) -> Any:
+        result = kernel(ctx, *values)
+        torch.autograd.graph.increment_version(values[written[0]])
+        return result
+
+    return counting
 
 
 def _with_flat_arguments(function: Callable[..., Any], signature: Signature) -> Handler:

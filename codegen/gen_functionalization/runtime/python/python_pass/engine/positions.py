@@ -169,7 +169,7 @@ def _check_reachable(storage: Storage, geometry: Geometry) -> None:
     external = storage.external
     if external is None or external.is_addressable:
         return
-    if not storage.roots[0].geometry.covers(geometry):
+    if not storage.roots[0].geometry.holds(geometry):
         raise Unsupported(
             "it reaches outside an input whose storage the pass cannot see. Pass the base"
             " tensor as the input instead"

@@ -30,6 +30,7 @@ from .handle import (
 from .kernel_table import KernelTable
 from .nodes import Node
 from .steps import Step
+from .subclasses import UnwrapFirst
 
 aten = torch.ops.aten
 
@@ -80,6 +81,8 @@ class Mode(compat.DispatchMode):
                         if result is not NotImplemented:
                             return result
                     return state.kernels[func](state, args, kwargs)
+            except UnwrapFirst:
+                return NotImplemented
             except Unsupported as why:
                 raise why.naming(compat.name_of(func)) from None
             finally:

@@ -15,8 +15,10 @@ from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_siz
 from ...core.library import signature_of
 from . import positions
 from .aliases import Storage
+from .handle import Handle
 from .nodes import Node
 from .state import PassState
+from .write_back import SharedStorage
 
 aten = torch.ops.aten
 
@@ -134,6 +136,11 @@ def _set_storage(
         size = [storage.nbytes // own.dtype.itemsize]
     geometry = own.reshaped(size, stride or contiguous_strides(size), offset)
     _place(state, tensor, storage, geometry)
+    if type(tensor) is Handle and storage.external is not None and state.runs_on_memory:
+        # torch.load takes the storage back from the tensor, and drops the tensor.
+        compat.set_data(
+            tensor, state.handle_like(storage.external.tensor, tensor.place)
+        )
     return tensor
 
 
@@ -159,6 +166,8 @@ def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
 def _lift(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
     # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
     is_foreign = state.runs_on_memory and not tensor.untyped_storage().resizable()
+    if is_foreign and not state.is_observed and id(tensor) not in state.externals.by_id:
+        state.externals.add(tensor, SharedStorage)
     if is_foreign or hasattr(tensor, "place"):
         return tensor
     return state.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))

@@ -201,13 +201,10 @@ class _BodyPass(TransformedPass):
     def may_differentiate(self, *tensors: Tensor) -> bool:
         return self._closure.may_differentiate or super().may_differentiate(*tensors)
 
-    def _cut_off(self, value: Tensor, cut: int) -> Tensor:
-        is_needed = self._closure.may_differentiate or self.is_differentiated_below(
-            value
-        )
-        return (
-            values.without_history(value, self.copies) if cut and is_needed else value
-        )
+    def without_history(self, value: Tensor, is_detached: bool) -> Tensor:
+        if self._closure.may_differentiate or self.is_differentiated_below(value):
+            return values.without_history(value, self.copies)
+        return value
 
     def has_changed(self, item: Any) -> bool:
         if not isinstance(item, Handle):

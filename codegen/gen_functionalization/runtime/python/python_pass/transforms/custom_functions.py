@@ -5,9 +5,7 @@ PyTorch has no hook for `Function.apply`, so one is put in place while such a pa
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,23 +17,9 @@ from ...core.checks import Unsupported
 from ..boundary.running import RunningPass
 from ..engine.state import Mode
 
-_lock = threading.Lock()
-_hooks: list[Any] = []
-
-
-@contextmanager
-def intercepted() -> Iterator[None]:
-    with _lock:
-        if not _hooks:
-            compat.hook_function_apply(_apply)
-        _hooks.append(None)
-    try:
-        yield
-    finally:
-        with _lock:
-            _hooks.pop()
-            if not _hooks:
-                compat.hook_function_apply(None)
+intercepted = compat.SharedSwitch(
+    lambda is_on: compat.hook_function_apply(_apply if is_on else None)
+)
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:

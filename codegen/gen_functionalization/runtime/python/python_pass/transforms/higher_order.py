@@ -15,6 +15,7 @@ from ...core.checks import Unsupported
 from ...core.geometry import geometry_of
 from ..boundary.running import RunningPass
 from ..engine import values
+from ..engine.subclasses import unwraps_above
 from . import control_flow
 
 Function = Callable[..., Any]
@@ -73,7 +74,8 @@ def _is_kept(state: RunningPass, name: str, tensors: list[Tensor]) -> bool:
     with state.in_kernel(name):
         if compat.transforms_depth():
             return False
-        if any(map(compat.lacks_data, state.read(tensors))):
+        plain = [tensor for tensor in tensors if not unwraps_above(tensor, state)]
+        if any(map(compat.lacks_data, state.read(plain))):
             return True
         # Where PyTorch traces a scan over real tensors, it returns fake ones.
         is_traced = compat.is_in_compiler() or compat.is_exporting()

@@ -18,6 +18,7 @@ from ...core.library import signature_of
 from ..boundary import escaped
 from ..boundary.running import RunningPass
 from ..engine.kernel_table import KernelTable, has_aliases
+from ..engine.subclasses import unwraps_above
 from . import recomputed
 
 _WAY_OUT = "Leave it out of preserve="
@@ -63,6 +64,8 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     """Ahead of autograd, which has no derivative for `op` but that of its pieces."""
     leaves, spec = compat.tree_flatten((args, kwargs))
     tensors = tensors_in(leaves)
+    if any(unwraps_above(tensor, state) for tensor in tensors):
+        return NotImplemented
     is_differentiated = recomputed.needs_gradient(tensors)
     is_random = is_differentiated and _draws_numbers(op, args, kwargs)
     if any(map(compat.has_tangent, tensors)) or (is_random and state.runs_on_memory):

@@ -12,35 +12,44 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ... import compat
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.library import View
 from ..boundary.containers import Containers, holds_no_tensors
+from ..boundary.epilogue import release
 from ..boundary.running import RunningPass
-from ..engine import mutations, views
+from ..engine import positions, views
 from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import Mode, Settings
 from ..engine.steps import SLICE, Step, put_by_index
+from ..engine.subclasses import unwraps_above
 from . import custom_functions
+from .cuts import Cut, cut_of, keeping_history
+from .stand_ins import StandIns
+from .traced import TracedPass
 
 aten = torch.ops.aten
-
-_NO_GRAD, _DETACHED = 1, 2
 
 
 def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `fn` under the kind of pass that its surroundings need."""
-    is_transformed = _is_needed(compat.tree_leaves((args, kwargs)))
-    had_dynamo = compat.is_dynamo_loaded()
+    kind = _kind_for(compat.tree_leaves((args, kwargs)))
+    had_dynamo, thread, state = compat.is_dynamo_loaded(), compat.ThreadState(), None
     try:
+        if kind is TransformedPass:
+            thread.note_transforms()
         with compat.lazy_size_tracing():
-            state = (TransformedPass if is_transformed else RunningPass)(settings)
-            return state.call_program(fn, args, kwargs)
+            state = kind(settings)
+            return state.call_program(fn, args, kwargs, thread)
+    except BaseException as error:
+        thread.restore(error)
+        if state is not None:
+            release(state)
+        raise
     finally:
         # Loaded by the program, it has only met code under the pass, and given up on that.
         if not had_dynamo and compat.is_dynamo_loaded():
@@ -50,43 +59,22 @@ def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> A
 compat.never_compile(run)
 
 
-def _is_needed(inputs: list[Any]) -> bool:
-    enclosing = [mode for mode in compat.mode_stack() if isinstance(mode, Mode)]
-    return (
+def _kind_for(inputs: list[Any]) -> type[RunningPass]:
+    if (
         compat.transforms_depth() > 0
         or any(isinstance(x, Tensor) and compat.is_wrapped_below(x) for x in inputs)
-        or any(isinstance(mode.state, TransformedPass) for mode in enclosing)
-    )
+        or _enclosing_pass() is not None
+    ):
+        return TransformedPass
+    return TracedPass if compat.is_tracing() or compat.is_exporting() else RunningPass
 
 
-class _KeepHistory(torch.autograd.Function):
-    """The values of `new`, with the gradient of `old`: a write that autograd did not see."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
-        return new.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.keeps_tangent = inputs[2]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return gradients[0], None, None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        return tangents[0 if ctx.keeps_tangent else 1].clone()
+def _enclosing_pass() -> TransformedPass | None:
+    states = [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
+    return next((s for s in states[::-1] if isinstance(s, TransformedPass)), None)
 
 
-def _keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
-    result: Tensor = _KeepHistory.apply(old, new, keeps_tangent)  # type: ignore[no-untyped-call, unused-ignore]
-    return result
-
-
-class TransformedPass(RunningPass):
+class TransformedPass(TracedPass):
     has_autograd_above = False
     _off_below = compat.key_set([])
 
@@ -96,6 +84,7 @@ class TransformedPass(RunningPass):
         self._had_forward_ad = compat.forward_ad_is_on()
         self._stack: list[Any] = []
         self._differentiated: set[Storage] = set()
+        self._enclosing = _enclosing_pass()
 
     @contextmanager
     def kernel_keys(self) -> Iterator[None]:
@@ -119,14 +108,14 @@ class TransformedPass(RunningPass):
     def running(self) -> Iterator[None]:
         with compat.transforms_cleared() as self._stack:
             try:
-                with custom_functions.intercepted(), super().running():
+                with custom_functions.intercepted, super().running():
                     yield
             finally:
                 self._stack = []
 
     @contextmanager
     def function_modes(self) -> Iterator[None]:
-        with super().function_modes(), _StandIns(self):
+        with super().function_modes(), StandIns(self):
             yield
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,14 +127,37 @@ class TransformedPass(RunningPass):
         return held
 
     def leave(self, outputs: list[Any]) -> list[Any]:
+        handles = [e.handle for e in self.externals.by_id.values()]
+        with self.in_kernel("functionalize"):
+            detached = [
+                (h.external.real, self._own_history(h))
+                for h in handles
+                if h is not None and h.cut
+            ]
         plain = super().leave([*outputs, *self._containers.leaves()])
+        for tensor, history in detached:
+            tensor.detach_()
+            if history is not None:
+                tensor.copy_(history)
         self._containers.restore(plain[len(outputs) :])
         del self._containers
         return plain[: len(outputs)]
 
+    def _own_history(self, handle: Handle) -> Tensor | None:
+        return self.read(handle) if handle.cut.history else None
+
     def stand_in(self, argument: Any) -> Any:
-        is_tracked = isinstance(argument, Tensor) and not is_opaque(argument)
-        return self.handle_of(argument) if is_tracked else argument
+        if (
+            not isinstance(argument, Tensor)
+            or is_opaque(argument)
+            or unwraps_above(argument, self)
+        ):
+            return argument
+        if self._enclosing is not None and type(argument) is not Handle:
+            # It is that pass that holds the transforms, and so can use their tensors.
+            with self._enclosing.in_kernel("functionalize"):
+                argument = self._enclosing.stand_in(argument)
+        return self.handle_of(argument)
 
     def is_private(self, storage: Storage) -> bool:
         return False
@@ -154,7 +166,7 @@ class TransformedPass(RunningPass):
         return False
 
     def output_of(self, handle: Handle, value: Tensor) -> Tensor:
-        return self._cut_off(value, handle.cut)
+        return self._cut_off(value, handle)
 
     def writing_back(self, storage: Storage) -> Any:
         return torch.set_grad_enabled(storage in self._differentiated)
@@ -169,14 +181,15 @@ class TransformedPass(RunningPass):
 
     def view(self, record: View, *args: Any) -> Any:
         result = views.view(self, record, *args)
-        for handle in tensors_in(result):
-            handle.cut = _cut(record, args[record.base])  # type: ignore[attr-defined]
+        handles: list[Any] = tensors_in(result)
+        for handle in handles:
+            handle.cut = cut_of(record, args[record.base], handle.place[1])
         return result
 
     def read(self, argument: Any) -> Any:
         value = super().read(argument)
         if type(argument) is Handle and argument.place[0].owner is self:
-            value = self._cut_off(value, argument.cut)
+            value = self._cut_off(value, argument)
             if self._is_in_unseen_function() and self.is_differentiated_below(value):
                 raise Unsupported(
                     "it runs in a custom autograd Function that the transform around the call"
@@ -191,10 +204,22 @@ class TransformedPass(RunningPass):
             return False
         return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
-    def _cut_off(self, value: Tensor, cut: int) -> Tensor:
-        if not cut or not self.is_differentiated_below(value):
+    def _cut_off(self, value: Tensor, handle: Handle) -> Tensor:
+        cut = handle.cut
+        if cut is None:
             return value
-        if cut == _DETACHED:
+        if cut.history is not None:
+            history, node = cut.in_history(handle.place[1])
+            return keeping_history(
+                history.read(node), value.detach(), keeps_tangent=True
+            )
+        return self.without_history(value, cut.is_detached)
+
+    def without_history(self, value: Tensor, is_detached: bool) -> Tensor:
+        """A view that was taken under no_grad still has its tangent."""
+        if not self.is_differentiated_below(value):
+            return value
+        if is_detached:
             return value.detach()
         with torch.no_grad():
             return value.clone()
@@ -203,9 +228,17 @@ class TransformedPass(RunningPass):
         if step.view.inverse == "detach":
             return base
         with torch.enable_grad():
-            if self._needs_complex_derivative(step, base):
+            if self._needs_complex_derivative(step, base) or self._is_batched_unseen(
+                base
+            ):
                 return step.forward(base, False)
             return super().take(step, base)
+
+    def _is_batched_unseen(self, value: Tensor) -> bool:
+        """vmap loops over the batch for most copying forms, and warns."""
+        layers = compat.layers_of(value)
+        is_seen = self.is_observed or any(map(compat.is_functional_wrapper, layers))
+        return not is_seen and any(map(compat.is_batched, layers))
 
     def _needs_complex_derivative(self, step: Step, base: Tensor) -> bool:
         """The copying and scatter forms have none."""
@@ -226,50 +259,59 @@ class TransformedPass(RunningPass):
                 ):
                     return put_by_index(step, base, view)
                 return step.inverse(base, view, False)
-            result = super().put_back(_with_plain_bounds(step), base, view)
+            copies = self.copies and not self._is_batched_unseen(view)
+            result = _with_plain_bounds(step).inverse(base, view, copies)
             is_retyped = (
                 step.view.inverse == "reinterpret" and base.dtype is not view.dtype
             )
             if is_retyped and self.is_differentiated_below(base):
-                return _keeping_history(base, result, keeps_tangent=True)
+                return keeping_history(base, result, keeps_tangent=True)
             return result
 
     # Mutations.
 
-    def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
-        mutations.check_overlap(self, policy, targets, inputs)
-        for target in tensors_in(targets):
-            self._shield(self.locate(target)[0])
-
-    def _shield(self, storage: Storage) -> None:
-        """Autograd may save an operand, and the write-back would then spoil it."""
-        if storage.external is None or storage.written or not torch.is_grad_enabled():
-            return
-        for root in storage.roots:
-            root.value = aten.clone.default(root.value)
-            root.stamp += 1
-        storage.generation += 1
+    def may_save(self, policy: str, targets: list[Any], inputs: list[Any]) -> bool:
+        return True
 
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
-        cut = getattr(target, "cut", 0)
-        is_recorded = torch.is_grad_enabled()
-        if (
-            cut
-            and is_recorded
-            and any(t.requires_grad for t in compat.layers_of(value))
-        ):
-            raise Unsupported(
-                "under a transform, a detached alias cannot take values that require grad."
-                " Write to a clone()"
-            )
+        cut, is_recorded = getattr(target, "cut", None), torch.is_grad_enabled()
         with torch.enable_grad():
-            if is_recorded and not cut:
+            if cut is not None:
+                self._store_history(cut, storage, node, value, is_recorded)
+            if is_recorded and cut is None:
                 self._differentiated.add(storage)
             elif self.is_differentiated_below(old := storage.read(node)):
-                value = _keeping_history(old, value, cut == _DETACHED)
+                value = keeping_history(old, value, bool(cut and cut.is_detached))
+            elif cut is not None:
+                value = self.without_history(value, cut.is_detached)
             super().store(target, storage, node, value)
+
+    def _store_history(
+        self, cut: Cut, storage: Storage, node: Node, value: Tensor, is_recorded: bool
+    ) -> None:
+        if not cut.is_detached:
+            if is_recorded and any(t.requires_grad for t in compat.layers_of(value)):
+                raise Unsupported(
+                    "a view that was taken under no_grad cannot take values that require"
+                    " grad. Write to a clone()"
+                )
+            return
+        if cut.history is None and self._has_history(value):
+            cut.start_history(storage)
+        if cut.history is not None:
+            history, place = cut.in_history(node)
+            if not is_recorded:
+                value = keeping_history(history.read(place), value, keeps_tangent=False)
+            positions.write(history, place, value)
+
+    def _has_history(self, value: Tensor) -> bool:
+        layers = compat.layers_of(value)
+        if type(layers[-1]) is Handle or compat.is_in_dual_level():
+            is_smooth = value.is_floating_point() or value.is_complex()
+            return is_smooth and self.is_differentiated_below(value)
+        return any(layer.requires_grad for layer in layers)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
         values = [self.read(tensor) for tensor in tensors]
@@ -294,63 +336,3 @@ def _with_plain_bounds(step: Step) -> Step:
     dim, *bounds = step.others
     start, end, stride = slice(*bounds).indices(step.base.size[dim])
     return Step(SLICE, (dim, start, max(start, end), stride), step.base, step.geometry)
-
-
-def _cut(record: View, base: Tensor) -> int:
-    own = (
-        _DETACHED
-        if record.inverse == "detach"
-        else 0 if torch.is_grad_enabled() else _NO_GRAD
-    )
-    return max(own, getattr(base, "cut", 0))
-
-
-_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
-_DETACH_IN_PLACE = {Tensor.detach_, torch.detach_, aten.detach_, aten.detach_.default}
-_OF_THE_REAL_TENSOR = {
-    vars(Tensor.__base__)[name].__get__ for name in ("grad", "grad_fn", "is_leaf")
-}
-
-
-class _StandIns(TorchFunctionMode):
-    """Swaps captured tensors for handles: functorch's wrappers cannot reach the dispatcher."""
-
-    def __init__(self, state: TransformedPass) -> None:
-        self._state = state
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func in _OF_THE_REAL_TENSOR:
-            return func(*args)
-        args, kwargs = compat.tree_map(
-            self._stand_in, (args, kwargs or {}), is_leaf=holds_no_tensors
-        )
-        if func in _DETACH_IN_PLACE and type(args[0]) is Handle:
-            args[0].cut = _DETACHED
-        if func == _REQUIRES_GRAD and type(args[0]) is Handle and not func(*args):
-            with self._state.in_kernel("requires_grad"):
-                return self._state.read(args[0]).requires_grad
-        return func(*args, **kwargs)
-
-    def _stand_in(self, argument: Any) -> Any:
-        state = self._state
-        if isinstance(argument, slice):
-            return slice(
-                *map(self._stand_in, (argument.start, argument.stop, argument.step))
-            )
-        if not isinstance(argument, Tensor):
-            return argument
-        innermost = compat.layers_of(argument)[-1]
-        if type(innermost) is Handle and innermost.place[0].owner is state:
-            return argument
-        known = state.externals.by_id.get(id(argument))
-        if known is not None and known.handle is not None:
-            return known.handle
-        if compat.could_be_active_wrapper(argument):
-            raise NotImplementedError(
-                "functionalize: between two functorch transforms, a captured tensor cannot be"
-                " told from one of the inner transform. Pass it as an argument."
-            )
-        with state.in_kernel("functionalize"):
-            return state.stand_in(argument)

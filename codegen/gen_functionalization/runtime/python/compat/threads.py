@@ -1,0 +1,100 @@
+"""What PyTorch keeps for a thread, and putting it back after an exception."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import repeat, starmap
+from typing import Any
+
+import torch
+
+from .bindings import _C, _functorch
+from .dispatch import ForceKeys, SharedSwitch, excluded_keys, included_keys, mode_stack
+from .functorch import set_transforms, transforms_depth
+
+_OURS = __name__.rpartition(".compat")[0]
+
+
+def _function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+class ThreadState:
+    """An interrupt can come between any two lines, where no `finally` expects it."""
+
+    def __init__(self) -> None:
+        self._modes, self._function_modes = mode_stack(), _function_modes()
+        self._transforms = transforms_depth()
+        self._layers: list[Any] = []
+        self._included, self._excluded = included_keys(), excluded_keys()
+        self._grad, self._forward_grad = (
+            torch.is_grad_enabled(),
+            _C._is_fwd_grad_enabled(),
+        )
+        self._torch_function = _C._get_torch_function_state()
+        self._holds = [switch.holds() for switch in SharedSwitch.all]
+
+    def note_transforms(self) -> None:
+        """They can only be read by taking them off, so `restore` must be at hand by now."""
+        pop = _functorch.pop_dynamic_layer_stack
+        self._layers.extend(starmap(pop, repeat((), self._transforms)))
+        set_transforms(self._layers[::-1])
+
+    def restore(self, error: BaseException) -> None:
+        _drop_guards(error)
+        pop_mode = _C._pop_torch_dispatch_stack
+        _refill(
+            mode_stack(),
+            self._modes,
+            lambda: pop_mode(None),
+            _C._push_on_torch_dispatch_stack,
+        )
+        _refill(
+            _function_modes(),
+            self._function_modes,
+            _C._pop_torch_function_stack,
+            _C._push_on_torch_function_stack,
+        )
+        if transforms_depth() != self._transforms:
+            set_transforms(self._layers[::-1])
+        self._restore_keys()
+        _C._set_grad_enabled(self._grad)
+        _C._set_fwd_grad_enabled(self._forward_grad)
+        _C._set_torch_function_state(self._torch_function)
+        for switch, holds in zip(SharedSwitch.all, self._holds, strict=False):
+            switch.set_holds(holds)
+
+    def _restore_keys(self) -> None:
+        """There is no setter. The guard that ends last puts back what it found: these keys."""
+        first, second = (ForceKeys(self._included, self._excluded) for _ in range(2))
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+
+
+def _refill(
+    now: list[Any],
+    wanted: list[Any],
+    pop: Callable[[], Any],
+    push: Callable[[Any], Any],
+) -> None:
+    if [*map(id, now)] != [*map(id, wanted)]:
+        for _ in now:
+            pop()
+        for item in wanted:
+            push(item)
+
+
+def _drop_guards(error: BaseException | None) -> None:
+    """A half-entered guard lives in the traceback, and would act whenever that is freed."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(("contextlib", "torch.", _OURS)):
+                with suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+        error = error.__context__

@@ -1,0 +1,73 @@
+"""Aliases that autograd does not connect, where it runs on values below the pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.library import View
+from ..engine import positions
+from ..engine.aliases import Place, Storage
+from ..engine.nodes import Node
+
+
+class Cut:
+    """Shared by what `detach` gave and its views, or else by views taken under no_grad.
+
+    A detached alias that takes values with a history has that history apart from its base.
+    """
+
+    def __init__(self, is_detached: bool, node: Node) -> None:
+        self.is_detached, self._node = is_detached, node
+        self.history: Storage | None = None
+
+    def start_history(self, storage: Storage) -> None:
+        value = storage.read(self._node).detach()
+        root = Node(self._node.geometry, value)
+        self.history = Storage(storage.owner, storage.device, [root])
+        self.history.nbytes = storage.nbytes
+
+    def in_history(self, node: Node) -> Place:
+        assert self.history is not None
+        root = self.history.roots[0]
+        if root.geometry.same_as(node.geometry):
+            return self.history, root
+        return self.history, positions.node_at(self.history, node.geometry)
+
+
+def cut_of(record: View, base: Tensor, node: Node) -> Cut | None:
+    """For a view of `base` that is being taken."""
+    inherited: Cut | None = getattr(base, "cut", None)
+    if record.inverse == "detach":
+        return Cut(True, node)
+    if torch.is_grad_enabled() or (inherited and inherited.history is None):
+        return inherited
+    return Cut(False, node)
+
+
+class _KeepHistory(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
+        return new.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.keeps_tangent = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients[0], None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0 if ctx.keeps_tangent else 1].clone()
+
+
+def keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
+    """The values of `new`, with the gradient of `old`: a write that autograd did not see."""
+    result: Tensor = _KeepHistory.apply(old, new, keeps_tangent)  # type: ignore[no-untyped-call, unused-ignore]
+    return result

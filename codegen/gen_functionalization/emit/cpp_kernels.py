@@ -83,10 +83,15 @@ def _listed(items: Iterable[str | int], names: dict[str, str]) -> str:
 
 
 def _sources(sources: Iterable[plans.Source], names: dict[str, str]) -> str:
-    def spelled(how: str, argument: str, target: str) -> str:
-        if how == "value":
-            return names[argument]
-        given = ", ".join(names[name] for name in (argument, target) if name)
-        return "its_default()" if how == "default" else f"{how}({given})"
+    def spelled(source: plans.Source) -> str:
+        if source.how == "default":
+            return "its_default()"
+        if source.how != "value":
+            given = (names[name] for name in (source.argument, source.target) if name)
+            return f"{source.how}({', '.join(given)})"
+        text = names[source.argument]
+        for taken in source.takes:
+            text = f"with_{taken}_of({text}, {names[source.target]})"
+        return text
 
-    return ", ".join(spelled(s.how, s.argument, s.target) for s in sources)
+    return ", ".join(map(spelled, sources))

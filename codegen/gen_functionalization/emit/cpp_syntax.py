@@ -23,7 +23,7 @@ _KEYWORDS = """
 _MACROS = "assert errno far i386 linux near sparc stderr stdin stdout sun unix"
 _OURS = """
     at c10 call detail device_of dtype_of dtype_or its_default kernels layout_of outputs
-    records result std the_view torch
+    records result std the_view torch with_dtype_of with_shape_of
 """
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_OURS}".split())
 

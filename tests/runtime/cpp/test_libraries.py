@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.func import functionalize
 
 from gen_functionalization import Config, build
@@ -203,3 +204,50 @@ def test_a_returned_optional_argument_may_be_left_out(defined):
 
 def test_a_call_with_no_tensor(defined):
     assert defined(lambda: functionalize(lib.clear)(None)) == 0
+
+
+def test_an_authors_later_kernel_wins_without_a_warning(defined):
+    def work():
+        warnings.simplefilter("error")
+        define.library.impl("own_", lambda x: x.fill_(7), "Functionalize")
+        return functionalize(lib.own_)(torch.ones(1)).item()
+
+    assert defined(work) == 7
+
+
+def test_an_authors_kernel_in_a_file_of_our_name_is_kept(library):
+    def work():
+        define()
+        path = "RegisterFunctionalizationEverything_runtime/served.py"
+        own = torch._C._dispatch_library("IMPL", "lib", "", path, 1)
+        own.impl("tail", torch._C.DispatchKey.Functionalize, lambda x: x * 7, False)
+        torch.ops.load_library(library)
+        return functionalize(lib.tail)(torch.ones(1)).tolist()
+
+    assert isolated(work) == [7]
+
+
+def test_eager_calls_and_compiled_graphs_are_as_without_the_library(library, defined):
+    def observed():
+        x = torch.ones(3, requires_grad=True)
+        y, seen = x * 2, torch.zeros(3)
+        lib.bump(lib.tail(y), 1)
+        lib.observe(y, seen).sum().backward()
+        graphs = []
+        backend = aot_autograd(
+            fw_compiler=lambda graph, _: graphs.append(graph.code) or graph
+        )
+        torch.compile(lambda x: lib.bump(x, 1), backend=backend)(torch.ones(2))
+        table = torch._C._dispatch_dump("lib::bump")
+        return (
+            x.grad.tolist(),
+            y._version,
+            seen._version,
+            y.grad_fn.name(),
+            graphs,
+            table,
+        )
+
+    without = isolated(lambda: (define(), observed())[1])
+    assert "auto_functionalized" in without[4][0]
+    assert defined(observed) == without

@@ -335,3 +335,71 @@ def test_errors(loaded, remove, fn, message):
         return str(caught.value)
 
     assert message in loaded(error)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.unsqueeze(1),
+        lambda x: x[:, :1].squeeze(1),
+        lambda x: x[None].squeeze((0, 2)),
+        lambda x: x.view(-1),
+        lambda x: x.view(-1)[1:].view(-1, 1),
+        lambda x: x.t()[1],
+        lambda x: x.split(8)[0],
+        lambda x: x.expand(2, -1, -1)[1],
+        lambda x: x.unfold(1, 1, 2),
+    ],
+)
+@pytest.mark.parametrize("rows_traced", [1, 2])
+def test_no_inverse_freezes_a_size_that_depends_on_data(
+    loaded, remove, view, rows_traced
+):
+    def fn(x):
+        kept = x[x[:, 0] > 0] * 2
+        view(kept).neg_()
+        return kept
+
+    def compare():
+        example = ramp(4, 3) - 3 * (4 - rows_traced)
+        graph = make_fx(functionalize(fn, remove=remove))(example)
+        return difference(graph(ramp(4, 3) - 3), fn(ramp(4, 3) - 3))
+
+    assert loaded(compare) is None
+
+
+def test_a_permuted_view_gives_a_convolution_its_format(loaded, remove):
+    def fn(x):
+        y = F.conv2d(x.permute(0, 3, 1, 2), torch.ones(2, 2, 1, 1))
+        y.flatten(1).zero_()
+        return y.sum().item(), y.stride()
+
+    got = loaded(lambda: functionalize(fn, remove=remove)(ramp(2, 3, 4, 2)))
+    assert got == fn(ramp(2, 3, 4, 2))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y[1],
+        lambda y: y.conj()[:, 1:],
+        lambda y: y.t().diagonal(),
+        lambda y: y.chunk(2)[1],
+        lambda y: y.unfold(1, 1, 2),
+        lambda y: y.imag,
+    ],
+)
+def test_complex_gradients_through_views(loaded, remove, view):
+    def fn(x):
+        y = x * x
+        view(y).mul_(view(x))
+        y[0, 0] = 2
+        y.detach()[1, 1].mul_(2)
+        return y * view(y).sum()
+
+    def gradient(fn):
+        x = (ramp(2, 3) * (1 + 2j) / 9).requires_grad_()
+        return torch.autograd.grad(fn(x).real.sum(), x)
+
+    functional = functionalize(fn, remove=remove)
+    assert loaded(lambda: difference(gradient(functional), gradient(fn))) is None

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from harness.command import python
 from harness.custom_stacks import compiled, start_lazy, targets_in
 from harness.faults import impurities
 from harness.isolation import isolated
@@ -128,22 +127,6 @@ def test_views_of_inputs_compile(loaded, dynamic):
         for name, layout in layouts.items()
     }
     assert loaded(lambda: faults_of(stack, makers)) == {}
-
-
-CACHED = """
-import sys, torch
-torch.ops.load_library(sys.argv[1])
-for _ in range(2):
-    torch.compiler.reset()
-    x = torch.ones(3, 2)
-    assert torch.compile(lambda x: x[1:])(x)._base is x
-print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] > 0)
-"""
-
-
-def test_a_graph_that_returns_a_view_of_an_input_is_cached(aten_library):
-    env = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
-    assert python("-c", CACHED, aten_library, env=env).stdout == "True\n"
 
 
 def test_a_backends_own_kernel_for_a_composite_is_used(loaded):

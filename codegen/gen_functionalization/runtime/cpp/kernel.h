@@ -13,10 +13,13 @@ namespace GENERATED {
 using Positions = std::initializer_list<int>;
 
 // Which dtypes a written tensor may have, given that of the result.
-enum class Dtype { same, cast, any };
+enum class Dtype { same, cast, any, truth };
 
 // Whether a written tensor takes the shape of the result.
 enum class Shape { fixed, resized };
+
+// What an out= form leaves in `out`, where that is not the functional result as it is.
+enum class Stored { as_it_is, clone, contiguous, reshaped };
 
 // What eager refuses when a written tensor overlaps itself or an input.
 enum class Overlap { unchecked, elementwise, disjoint, fill, store, copy };
@@ -65,6 +68,8 @@ struct Source {
   How how;
   int argument;
   int target;
+  bool takes_dtype = false;  // of the target, as a value
+  bool takes_shape = false;
 };
 
 constexpr Source dtype_of(int target) { return {Source::dtype, 0, target}; }
@@ -73,6 +78,17 @@ constexpr Source layout_of(int target) { return {Source::layout, 0, target}; }
 constexpr Source its_default() { return {Source::preset, 0, 0}; }
 constexpr Source dtype_or(int argument, int target) {
   return {Source::dtype_or_value, argument, target};
+}
+
+constexpr Source with_dtype_of(Source source, int target) {
+  source.target = target;
+  source.takes_dtype = true;
+  return source;
+}
+constexpr Source with_shape_of(Source source, int target) {
+  source.target = target;
+  source.takes_shape = true;
+  return source;
 }
 
 // A result of the functional variant, where an argument could stand too.
@@ -89,7 +105,7 @@ class Call {
   void check(Overlap policy, Positions targets);
   void compute(const char* functional, std::initializer_list<Source> sources);
   void compute_copy(int target, int source);
-  void write(int target, int result, Dtype dtype, Shape shape);
+  void write(int target, int result, Dtype dtype, Shape shape, Stored stored = Stored::as_it_is);
   void finish(Positions returns);
 
   // Where the lists share storage, runs the kernel on one item at a time and

@@ -6,7 +6,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "dispatch.h"
+#include "tensors.h"
 
 namespace GENERATED::detail {
 namespace {
@@ -54,6 +54,10 @@ inline void replace_history(const Tensor& tensor, NodePtr node) {
 }
 
 inline void bump_version(const Tensor& tensor) { autograd::impl::bump_version(tensor); }
+
+inline void set_version(const Tensor& tensor, int64_t version) {
+  c10::VariableVersion(impl_of(tensor).version_counter()).set_version(version);
+}
 
 }  // namespace
 }  // namespace GENERATED::detail

@@ -34,9 +34,11 @@ inline size_t generation_of(Wrapper& wrapper) { return fields::generation_(wrapp
 inline bool is_stale(Wrapper& wrapper) {
   return generation_of(wrapper) != storage_of(wrapper).generation();
 }
-inline void mark_stale(Wrapper& wrapper) { fields::generation_(wrapper) = 0; }
+inline void set_generation(Wrapper& wrapper, size_t generation) {
+  fields::generation_(wrapper) = generation;
+}
 inline void mark_up_to_date(Wrapper& wrapper) {
-  fields::generation_(wrapper) = storage_of(wrapper).generation();
+  set_generation(wrapper, storage_of(wrapper).generation());
 }
 inline void mark_metadata_changed(Wrapper& wrapper) {
   fields::has_metadata_mutation_(wrapper) = true;

@@ -14,11 +14,24 @@ bool has_all_in_place_views = false;
 struct Notes {
   Tensor input;
   std::optional<Geometry> root;  // eager's, once the value of the root has had another
+  size_t unwritten_generation = 0;
   bool has_grown = false;
+  bool sizes_vary = false;              // as for a step
+  std::vector<WeakImpl> strided_views;  // those with a step that `needs_eager_strides`
 };
 
 Notes* notes_of(SharedStorage& storage, bool create = false) {
   return attachment<Notes>(storage, create);
+}
+
+bool was_written(SharedStorage& storage) {
+  const Notes* notes = notes_of(storage);
+  return storage.generation() > (notes ? notes->unwritten_generation : 0);
+}
+
+bool sizes_vary(const Tensor& tensor) {
+  const Notes* notes = is_functional(tensor) ? notes_of(storage_of(wrapper_of(tensor))) : nullptr;
+  return notes && notes->sizes_vary;
 }
 
 // The caller's tensor that the storage began as, if any. Only the caller's tensors
@@ -100,7 +113,7 @@ void present(Wrapper& wrapper, const Geometry& geometry) {
 }
 
 Tensor replayed(Tensor value, c10::ArrayRef<Link> chain) {
-  for (const Link& link : chain) value = link->forward(value);
+  for (const Link& link : chain) value = own_of(link).forward(value);
   return value;
 }
 

@@ -44,6 +44,24 @@ Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
   return own;
 }
 
+// A tracer of real tensors records such sizes as constants, which later runs need not have.
+void note_varying_sizes(const Frame& frame, Arguments results) {
+  bool vary = frame.op.hasTag(at::Tag::dynamic_output_shape);
+  // An index selects by data only if it is a mask.
+  if (vary && frame.count > 1 && frame[1].isList()) {
+    vary = false;
+    each_tensor(frame[1], [&](const Tensor& index) { vary = vary || index.element_size() == 1; });
+  }
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) { vary = vary || sizes_vary(tensor); });
+  each_tensor(results, [&](const Tensor& result) {
+    if (!vary || !is_functional(result) || result.dim() == 0 ||
+        has_symbolic_geometry(unwrapped(result)))
+      return;
+    if (Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true))
+      notes->sizes_vary = true;
+  });
+}
+
 void functional_kernel(Frame& frame) {
   bool has_other_strides = false;
   Stack stack = frame.arguments().vec();
@@ -63,6 +81,7 @@ void functional_kernel(Frame& frame) {
     const Geometry geometry = laid_out_like_inputs(frame, result);
     if (geometry.strided && !geometry.has_strides_of(result)) present(wrapper_of(result), geometry);
   }
+  if (is_included(DispatchKey::Python) && under_transform()) note_varying_sizes(frame, stack);
   frame.give(std::move(stack));
 }
 

@@ -4,6 +4,8 @@
 // which then does what eager would have done.
 #pragma once
 
+#include <ATen/ops/alias_copy.h>
+
 #include "writes.h"
 
 namespace GENERATED::detail {
@@ -14,6 +16,7 @@ struct Original {
   WeakImpl wrapper;
   c10::Storage storage;
   Geometry geometry;
+  int64_t version;  // of the input, with that view counted
 };
 
 thread_local std::vector<Original> originals;
@@ -30,12 +33,28 @@ void remember_if_input(const Tensor& tensor) {
       wrapper.was_storage_changed())
     return;
   forget_dead_originals();
-  originals.push_back(
-      {WeakImpl(tensor.getIntrusivePtr()), storage_if_any(tensor), geometry_of(tensor)});
+  const WeakImpl weak(tensor.getIntrusivePtr());
+  if (!originals.empty() && originals.back().wrapper == weak) return;
+  SharedStorage& storage = storage_of(wrapper);
+  const Tensor input = possible_input(storage);
+  // Eager counts the change now. At the end it would spoil what derivatives have saved since.
+  if (!input.is_inference()) bump_version(input);
+  // `.data` holds the input itself, and must not change with it.
+  const bool has_aliases = storage_if_any(tensor).use_count() > 1;
+  if (Notes* notes =
+          has_aliases && storage.generation() == 0 ? notes_of(storage, /*create=*/true) : nullptr) {
+    const SkipFunctionalize guard;
+    notes->input = input;
+    storage.add_update(reapplies_views() ? input.alias() : at::alias_copy(input), {});
+    notes->unwritten_generation = storage.generation();
+  }
+  originals.push_back({weak, storage_if_any(tensor), geometry_of(tensor),
+                       input.is_inference() ? 0 : input._version()});
 }
 
 void move_to(const Tensor& input, const Geometry& geometry) {
   if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
+
   const c10::Storage& storage = storage_if_any(input);
   if (storage && geometry.concrete() && storage.sym_nbytes() < bytes_of(geometry).second) {
     input.resize__symint(end_of(geometry) - input.sym_storage_offset());
@@ -49,7 +68,7 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
   const SkipFunctionalize guard;
   SharedStorage& storage = *as_shared(original.storage);
   Wrapper& wrapper = wrapper_of(tensor);
-  if (storage.generation() > 0) {
+  if (was_written(storage)) {
     storage.apply_updates();
     move_to(input, original.geometry);
     input.copy_(storage.base());
@@ -65,7 +84,15 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     return;
   }
   move_to(input, geometry_of(tensor));
-  if (storage.generation() > 0 && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
+  if (was_written(storage) && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
+  if (!was_written(storage) && !input.is_inference()) set_version(input, original.version);
+  const auto detaches = [](const Link& link) {
+    return as_step(link) && as_step(link)->hides_gradient;
+  };
+  const Chain& chain = chain_of(wrapper);
+  if (input.requires_grad() && !input.is_view() &&
+      std::any_of(chain.begin(), chain.end(), detaches))
+    input.detach_();
 }
 
 // Returns true if the call, on tensors that are not functional, was such a copy.

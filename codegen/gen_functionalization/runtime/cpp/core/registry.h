@@ -129,6 +129,7 @@ void install() {
     } else if (fallback_names().count(name)) {
       unregistered.emplace(handle_of(name), dispatcher_kernel(*kernel, op.has_value()));
     } else if (!has_authors_kernel(handle_of(name), DispatchKey::Functionalize)) {
+      if (is_aten(name)) remember_view_kernel(*op);
       keep(register_kernel(name, DispatchKey::Functionalize,
                            dispatcher_kernel(*kernel, op.has_value())));
       registered.insert(name);

@@ -2,7 +2,7 @@
 // changed view back.
 #pragma once
 
-#include "../compat/wrapper.h"
+#include "../compat/links.h"
 #include "values.h"
 
 namespace GENERATED::detail {
@@ -24,7 +24,9 @@ class Step : public ViewMeta {
   bool reapply = reapplies_views();
   bool can_replay = true;  // on real tensors, after tracing
   bool hides_gradient = false;
-  std::optional<WeakImpl> root;  // on the first step: the tensor that it was taken of
+  bool sizes_vary = false;           // they depend on data, and a tracer takes them for constants
+  bool needs_eager_strides = false;  // of its base, where PyTorch's link takes it
+  std::optional<WeakImpl> root;      // on the first step: the tensor that it was taken of
 
   void allow_replay() { has_symbolic_inputs = !can_replay; }
 
@@ -36,15 +38,16 @@ class Step : public ViewMeta {
 
   Tensor reverse(const Tensor& base, const Tensor& view) final {
     check_writable();
-    const Tensor result = needs_positions(base, view)
-                              ? stored_at(base, take(positions_in(base)), view, repeats(), reapply)
-                              : put(base, view);
-    return hides_gradient ? with_history_of(base, result, reapply) : result;
+    const Tensor result =
+        needs_positions(base, view)
+            ? shaper().stored_at(base, take(shaper().positions_in(base)), view, repeats())
+            : put(base, view);
+    return hides_gradient
+               ? with_history_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype)
+               : result;
   }
 
-  Tensor positions_in(const Tensor& base) const {
-    return reshaped(counting(base.sym_numel(), base.device()), base.sym_sizes(), reapply);
-  }
+  Shaper shaper() const { return {reapply, sizes_vary}; }
 
   virtual Tensor take(const Tensor& base) = 0;
   virtual Tensor put(const Tensor& base, const Tensor& view) = 0;
@@ -58,14 +61,22 @@ class Step : public ViewMeta {
     return repeats();
   }
 
+  // Whether `reverse` reads the base, or may be given an undefined tensor.
+  virtual bool needs_base() const { return true; }
+
   // Whether it only chooses among the elements of its base.
   virtual bool only_selects() const { return before.strided && before.reads_like(after); }
 
   virtual bool adds_elements() const { return false; }
 
- protected:
   bool has_current_modes() const {
     return grad_mode_ == c10::GradMode::is_enabled() && reapply == reapplies_views();
+  }
+
+  // Whether `before` and `after` say all that there is to know of it.
+  bool is_just_geometry() const {
+    return located && !hides_gradient && !sizes_vary && only_selects() && before.concrete() &&
+           after.concrete() && has_current_modes();
   }
 
  private:
@@ -74,7 +85,7 @@ class Step : public ViewMeta {
       under_transform() ? std::optional(c10::GradMode::is_enabled()) : std::nullopt;
 };
 
-Step* as_step(const Link& link) { return dynamic_cast<Step*>(link.get()); }
+Step* as_step(const Link& link) { return dynamic_cast<Step*>(&own_of(link)); }
 
 bool has_grown(const Chain& chain) {
   return std::any_of(chain.begin(), chain.end(), [](const Link& link) {

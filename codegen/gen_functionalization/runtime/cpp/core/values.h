@@ -5,9 +5,11 @@
 #include <ATen/ops/_to_copy.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/detach_copy.h>
+#include <ATen/ops/full_like.h>
 #include <ATen/ops/view_copy.h>
 #include <c10/core/GradMode.h>
 
+#include "../compat/autograd.h"
 #include "frame.h"
 #include "overlap.h"
 
@@ -58,6 +60,11 @@ Tensor reshaped(const Tensor& value, c10::SymIntArrayRef sizes, bool reapply) {
   return (can_view_as(value, sizes) ? value : contiguous_copy(value)).view_symint(sizes);
 }
 
+// PyTorch's scatters and most of its copying views cannot be differentiated for complex numbers.
+bool is_recorded_complex(const Tensor& value) {
+  return value.is_complex() && has_derivatives(value);
+}
+
 // The same elements, with the strides of `geometry` where a tensor can have them.
 Tensor restrided(const Tensor& value, const Geometry& geometry) {
   if (!geometry.strided || !can_have_strides(value) || geometry.has_strides_of(value) ||
@@ -65,6 +72,7 @@ Tensor restrided(const Tensor& value, const Geometry& geometry) {
     return value;
   }
   if (geometry.is_contiguous()) return contiguous_copy(value);
+  if (is_recorded_complex(value)) return value;
   return value.new_empty_strided_symint(geometry.sizes, geometry.strides).slice_scatter(value);
 }
 
@@ -96,35 +104,67 @@ Tensor detached(const Tensor& value, bool reapply) {
   return at::detach_copy(value);
 }
 
-// In eager, a write that autograd does not see leaves the tensor's history as it
-// was. So gradients go to `old`, although the values are those of `value`.
-Tensor with_history_of(const Tensor& old, const Tensor& value, bool reapply) {
-  if (!old.requires_grad() || old.is_leaf()) return value;
+// In eager, a write that autograd does not see leaves the tensor's history as it was. So
+// gradients go to `old`, although the values are those of `value`, which is a new tensor.
+// Only arithmetic can say that `in_graphs` and to an outer transform, and it loses the
+// gradient of an infinity. The innermost autograd is told directly.
+Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs = false) {
+  if (!old.requires_grad() || value.is_same(old)) return value;
   const c10::AutoGradMode guard(true);
-  return detached(value, reapply).sub(detached(old, reapply).sub(old).nan_to_num());
+  if (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper))) {
+    const Tensor zero = detached(old, reapply).sub(old);
+    value = detached(value, reapply)
+                .sub(old.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num());
+  } else if (value.requires_grad() || value.is_view()) {
+    value = detached(value, reapply);
+  }
+  autograd::set_history(value, backward_node("unrecorded write", autograd::collect_next_edges(old),
+                                             [](const Tensors& gradients) { return gradients; }));
+  return value;
 }
 
-// Stores `value` in `source` at the flat `positions`. Where positions repeat, one
-// of the elements that changed is taken, and it alone gets the gradient.
-Tensor stored_at(const Tensor& source, const Tensor& positions, const Tensor& value,
-                 bool positions_repeat, bool reapply) {
-  const SymInt count = value.sym_numel(), room = source.sym_numel();
-  if (known_equal(count, 0)) return source;
-  const Tensor index = reshaped(positions, count, reapply);
-  const Tensor items = reshaped(value, count, reapply);
-  Tensor flat = reshaped(source, room, reapply);
-  if (!positions_repeat) {
-    flat = flat.index_put({index}, items);
-  } else {
-    const Tensor old = flat.index_select(0, index);
-    const Tensor changed = old.ne(items).logical_and(old.eq(old).logical_or(items.eq(items)));
-    const Tensor order = counting(count, index.device());
-    const Tensor rank = order.add(count).where(changed, order);
-    const Tensor winner = rank.new_full_symint(room, -1).scatter_reduce(0, index, rank, "amax");
-    flat = items.index_select(0, winner.remainder(count)).where(winner.ge(0), flat);
+// Rearranges elements. Where `sizes_vary` between runs of a graph, it names no size.
+struct Shaper {
+  bool reapply;
+  bool sizes_vary;
+
+  Tensor flat(const Tensor& value) const {
+    if (!sizes_vary) return reshaped(value, value.sym_numel(), reapply);
+    if (value.dim() == 1) return value;
+    return reapply ? plain(value).view(-1) : at::view_copy(value, -1);
   }
-  return reshaped(flat, source.sym_sizes(), reapply);
-}
+
+  Tensor shaped_like(const Tensor& like, const Tensor& value) const {
+    if (!sizes_vary) return reshaped(value, like.sym_sizes(), reapply);
+    return like.dim() == 1 ? flat(value)
+                           : like.masked_scatter(like.new_ones({}, at::dtype(at::kBool)), value);
+  }
+
+  // The number of each element.
+  Tensor positions_in(const Tensor& value) const {
+    if (!sizes_vary) return shaped_like(value, counting(value.sym_numel(), value.device()));
+    const Tensor ones = at::full_like(value, 1, at::dtype(at::kLong));
+    return shaped_like(ones, flat(ones).cumsum(0).sub(1));
+  }
+
+  // Stores `value` in `source` at `positions`. Where positions repeat, one of the
+  // elements that changed is taken, and it alone gets the gradient.
+  Tensor stored_at(const Tensor& source, const Tensor& positions, const Tensor& value,
+                   bool positions_repeat) const {
+    if (!sizes_vary && known_equal(value.sym_numel(), 0)) return source;
+    const Tensor index = flat(positions), items = flat(value), row = flat(source);
+    if (!positions_repeat) return shaped_like(source, row.index_put({index}, items));
+    constexpr int64_t precedence = int64_t{1} << 48;
+    const Tensor old = row.index_select(0, index), order = positions_in(index);
+    const Tensor changed = old.ne(items).logical_and(old.eq(old).logical_or(items.eq(items)));
+    const Tensor rank = order.add(precedence).where(changed, order);
+    const Tensor nobody = sizes_vary ? at::full_like(row, -1, at::dtype(at::kLong))
+                                     : rank.new_full_symint(row.sym_sizes(), -1);
+    const Tensor winner = nobody.scatter_reduce(0, index, rank, "amax");
+    const Tensor winners = items.index_select(0, winner.clamp_min(0).remainder(precedence));
+    return shaped_like(source, winners.where(winner.ge(0), row));
+  }
+};
 
 }  // namespace
 }  // namespace GENERATED::detail

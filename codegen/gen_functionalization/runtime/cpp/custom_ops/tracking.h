@@ -65,6 +65,28 @@ bool is_functionalized(const OperatorHandle& op, const Tracked& tracked, Dispatc
                                         (has_functional_mode() && !is_auto_functionalized(op)));
 }
 
+// Inductor writes to the wrong place where a target starts at a symbolic offset. Run on the
+// compiler's own tensors, the kernel calls the variant and copies its results in.
+bool copied_for_compiler(const Tracked& tracked, const OperatorHandle& op, Stack& stack) {
+  if (!has_functional_mode()) return false;
+  const Tensors targets = mutated_tensors(tracked, arguments_of(op, stack));
+  bool any_symbolic = false;
+  for (auto target = targets.begin(); target != targets.end(); ++target) {
+    const auto is_alias = [&](const Tensor& other) { return share_storage(*target, other); };
+    if (!is_strided(*target) || std::any_of(targets.begin(), target, is_alias)) return false;
+    any_symbolic =
+        any_symbolic || (target->is_view() && target->sym_storage_offset().is_symbolic());
+  }
+  for (const Kernel* kernel = all_kernels; kernel && any_symbolic; kernel = kernel->next) {
+    if (name_in(kernel->schema) != op.operator_name() || !has_schema(op, kernel->schema)) continue;
+    Frame frame{op, stack, kernel};
+    Call call(frame);
+    kernel->run(call);
+    return true;
+  }
+  return false;
+}
+
 // A written tensor, as it was before the call.
 struct Target {
   explicit Target(const Tensor& written) : tensor(written) {}
@@ -87,6 +109,7 @@ struct Target {
 bool track_mutation(const Tracked& tracked, const OperatorHandle& op, DispatchKeySet keys,
                     Stack& stack) {
   const bool is_certain = is_functionalized(op, tracked, keys);
+  if (!is_certain && copied_for_compiler(tracked, op, stack)) return true;
   // Within torch.func.grad, only the call itself shows whether functionalize is around that.
   if (!is_certain && (tracked.arguments.empty() || !keys.has(DispatchKey::FuncTorchGradWrapper)))
     return false;

@@ -41,8 +41,12 @@ Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) 
   }
   std::vector<std::optional<size_t>> returned;
   for (const auto& item : schema.returns()) {
-    const int by_rule = variant.returns.empty() ? -1 : variant.returns[returned.size()];
-    returned.push_back(by_rule >= 0 ? by_rule : returned_argument(schema, item));
+    if (variant.returns.empty()) {
+      returned.push_back(returned_argument(schema, item));
+    } else {
+      const int position = variant.returns[returned.size()];
+      returned.push_back(position < 0 ? std::nullopt : std::optional<size_t>(position));
+    }
   }
   const auto is_given = [&](std::optional<size_t> position) {
     return position && !arguments[*position].isNone();

@@ -2,70 +2,15 @@
 #pragma once
 
 #include <ATen/ops/copy.h>
-#include <ATen/ops/expand_copy.h>
 
 #include "../core/functional.h"
 #include "../views/resizing.h"
+#include "arguments.h"
 #include "checks.h"
 
 namespace GENERATED {
 namespace detail {
 namespace {
-
-Tensor first_tensor(const IValue& argument) {
-  const std::vector<Tensor> tensors = tensors_in(argument);
-  return tensors.empty() ? Tensor() : tensors[0];
-}
-
-Tensor first_target(const Frame& frame) {
-  for (size_t position = 0; position < frame.count; ++position) {
-    if (is_written(frame.op.schema().arguments()[position])) return first_tensor(frame[position]);
-  }
-  return Tensor();
-}
-
-// A derivative may save the old value of a target. If that is still the caller's
-// memory, it would be overwritten when the input is written back.
-Tensor safe_to_save(const Tensor& tensor) {
-  const Tensor value = current(tensor);
-  if (!is_functional(tensor)) return value;
-  SharedStorage& storage = storage_of(wrapper_of(tensor));
-  if (storage.generation() > 0 || !is_known_to_python(storage.base())) return value;
-  const SkipFunctionalize guard;
-  return reapplies_views() || chain_of(wrapper_of(tensor)).empty() ? value.clone() : value;
-}
-
-bool records_history(const Frame& frame) {
-  if (!c10::GradMode::is_enabled() || !under_transform()) return false;
-  bool found = false;
-  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
-    found = found || (is_functional(tensor) ? wrapper_of(tensor).value() : tensor).requires_grad();
-  });
-  return found;
-}
-
-bool shares_storage_with_target(const Frame& frame, const Tensor& tensor) {
-  bool found = false;
-  for (size_t position = 0; position < frame.count; ++position) {
-    if (!is_written(frame.op.schema().arguments()[position])) continue;
-    each_tensor(frame[position],
-                [&](const Tensor& target) { found = found || share_storage(target, tensor); });
-  }
-  return found;
-}
-
-IValue argument_from(const Source& source, const Frame& frame, const c10::Argument& wanted) {
-  if (source.how == Source::value) return frame[source.argument];
-  if (source.how == Source::preset) return wanted.default_value().value();
-  if (source.how == Source::dtype_or_value && !frame[source.argument].isNone()) {
-    return frame[source.argument];
-  }
-  const Tensor target = first_tensor(frame[source.target]);
-  if (!target.defined()) return IValue();
-  if (source.how == Source::device) return target.device();
-  if (source.how == Source::layout) return target.layout();
-  return target.scalar_type();
-}
 
 // A composite functional variant would show its views and mutations below the pass.
 bool decomposes_above(const OperatorHandle& op) {
@@ -84,6 +29,8 @@ Tensor transformable_copy(const Tensor& target, Tensor source) {
   if (source.dtype() != target.dtype() || source.device() != target.device()) {
     source = converted(source, target);
   }
+  // Of these, only `where` differentiates complex numbers.
+  if (target.is_complex()) return source.where(target.new_ones({}, at::dtype(at::kBool)), target);
   if (!has_sizes(source, target.sym_sizes())) {
     source = reapplies_views() ? source.expand_symint(target.sym_sizes())
                                : at::expand_copy_symint(source, target.sym_sizes());
@@ -104,10 +51,22 @@ void write_outside(const Frame& frame, int position, const Tensor& target, const
   target.copy_(value);
 }
 
+Tensor stored_in(const Tensor& out, const Tensor& result, Stored how) {
+  if (how == Stored::clone) return result.clone();
+  if (how == Stored::as_it_is || has_sizes(out, result.sym_sizes())) return result;
+  if (how == Stored::contiguous) return plain(result);
+  return out.sym_numel() == result.sym_numel()
+             ? reshaped(result, out.sym_sizes(), reapplies_views())
+             : result;
+}
+
 void write_one(const Frame& frame, int position, const Tensor& target, Tensor value, Dtype dtype,
-               Shape shape) {
+               Shape shape, Stored stored) {
   if (!target.defined() || !value.defined()) return;
   const SkipFunctionalize guard;
+  const bool is_out = frame.op.schema().arguments()[position].kwarg_only();
+  if (is_out) check_device(frame, target, value);
+  if (stored != Stored::as_it_is) value = stored_in(target, value, stored);
   const bool has_shape = !target.is_nested();
   if (has_shape && shape == Shape::fixed) check_shape(target, value);
   // Autocast widens some results whatever its dtype is.
@@ -122,15 +81,14 @@ void write_one(const Frame& frame, int position, const Tensor& target, Tensor va
     value = at::_to_copy(value, at::dtype(target.dtype()).layout(old.layout()));
   }
   if (has_shape && shape == Shape::resized && !has_sizes(target, value.sym_sizes())) {
-    if (!known_equal(target.sym_numel(), 0) &&
-        frame.op.schema().arguments()[position].kwarg_only()) {
+    if (!known_equal(target.sym_numel(), 0) && is_out) {
       TORCH_WARN("An output with one or more elements was resized since it had shape ",
                  target.sym_sizes(), ", which does not match the required output shape ",
                  value.sym_sizes(), ".");
     }
-    resize_for(
-        target, value,
-        frame.op.hasTag(at::Tag::pointwise) ? laid_out_like_inputs(frame, value) : Geometry(value));
+    const bool follows_inputs = frame.op.hasTag(at::Tag::pointwise) && stored != Stored::contiguous;
+    resize_for(target, value,
+               follows_inputs ? laid_out_like_inputs(frame, value) : Geometry(value));
   }
   assign(target, value);
 }
@@ -199,12 +157,12 @@ void Call::compute_copy(int target, int source) {
   }
 }
 
-void Call::write(int target, int result, Dtype dtype, Shape shape) {
+void Call::write(int target, int result, Dtype dtype, Shape shape, Stored stored) {
   using namespace detail;
   const IValue &targets = frame_[target], &values = frame_.results.at(~result);
   const auto write_pair = [&](const IValue& tensor, const IValue& value) {
     if (tensor.isTensor() && value.isTensor()) {
-      write_one(frame_, target, tensor.toTensor(), value.toTensor(), dtype, shape);
+      write_one(frame_, target, tensor.toTensor(), value.toTensor(), dtype, shape, stored);
     }
   };
   // An operator that returns an optional argument makes a new tensor where none is given.

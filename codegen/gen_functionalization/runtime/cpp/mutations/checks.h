@@ -11,11 +11,32 @@ namespace {
 
 void check_dtype(const OperatorHandle& op, const Tensor& target, const Tensor& value,
                  Dtype policy) {
-  TORCH_CHECK(policy != Dtype::same, op.operator_name(), ": Expected out tensor to have dtype ",
-              value.dtype(), ", but got ", target.dtype(), " instead");
+  const bool is_truth = target.scalar_type() == at::kBool || target.scalar_type() == at::kByte;
+  if (policy == Dtype::truth && is_truth) return;
+  TORCH_CHECK(policy != Dtype::same && policy != Dtype::truth, op.operator_name(),
+              ": Expected out tensor to have dtype ", value.dtype(), ", but got ", target.dtype(),
+              " instead");
   TORCH_CHECK(policy == Dtype::any || c10::canCast(value.scalar_type(), target.scalar_type()),
               "result type ", value.scalar_type(), " can't be cast to the desired output type ",
               target.scalar_type());
+}
+
+// A result elsewhere is no fault if a backend's fallback left it there, or if only
+// numbers on the CPU went into it.
+void check_device(const Frame& frame, const Tensor& out, const Tensor& value) {
+  const c10::Device device = out.device();
+  if (value.device() == device) return;
+  bool any_here = false, any_elsewhere = false;
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (is_written(frame.op.schema().arguments()[position])) continue;
+    each_tensor(frame[position], [&](const Tensor& input) {
+      if (input.dim() > 0 || !input.is_cpu())
+        (input.device() == device ? any_here : any_elsewhere) = true;
+    });
+  }
+  TORCH_CHECK(any_here || !any_elsewhere, frame.op.operator_name(),
+              ": Expected out tensor to have device ", value.device(), ", but got ", device,
+              " instead");
 }
 
 // A size that depends on data gets a check at run time.

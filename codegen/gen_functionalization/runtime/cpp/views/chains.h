@@ -14,7 +14,10 @@ struct Planned {
   std::shared_ptr<Step> step;
   Tensor value;
   size_t kept;
-  Chain lead = {};  // further steps, which come before it
+  Link pytorchs = nullptr;  // the same view, as a compiler is to see it
+  Chain lead = {};          // further steps, which come before it
+
+  Link link() const { return pytorchs ? paired(pytorchs, step) : step; }
 };
 
 using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
@@ -33,27 +36,38 @@ void allow_replay_if_needed(const Chain& chain, bool was_written) {
   }
 }
 
-// `chain` is the base's with the planned step after it. Puts the step in its place.
-void settle(Chain& chain, const Tensor& base, const Planned& planned) {
+// The chain of `view` is the base's with the planned step after it. Puts the step in its place.
+void settle(const Tensor& view, const Tensor& base, const Planned& planned) {
+  Wrapper& wrapper = wrapper_of(view);
+  Chain& chain = chain_of(wrapper);
+  const bool is_of_base = planned.kept + 1 == chain.size() && planned.lead.empty();
+  set_generation(wrapper,
+                 is_of_base ? generation_of(wrapper_of(base)) : storage_of(wrapper).generation());
   std::optional<WeakImpl> root;
-  if (chain.size() == 1) {
-    root.emplace(base.getIntrusivePtr());
-  } else if (const Step* first = planned.kept == 0 ? as_step(chain[0]) : nullptr) {
-    root = first->root;
+  if (planned.kept == 0 && chain.size() > 1) {
+    if (const Step* first = as_step(chain[0])) root = first->root;
+  } else if (planned.kept == 0 && !(is_of_base && planned.step->before.is_plain())) {
+    root.emplace(base.getIntrusivePtr());  // even a weak pointer keeps its value alive
   }
-  chain.erase(chain.begin() + planned.kept, chain.end() - 1);
-  if (!planned.lead.empty())
+  if (!is_of_base) {
+    chain.erase(chain.begin() + planned.kept, chain.end() - 1);
     chain.insert(chain.end() - 1, planned.lead.begin(), planned.lead.end());
-  if (planned.kept == 0) static_cast<Step&>(*chain[0]).root = std::move(root);
-  if (!under_transform())
-    allow_replay_if_needed(chain, storage_of(wrapper_of(base)).generation() > 0);
+  }
+  if (root) as_step(chain[0])->root = std::move(root);
+  if (!under_compiler()) return;
+  allow_replay_if_needed(chain, storage_of(wrapper).generation() > 0);
+  const auto is_strided = [](const Link& link) {
+    return as_step(link) && as_step(link)->needs_eager_strides;
+  };
+  if (std::none_of(chain.begin(), chain.end(), is_strided)) return;
+  if (Notes* notes = notes_of(storage_of(wrapper), /*create=*/true))
+    notes->strided_views.emplace_back(view.getIntrusivePtr());
 }
 
 Tensor wrap_view(const Tensor& base, const Planned& planned) {
-  Tensor view = make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.step);
+  Tensor view = make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.link());
   Wrapper& wrapper = wrapper_of(view);
-  settle(chain_of(wrapper), base, planned);
-  mark_up_to_date(wrapper);
+  settle(view, base, planned);
   const Geometry& geometry = planned.step->after;
   // A lazy value fills in the fields that the wrapper copies only when asked for them.
   if (!can_have_strides(planned.value)) present(wrapper, geometry);
@@ -64,10 +78,10 @@ Tensor wrap_view(const Tensor& base, const Planned& planned) {
 
 void turn_into_view(const Tensor& tensor, const Planned& planned) {
   Wrapper& wrapper = wrapper_of(tensor);
-  remember_if_input(tensor);
+
   set_value(wrapper, planned.value);
-  chain_of(wrapper).push_back(planned.step);
-  settle(chain_of(wrapper), tensor, planned);
+  chain_of(wrapper).push_back(planned.link());
+  settle(tensor, tensor, planned);
   mark_up_to_date(wrapper);
   mark_metadata_changed(wrapper);
   present(wrapper, planned.step->after);
@@ -140,6 +154,28 @@ Planned storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = fa
   step.located = is_located(tensor);
   step.can_replay = !step.before.symbolic() && !step.after.symbolic();
   return planned;
+}
+
+// PyTorch copies the chain for each view, and a write goes back through every link. So a long
+// run of views becomes the one view of the storage that it amounts to.
+void shorten_chain(const Tensor& tensor) {
+  constexpr size_t longest_run = 16;
+  Wrapper& wrapper = wrapper_of(tensor);
+  Chain& chain = chain_of(wrapper);
+  if (chain.size() < longest_run || !under_transform() || !last_step(wrapper)) return;
+  size_t kept = chain.size();
+  while (kept > 0 && as_step(chain[kept - 1]) && as_step(chain[kept - 1])->is_just_geometry())
+    --kept;
+  while (kept < chain.size() && may_repeat(as_step(chain[kept])->before)) ++kept;
+  if (chain.size() - kept < longest_run) return;
+  const Step &first = *as_step(chain[kept]), &last = *as_step(chain.back());
+  if (!covers(first.before, last.after)) return;
+  const auto step = std::make_shared<StorageStep>();
+  step->before = first.before;
+  step->after = last.after;
+  step->root = first.root;
+  chain.resize(kept);
+  chain.push_back(step);
 }
 
 // Whether an operator may address the storage of the value as if it were eager's.

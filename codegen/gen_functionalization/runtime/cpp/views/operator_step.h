@@ -4,6 +4,8 @@
 #include <ATen/WrapDimUtils.h>
 #include <ATen/ops/permute_copy.h>
 #include <ATen/ops/select_copy.h>
+#include <ATen/ops/squeeze_copy.h>
+#include <ATen/ops/unsqueeze_copy.h>
 
 #include "storage_steps.h"
 
@@ -37,10 +39,12 @@ class OperatorStep final : public Step {
  public:
   // `arguments` has None in place of the base, which a step must not keep alive.
   OperatorStep(const View& view, Stack arguments) : view_(view), arguments_(std::move(arguments)) {
-    hides_gradient = view.inverse == Inverse::detach;
+    hides_gradient =
+        view.inverse == Inverse::detach || (view.inverse == Inverse::reinterpret && is_of_aten());
   }
 
-  SymInt start = 0;         // of a slice_piece
+  SymInt start = 0;  // of a slice_piece
+  bool is_last_piece = false;
   bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
 
   const Stack& arguments() const { return arguments_; }
@@ -67,15 +71,22 @@ class OperatorStep final : public Step {
   }
 
   Tensor take(const Tensor& base) override {
+    if (!reapply && is_recorded_complex(base) && is_of_aten() && !hides_gradient) {
+      if (only_flips()) return flipped(base);
+      if (only_selects() && view_.inverse != Inverse::reshape)
+        return shaper().flat(base).index({take(shaper().positions_in(base))});
+    }
     if (view_.inverse == Inverse::select_piece) {
       return reapply ? base.select(dim(), out_index) : at::select_copy(base, dim(), out_index);
     }
-    if (view_.inverse == Inverse::slice_piece && !start.is_symbolic() && !end().is_symbolic()) {
+    if (view_.inverse == Inverse::slice_piece && !start.is_symbolic() &&
+        !end().value_or(0).is_symbolic()) {
       return reapply ? base.slice_symint(dim(), start, end())
                      : at::slice_copy_symint(base, dim(), start, end());
     }
     // The base may be a tensor of positions, which must keep its dtype.
-    if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype) return base;
+    if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype)
+      return hides_gradient && base.requires_grad() ? detached(base, reapply) : base;
     if (view_.inverse == Inverse::detach) return detached(base, reapply);
     if (by_strides && before.has_strides_of(base)) {
       std::optional<SymInt> offset;
@@ -94,13 +105,17 @@ class OperatorStep final : public Step {
       case Inverse::scatter:
         return scattered(base, view);
       case Inverse::view:
+        if (!reapply && is_recorded_complex(view) && is_of_aten() && only_flips())
+          return flipped(view);
         return call_with_others(reapply ? view_.inverse_operator : view_.inverse_copy,
                                 {before.dtype == after.dtype ? view : for_other_dtype(view)});
       case Inverse::elements:
         if (!keeps_order()) return scattered_by_strides(*this, base, view);
-        [[fallthrough]];
+        return shaper().shaped_like(base, view);
       case Inverse::reshape:
-        return reshaped(view, base.sym_sizes(), reapply);
+        if (is_squeezing()) return squeezed_back(view);
+        return needs_base() ? shaper().shaped_like(base, view)
+                            : reshaped(view, before.sizes, reapply);
       case Inverse::unpermute:
         return unpermuted(view);
       case Inverse::reinterpret:
@@ -128,12 +143,57 @@ class OperatorStep final : public Step {
   }
 
   bool needs_positions(const Tensor& base, const Tensor& view) const override {
+    if (view_.inverse == Inverse::scatter || view_.inverse == Inverse::select_piece ||
+        view_.inverse == Inverse::slice_piece)
+      return repeats() ||
+             (is_of_aten() && (is_recorded_complex(base) || is_recorded_complex(view)));
     if (view_.inverse != Inverse::elements) return repeats();
     if (keeps_order()) return false;
-    return repeats() || may_repeat(before) || is_transformed(base) || is_transformed(view);
+    return repeats() || sizes_vary || may_repeat(before) || is_transformed(base) ||
+           is_transformed(view);
+  }
+
+  bool needs_base() const override {
+    if (hides_gradient || view_.may_overlap) return true;
+    if (view_.inverse == Inverse::reshape) return sizes_vary || !before.concrete();
+    return view_.inverse != Inverse::view && view_.inverse != Inverse::unpermute &&
+           view_.inverse != Inverse::identity;
   }
 
  private:
+  bool is_of_aten() const {
+    return view_.needs != Needs::strides && std::string_view(view_.view).starts_with("aten::");
+  }
+
+  bool only_flips() const { return before.dtype == after.dtype && !before.reads_like(after); }
+
+  Tensor flipped(const Tensor& value) const {
+    return before.conj != after.conj ? at::_conj_physical(value) : value.neg();
+  }
+
+  // A reshape that works on any strides adds or drops dimensions of size one.
+  bool is_squeezing() const { return view_.needs == Needs::any && before.strided && is_of_aten(); }
+
+  // Its argument, if any, says which. The sizes alone would not, and may vary.
+  Tensor squeezed_back(Tensor view) const {
+    const auto rank = static_cast<int64_t>(before.sizes.size());
+    const IValue dims = arguments_.size() > 1 ? arguments_[1] : IValue();
+    if (view.dim() > rank)
+      return reapply ? view.squeeze(dims.toInt()) : at::squeeze_copy(view, dims.toInt());
+    const auto named = dims.isList()  ? dims.toDimVector()
+                       : dims.isInt() ? c10::DimVector{dims.toInt()}
+                                      : c10::DimVector();
+    const size_t dropped = rank - view.dim();
+    for (int64_t d = 0; d < rank && view.dim() < rank; ++d) {
+      const bool is_named =
+          dims.isNone() || std::any_of(named.begin(), named.end(),
+                                       [&](int64_t dim) { return dim == d || dim == d - rank; });
+      if (is_named && (named.size() == dropped || TORCH_GUARD_OR_FALSE(before.sizes[d].sym_eq(1))))
+        view = reapply ? view.unsqueeze(d) : at::unsqueeze_copy(view, d);
+    }
+    return view;
+  }
+
   // Whether the view shows all of its base's elements, in the same order.
   bool keeps_order() const {
     if (!located || !known_equal(before.numel(), after.numel())) return false;
@@ -163,7 +223,8 @@ class OperatorStep final : public Step {
 
   int64_t dim() const { return arguments_[view_.dim].toInt(); }
 
-  SymInt end() const {
+  std::optional<SymInt> end() const {
+    if (sizes_vary && is_last_piece) return std::nullopt;
     return start + after.sizes[at::maybe_wrap_dim(dim(), static_cast<int64_t>(after.sizes.size()))];
   }
 
@@ -183,7 +244,8 @@ class OperatorStep final : public Step {
     if (with_output) stack.emplace_back(out_index);
     const OperatorHandle& op = operator_named(name);
     const Tensors values = tensors_in(stack);
-    if (std::any_of(values.begin(), values.end(), is_transformed)) clamp_bounds(op, stack);
+    if (!sizes_vary && std::any_of(values.begin(), values.end(), is_transformed))
+      clamp_bounds(op, stack);
     call_boxed(op, stack);
     return std::move(stack[0]).toTensor();
   }

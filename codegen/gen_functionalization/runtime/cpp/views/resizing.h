@@ -29,6 +29,7 @@ void note_growth(Wrapper& wrapper) {
 void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
   // Of the storage around an input, only what the input itself comes to hold is written back.
   const bool may_be_input = is_pytorchs(wrapper_of(tensor));
+  remember_if_input(tensor);
   Planned planned = storage_view(tensor, geometry, /*may_grow=*/may_be_input);
   Step& step = *planned.step;
 
@@ -75,7 +76,8 @@ void resize_for(const Tensor& tensor, const Tensor& value, const Geometry& resul
   if (!is_strided(value) || (under_compiler() && chain_of(wrapper).empty())) {
     wrapper.replace_(value, /*from_lazy_regenerate=*/true);
     present(wrapper, Geometry(value));
-  } else if (has_no_aliases(tensor) && value.sym_numel() >= tensor.sym_numel()) {
+  } else if (has_no_aliases(tensor) &&
+             (value.sym_numel() >= tensor.sym_numel() || geometry_of(tensor).is_plain())) {
     start_afresh(wrapper, value);
     present(wrapper, result);
   } else {

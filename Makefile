@@ -81,9 +81,9 @@ fuzz: $(READY)
 	$(HARNESS) harness.fuzz $(WAY_IN) --count 20000
 
 # Other people's libraries, which are too large for CI. They would bring their own torch.
-libraries: $(READY)
+libraries: $(READY) build/consumers/.ready
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/libraries fbgemm-gpu-cpu==1.8.0
-	PYTHONPATH=$(CURDIR)/build/libraries $(BIN)/pytest tests/libraries
+	PYTHONPATH=$(CURDIR)/build/libraries:$(CURDIR)/build/consumers $(BIN)/pytest tests/libraries
 
 # Random programs through torch.compile and export, with our entries and without.
 graphs: $(READY)

@@ -74,3 +74,31 @@ def test_export_keeps_the_same_composites(aten_module, registered):
 
     ours = exported()
     assert ours == isolated(with_stock) and "aten.linear.default" in ours
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_no_grad_write_over_infinity_keeps_the_gradient(registered, batched):
+    def loss(x):
+        x = x * 1
+        with torch.no_grad():
+            x.nan_to_num_().clamp_(-1, 1)
+        return (x * x).sum()
+
+    function = torch.vmap(functionalize(loss)) if batched else functionalize(loss)
+    x = torch.tensor([[torch.inf, -torch.inf, torch.nan, 0.5]])
+    gradient = torch.func.grad(lambda x: function(x).sum())
+    for each in gradient, make_fx(gradient)(x):
+        assert each(x).tolist() == [[2, -2, 0, 1]]
+
+
+def test_no_wrong_second_derivative_through_a_write_to_a_view(registered):
+    """PyTorch's backward writes through as_strided, whose write-back it gets wrong."""
+
+    def loss(x):
+        x = x * 1
+        x[-1] = x[0] * 2
+        return (x**3).sum()
+
+    first = functionalize(torch.func.grad(loss))
+    with pytest.raises(RuntimeError, match="derivative for aten::copy"):
+        torch.func.grad(lambda x: first(x).sum())(torch.ones(3))

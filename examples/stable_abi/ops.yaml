@@ -1,0 +1,1 @@
+- func: stable_ops::accumulate(Tensor(a!) total, Tensor part) -> ()

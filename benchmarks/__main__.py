@@ -33,6 +33,10 @@ BENCHMARKS = {
     "variant": ("variants", "cloned_bytes"),
     "cpp-models": ("tracing", "cpp"),
     "python-models": ("tracing", "python"),
+    "python-growth": ("loads", "growth"),
+    "python-memory": ("loads", "memory"),
+    "python-nodes": ("loads", "nodes"),
+    "python-transformers": ("transformers_tracing", "python"),
 }
 
 

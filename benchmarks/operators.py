@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch._subclasses import functional_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.implementations import Functionalize
 from harness.isolation import isolated
@@ -28,7 +30,6 @@ STATEMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     "y[1].add_(1), y[2].add_(1)": lambda x, y: (y[1].add_(1), y[2].add_(1)),
 }
 CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (1, 0.8), (1, 0.8), ())
-PYTHON_TARGETS = (*[(0.25, 0.1)] * 4, ())
 
 
 def _microseconds(functionalize: Functionalize) -> list[float]:
@@ -75,16 +76,39 @@ def _with_functional_tensor_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
     return functional_tensor.dispatch_functionalize(fn, mode)
 
 
+class _EmptyMode(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def _with_empty_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with _EmptyMode():
+            return fn(*args)
+
+    return run
+
+
+PYTHON_PEERS = {
+    "an empty dispatch mode": (_with_empty_mode, ((), (), *[(2.5, 1.5)] * 2, ())),
+    "FunctionalTensorMode": (_with_functional_tensor_mode, (*[(0.25, 0.1)] * 4, ())),
+    "torch.func.functionalize": (torch.func.functionalize, ((),) * 5),
+}
+
+
 def python(settings: Settings) -> Iterator[Row]:
     name = implementation("python", settings)
     _with_functional_tensor_mode(torch.neg)(torch.ones(1))  # its imports, only once
-    figures = _least(
+    figures, *peers = _least(
         settings,
         lambda: under(name, _microseconds),
-        lambda: isolated(lambda: _microseconds(_with_functional_tensor_mode)),
+        *(
+            partial(isolated, partial(_microseconds, w))
+            for w, _ in PYTHON_PEERS.values()
+        ),
     )
-    for source, ours, peer, targets in zip(
-        STATEMENTS, *figures, PYTHON_TARGETS, strict=True
-    ):
-        what = f"Python `{source}`; FunctionalTensorMode"
-        yield Row(what, "µs", ours, peer, *targets)
+    for (peer, (_, limits)), times in zip(PYTHON_PEERS.items(), peers, strict=True):
+        for source, *pair, targets in zip(
+            STATEMENTS, figures, times, limits, strict=True
+        ):
+            yield Row(f"Python `{source}`; {peer}", "µs", *pair, *targets)

@@ -16,7 +16,7 @@ LANGUAGES = {"cpp": "C++", "python": "Python"}
 
 
 def implementation(language: str, settings: Settings) -> str:
-    """The name that `support.implementations.load` takes."""
+    """The name that `harness.implementations.load` takes."""
     path = aten_library(settings) if language == "cpp" else aten_output()
     return f"{language}:{path}"
 

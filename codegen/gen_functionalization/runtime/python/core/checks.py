@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from ..compat import surely
+from ..compat import depends_on_data, surely
+from .geometry import same_sizes, sizes_agree
 
 _NAMES = {
     torch.bool: "Bool",
@@ -42,7 +45,7 @@ def check_write(
         )
     if value.dtype != target.dtype:
         _check_dtype(value.dtype, target.dtype, dtype)
-    if value.shape == target.shape:
+    if (needs_no_resize if resizes else sizes_agree)(value.shape, target.shape):
         return
     if not resizes:
         raise RuntimeError(
@@ -56,6 +59,13 @@ def check_write(
             f" {list(value.shape)}.",
             stacklevel=2,
         )
+
+
+def needs_no_resize(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """For two shapes. Where data decides, only if they are equal whatever it is."""
+    if any(map(depends_on_data, (*first, *second))):
+        return same_sizes(first, second)
+    return first == second
 
 
 def _check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..compat import surely
 from .arguments import tensors_in
 from .checks import Unsupported, input_overlap_error, self_overlap_error
 from .geometry import Geometry, same_sizes
+from .geometry_index import GeometryIndex
 
 _READS_FIRST = ("unchecked", "fill", "store")
 
@@ -67,7 +67,7 @@ def items_share_elements(targets: list[Any], inputs: list[Any], locate: Locate) 
 
 def check_input(policy: str, target: Geometry, source: Geometry) -> None:
     """For an input on the target's storage. Eager only compares tensors without gaps."""
-    if policy in _READS_FIRST:
+    if policy in _READS_FIRST or target.depends_on_data or source.depends_on_data:
         return
     if not (target.dense and source.dense and target.shares_elements(source)):
         return
@@ -84,17 +84,10 @@ def overlapping_pairs(regions: Sequence[Region]) -> Iterator[tuple[int, int]]:
     for group in groups.values():
         if len(group) == 1:
             continue
-        geometries = {position: regions[position].geometry for position in group}
-        group.sort(key=lambda position: geometries[position].span[0])
-        reaching: list[int] = []
+        earlier: GeometryIndex[int] = GeometryIndex()
         for position in group:
-            geometry = geometries[position]
-            reaching = [
-                p
-                for p in reaching
-                if not surely(geometries[p].span[1] <= geometry.span[0])
-            ]
-            for other in reaching:
-                if geometries[other].shares_elements(geometry):
-                    yield min(other, position), max(other, position)
-            reaching.append(position)
+            geometry = regions[position].geometry
+            for other in earlier.near(geometry):
+                if regions[other].geometry.shares_elements(geometry):
+                    yield other, position
+            earlier.add(geometry, position)

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
 from ...compat import surely
 from ...core.arguments import paired, tensors_in
-from ...core.checks import Unsupported, check_write
-from ...core.geometry import same_sizes, sizes_agree
+from ...core.checks import (
+    check_write,
+    needs_no_resize,
+    order_dependent_error,
+)
+from ...core.geometry import sizes_agree
 from ...core.overlap import Region, check_input, check_regions, items_share_elements
 from . import storage_kernels, values
 from .externals import is_opaque
@@ -83,10 +86,7 @@ def write(state: PassState, target: Any, value: Any, dtype: str) -> None:
             value = aten._to_copy.default(value, dtype=geometry.dtype)
     if not state.write_is_defined:
         state.write_is_defined = True
-        raise Unsupported(
-            "it updates windows that overlap, so eager's result depends on the order of its"
-            " loops. Write to a clone() instead"
-        )
+        raise order_dependent_error()
     state.store(target, storage, node, values.conformed(value, geometry))
     state.write_is_uniform = False
 
@@ -98,14 +98,8 @@ def assign(
     state.write_is_uniform = False
     for target, result in paired(targets, results):
         value = state.read(result)
-        if resizes and not _has_shape(target, value):
+        if resizes and not needs_no_resize(value.shape, target.shape):
             check_write(target, value, dtype, resizes)
             storage_kernels.resize_for(state, target, state.geometry_of(result))
         write(state, target, value, dtype)
         state.locate(target)[1].is_list_item = type(targets) is list
-
-
-def _has_shape(target: Tensor, value: Tensor) -> bool:
-    if any(map(compat.depends_on_data, (*target.shape, *value.shape))):
-        return same_sizes(target.shape, value.shape)
-    return target.shape == value.shape

@@ -1,0 +1,75 @@
+"""How the time, the memory and the graphs of the Python pass grow with a program."""
+
+from __future__ import annotations
+
+import resource
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from harness import loads
+from harness.faults import calls
+from harness.implementations import MODES, Functionalize
+
+from .passes import implementation, under
+from .processes import Settings
+from .rows import Row
+
+SIZE = 10_000
+LARGE = 1024, 2048  # 8 MB
+
+
+def _seconds(load, size: int, functionalize: Functionalize) -> float:
+    for each in 8, size:  # the first pays for imports
+        program, inputs = load(each)
+        start = time.process_time()
+        functionalize(program)(*inputs)
+    return time.process_time() - start
+
+
+def growth(settings: Settings) -> Iterator[Row]:
+    name = implementation("python", settings)
+    for load in loads.GROWING:
+        large, small = (
+            under(name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)
+        )
+        what = f"Python, {load.__name__}: {4 * SIZE:,}; {SIZE:,}"
+        yield Row(what, "s", large, small, must=6)
+
+
+def _megabytes(mode: str, functionalize: Functionalize) -> float:
+    for shape in (4, 4), LARGE:  # the first pays for imports
+        program, inputs = loads.reshapes_and_writes(400, shape)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        functionalize(program, remove=mode)(*inputs)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+
+
+def memory(settings: Settings) -> Iterator[Row]:
+    for mode in MODES:
+        used = under(implementation("python", settings), partial(_megabytes, mode))
+        what = f"Python, 400 reshapes and writes of 8 MB, `{mode}`: memory; the limit"
+        yield Row(what, "MB", used, 50, must=1)
+
+
+def _node_counts(functionalize: Functionalize) -> list[tuple[int, int]]:
+    def count(program) -> int:
+        return len(calls(make_fx(program)(loads.cube())))
+
+    return [
+        (
+            max(count(functionalize(program, remove=mode)) for mode in MODES),
+            count(program),
+        )
+        for program in loads.REPETITIVE
+    ]
+
+
+def nodes(settings: Settings) -> Iterator[Row]:
+    counts = under(implementation("python", settings), _node_counts)
+    for program, pair in zip(loads.REPETITIVE, counts, strict=True):
+        yield Row(
+            f"Python graph of {program.__name__}; eager's", "nodes", *pair, must=3
+        )

@@ -32,7 +32,9 @@ def python_calls(program, inputs):
 def test_four_times_the_program_is_about_four_times_the_work(aten_module, load):
     def work(size):
         program, inputs = load(size)
-        return python_calls(aten_module.functionalize(program), inputs)
+        pure = aten_module.functionalize(program)
+        pure(*load(size)[1])  # fills the caches, which the two sizes would share
+        return python_calls(pure, inputs)
 
     assert work(400) < 5 * work(100)
 

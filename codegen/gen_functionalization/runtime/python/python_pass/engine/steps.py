@@ -11,7 +11,7 @@ import torch
 from ... import compat
 from ...core.geometry import Geometry, geometry_of
 from ...core.library import Op, View
-from . import values
+from . import bounds, values
 
 aten = torch.ops.aten
 
@@ -141,6 +141,12 @@ class Step:
         if not self._takes_any_value:
             base = self._as_the_view_needs(base)
         op = (view.copy if copies or view.in_place else view.op).call
+        if (
+            copies
+            and view.name in (SELECT.name, SLICE.name)
+            and bounds.depend_on_data(self.base, self.others)
+        ):
+            return op(base, *bounds.normalized(self.base, *self.others))
         if view.base == 0:
             return op(base, *self.others)
         return op(*self.others[: view.base], base, *self.others[view.base :])

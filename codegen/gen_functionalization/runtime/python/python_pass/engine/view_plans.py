@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ... import compat
-from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 from ...core.library import View
+from . import bounds
 from .steps import ALIAS, SELECT, SLICE, Step
 
 
@@ -48,10 +47,9 @@ def _plan_steps(
         type(x) is torch.SymInt for x in compat.tree_leaves(others)
     ):
         return _probed_steps(view, others, base, device)
-    if view.name in (SELECT.name, SLICE.name) and (
-        base.depends_on_data or any(map(compat.depends_on_data, others))
-    ):
-        steps: list[Step] | None = [Step(view, others, base, _cut(base, *others))]
+    if view.name in (SELECT.name, SLICE.name) and bounds.depend_on_data(base, others):
+        geometry = bounds.geometry_of_cut(base, *others)
+        steps: list[Step] | None = [Step(view, others, base, geometry)]
     else:
         with compat.with_symbolic_kernels():
             steps = _probed_steps(view, others, base, device)
@@ -60,31 +58,6 @@ def _plan_steps(
         for step in steps or ():
             step.geometry.overlaps_itself = False
     return steps
-
-
-def _cut(base: Geometry, dim: int, start: Any, *slicing: Any) -> Geometry:
-    """A select or a slice, whose Meta kernels would ask how the bounds compare."""
-    size, stride = list(base.size), list(base.stride)
-    length, distance = size[dim], stride[dim]
-
-    def clamped(index: Any) -> Any:
-        if surely(index < 0):
-            index = index + length
-        elif not surely(index >= 0):
-            index = torch.sym_ite(index < 0, index + length, index)
-        index = index if surely(index >= 0) else torch.sym_max(index, 0)
-        is_inside = surely(index <= length)
-        return index if is_inside else torch.sym_min(index, length)
-
-    start = 0 if start is None else clamped(start)
-    if slicing:
-        stop, step = slicing
-        stop = length if stop is None or surely(stop >= sys.maxsize) else clamped(stop)
-        size[dim] = (torch.sym_max(stop - start, 0) + step - 1) // step
-        stride[dim] = distance * step
-    else:
-        del size[dim], stride[dim]
-    return base.reshaped(size, stride, base.offset + start * distance)
 
 
 def _probed_steps(

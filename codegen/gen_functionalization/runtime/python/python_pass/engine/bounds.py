@@ -1,0 +1,64 @@
+"""Selects and slices whose bounds depend on data, where no kernel may ask how they compare."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import compat
+from ...compat import surely
+from ...core.geometry import Geometry
+
+
+def depend_on_data(base: Geometry, arguments: Sequence[Any]) -> bool:
+    return base.depends_on_data or any(map(compat.depends_on_data, arguments))
+
+
+def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any, ...]:
+    """The same arguments, with bounds that the tracer knows to be in order and in range."""
+    length = base.size[dim]
+    if not slicing:
+        index = _from_the_start(start, length)
+        _in_order(0, index, length - 1)
+        return dim, index
+    stop, step = slicing
+    start = 0 if start is None else _clamped(_from_the_start(start, length), 0, length)
+    if stop is None or (type(stop) is int and stop >= sys.maxsize):
+        stop = length
+    else:
+        stop = _clamped(_from_the_start(stop, length), start, length)
+    _in_order(0, start, stop, length)
+    return dim, start, stop, step
+
+
+def geometry_of_cut(base: Geometry, *arguments: Any) -> Geometry:
+    dim, start, *slicing = normalized(base, *arguments)
+    size, stride = list(base.size), list(base.stride)
+    offset = base.offset + start * stride[dim]
+    if slicing:
+        stop, step = slicing
+        size[dim], stride[dim] = (stop - start + step - 1) // step, stride[dim] * step
+    else:
+        del size[dim], stride[dim]
+    return base.reshaped(size, stride, offset)
+
+
+def _from_the_start(index: Any, length: Any) -> Any:
+    if surely(index >= 0):
+        return index
+    is_negative = 1 if surely(index < 0) else _clamped(-index, 0, 1)
+    return index + is_negative * length
+
+
+def _clamped(number: Any, low: Any, high: Any) -> Any:
+    number = number if surely(number >= low) else torch.sym_max(number, low)
+    return number if surely(number <= high) else torch.sym_min(number, high)
+
+
+def _in_order(*numbers: Any) -> None:
+    for place, low in enumerate(numbers):
+        for high in numbers[place + 1 :]:
+            torch._check(low <= high)

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.func import functionalize
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness.custom_shapes import inputs
 from harness.custom_stacks import STACKS, Module, faults, targets_in

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.testing._internal.two_tensor import TwoTensor
 
 from harness.graph_checks import calls_in, targets_in
 from harness.models import decode_step
@@ -152,6 +153,38 @@ def test_custom_operators_that_write_and_alias(agrees, whole_library):
         return halves, cache, storage_id(halves) == storage_id(cache)
 
     agrees(fn, use, libraries=[whole_library], fullgraph=True)
+
+
+@torch.library.custom_op("whole_compliant::advance", mutates_args=["state"])
+def advance(state: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return state.add_(x).sum()
+
+
+advance.register_fake(lambda state, x: x.new_empty(()))
+
+
+def test_a_custom_op_that_writes_needs_no_library(agrees, export, same_effects):
+    def fn(x):
+        return advance(x[:, 1], x[0]), x * 2
+
+    agrees(fn, lambda fn: [fn(x := ramp(2, 2)), x], fullgraph=True)
+    same_effects(export(fn, (ramp(2, 2),)).module(), fn, ramp(2, 2))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_of_a_wrapper_subclass(aten_module, dynamic):
+    def fn(x, y):
+        x[0].mul_(2)
+        return x + y
+
+    compiled = torch.compile(
+        fn, backend=aten_module.backend("aot_eager"), dynamic=dynamic
+    )
+    x = TwoTensor(ramp(2, 2), -ramp(2, 2))
+    assert compiled(x, ramp(2, 2)).b.tolist() == [[-1, -2], [0, 0]]
+    assert x.a.tolist() == [[2, 4], [3, 4]]
+    with pytest.raises(NotImplementedError, match="TwoTensor"):
+        compiled(x, x.a)
 
 
 @pytest.mark.parametrize(

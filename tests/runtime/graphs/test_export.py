@@ -87,6 +87,13 @@ def test_dynamic_shapes(export, same_effects):
         program.module()(*examples(10)[0], **examples(10)[1])
 
 
+def test_a_convolution_takes_any_batch(export, same_effects):
+    model, shapes = ConvNet().eval(), [{0: Dim("batch")}]
+    program = export(model, (torch.randn(3, 3, 8, 8),), dynamic_shapes=shapes)
+    for size in (1, 40):
+        same_effects(program.module(), model, torch.randn(size, 3, 8, 8))
+
+
 def test_it_loads_without_our_module(export, tmp_path):
     torch.export.save(
         export(Everything(), *examples(), dynamic_shapes=DYNAMIC), tmp_path / "a.pt2"

@@ -144,3 +144,26 @@ def fake_object(real: Any, fake_mode: Any) -> Any:
     from torch._library.fake_class_registry import maybe_to_fake_obj
 
     return maybe_to_fake_obj(fake_mode, real)
+
+
+def can_auto_functionalize(op: Any) -> bool:
+    from torch._higher_order_ops.auto_functionalize import can_auto_functionalize
+
+    return bool(can_auto_functionalize(op))
+
+
+def for_any_device() -> Any:
+    """Under this guard composites choose no library by device or size, as in torch.export."""
+    from torch.export._trace import _ignore_backend_decomps
+
+    return _ignore_backend_decomps()
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """Those that hold the data of a wrapper subclass. A plain tensor holds its own."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [
+        t for part in parts if isinstance(part, Tensor) for t in inner_tensors(part)
+    ]

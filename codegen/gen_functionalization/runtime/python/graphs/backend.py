@@ -53,12 +53,17 @@ class Program:
         compiler: Compiler,
         options: Options,
     ) -> None:
-        self._compiler, self._options = compiler, options
+        self._compiler, self._options = compiler, options.for_program(graph)
         self._graph, self._attributes = _with_attributes_as_inputs(graph)
         inputs = [*examples, *self._attributes]
         self._tensors = [s for s, x in enumerate(inputs) if isinstance(x, Tensor)]
         for slot in self._tensors:
             _check_supported(inputs[slot])
+        self._wrappers = [
+            s for s in self._tensors if compat.is_users_wrapper(inputs[s])
+        ]
+        if self._wrappers:
+            self._compiler = compiler.on_real_tensors()
         self._special: dict[Any, Call] = {}
         self._usual: Call | None = None
 
@@ -114,7 +119,11 @@ class Program:
             or inputs[slot].is_conj()
             or inputs[slot].is_neg()
         }
-        if plan is not None and not self._flattened:
+        # The compiler has to see a subclass itself, so its sizes cannot be symbolic.
+        self._is_always_special = bool(
+            self._wrappers and (self._varying or self._floats)
+        )
+        if plan is not None and not (self._flattened or self._is_always_special):
             self._make_usual = lambda real: Call(plan, self._compiler, fake_mode, real)
             # A guard that a compiler adds on sizes only counts while Dynamo is waiting.
             if self._varying or self._floats or not self._groups(inputs):
@@ -122,7 +131,7 @@ class Program:
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         inputs = [*arguments, *self._attributes]
-        if groups := self._groups(inputs):
+        if (groups := self._groups(inputs)) or self._is_always_special:
             return self._call_special(inputs, groups)
         if self._usual is None:
             self._usual = self._make_usual(inputs)
@@ -140,7 +149,23 @@ class Program:
             ]
             alone = self._flattened.union(moved).difference(*groups)
             groups += [[slot] for slot in sorted(alone)]
+        if self._wrappers:
+            self._check_wrappers(inputs, groups)
         return groups
+
+    def _check_wrappers(self, inputs: list[Any], groups: list[list[int]]) -> None:
+        """Where the data of a subclass lies is its own business."""
+        users: dict[int, set[int]] = {}
+        for slot in self._tensors if self._written else ():
+            for tensor in compat.inner_tensors(inputs[slot]):
+                users.setdefault(compat.storage_address(tensor), set()).add(slot)
+        shared = [g for g in users.values() if len(g) > 1 and g & self._written]
+        for slot in set(self._wrappers) & set().union(*shared, *groups):
+            raise NotImplementedError(
+                f"functionalize: an input is a {type(inputs[slot]).__name__}, and the compiled"
+                " graph reaches its memory through another input or by position. Pass a"
+                " clone(), or take the views inside."
+            )
 
     def _call_special(self, arguments: list[Any], groups: list[list[int]]) -> Any:
         inputs = list(arguments)
@@ -215,12 +240,10 @@ def _example(real: Any, like: Any, fake_mode: Any) -> Example:
 
 
 def _check_supported(tensor: Tensor) -> None:
-    is_subclass = compat.has_python_key(tensor) and not hasattr(tensor, "fake_mode")
-    if is_subclass or tensor.layout is not torch.strided or tensor.is_nested:
-        kind = type(tensor).__name__ if is_subclass else f"{tensor.layout} tensor"
+    if tensor.layout is not torch.strided or tensor.is_nested:
         raise NotImplementedError(
-            f"functionalize: backend() takes dense tensors, and an input is a {kind}. Compile"
-            " the code below that type, or give torch.compile the compiler itself."
+            "functionalize: backend() takes dense tensors, and an input is sparse or nested."
+            " Keep that code out of the graph, with torch.compiler.disable."
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ class Compiler:
     """`settings` are the `mode` and `options` that torch.compile was given."""
 
     def __init__(self, compiler: str | Function, settings: dict[str, Any]) -> None:
-        self.is_named, self.is_inductor = (
+        self.takes_fakes, self.is_inductor = (
             isinstance(compiler, str),
             compiler == "inductor",
         )
@@ -32,6 +33,12 @@ class Compiler:
             if isinstance(compiler, str)
             else functools.partial(compiler, **settings)
         )
+
+    def on_real_tensors(self) -> Compiler:
+        """For inputs of a subclass, which the fake ones of the trace are not."""
+        other = copy.copy(self)
+        other.takes_fakes = other.is_inductor = False
+        return other
 
     def with_writes_handed_on(self, plan: Plan) -> Plan:
         return inductor.with_writes_handed_on(plan) if self.is_inductor else plan
@@ -51,7 +58,7 @@ class CompiledGraph:
     def compile(self, inputs: Sequence[Any]) -> Function:
         """A user's function gets real tensors, as from Dynamo, unless sizes are symbolic."""
         fake_mode = None
-        if self._compiler.is_named or self.is_symbolic:
+        if self._compiler.takes_fakes or self.is_symbolic:
             fake_mode, inputs = self._fake_mode, [*map(self._fake, self._values)]
         else:
             inputs = [i.detach() if isinstance(i, Tensor) else i for i in inputs]

@@ -40,7 +40,8 @@ def export(
     source = compat.without_effect_tokens(
         _captured(program, args, kwargs, dynamic_shapes)
     )
-    traced = ExportTrace(source, options)
+    with compat.for_any_device():
+        traced = ExportTrace(source, options.for_program(source.graph_module))
     module, graph = traced.module, traced.module.graph
     tidying.attribute_write_backs(graph, options.libraries)
     tidying.remove_dead_nodes(module, kept=set(traced.renamed.values()))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .. import compat
 from .capture import Plan
 from .epilogue import Write
 from .tidying import is_view
@@ -66,15 +67,23 @@ def _possible_holders(
     """
     holders = {node: {node} for node in written}
     for node in graph.nodes:
-        is_alias = is_view(node) or node.target is operator.getitem
+        is_alias = is_view(node) or _passes_tensors_on(node)
         for operand in node.all_input_nodes:
             if operand in holders and (is_alias or _same_count(operand, node)):
                 holders.setdefault(node, set()).update(holders[operand])
     return holders
 
 
+def _passes_tensors_on(node: fx.Node) -> bool:
+    """Inductor runs the custom operator inside `auto_functionalized` in place, too."""
+    is_higher_order = isinstance(node.target, compat.HigherOrderOperator)
+    return is_higher_order or node.target is operator.getitem
+
+
 def _copied(node: fx.Node) -> fx.Node:
     """A copy that Inductor keeps, and fuses like a clone."""
+    if not isinstance(node.meta["val"], Tensor):
+        return node
     graph = node.graph
     after = max(node, graph.find_nodes(op="placeholder")[-1])
     with graph.inserting_after(after):

@@ -18,6 +18,7 @@ from ..custom_ops.module_library import ModuleLibrary
 from ..python_pass.engine.aliases import Node, Storage
 from ..python_pass.engine.state import Mode
 from ..python_pass.functionalize import functionalize
+from .compliant_ops import decompositions_for
 from .windows import with_history
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -34,6 +35,10 @@ class Options(NamedTuple):
 
     def under_the_pass(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return functionalize(fn, *self)
+
+    def for_program(self, program: fx.GraphModule) -> Options:
+        table = decompositions_for(program, self.libraries)
+        return self._replace(decompositions={**table, **(self.decompositions or {})})
 
 
 def checked_options(

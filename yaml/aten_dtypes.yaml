@@ -108,3 +108,11 @@ rules:
       - signbit.out
       - silu.out
       - trunc.out
+  - dtype: truth
+    ops:
+      - all.all_out
+      - all.dims_out
+      - all.out
+      - any.all_out
+      - any.dims_out
+      - any.out

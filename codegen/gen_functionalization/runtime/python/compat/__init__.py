@@ -12,6 +12,7 @@ from .functorch import *
 from .higher_order import *
 from .operators import *
 from .registrations import *
+from .sizes import *
 from .tensors import *
 from .threads import *
 from .tracing import *

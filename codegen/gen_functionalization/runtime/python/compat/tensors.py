@@ -95,38 +95,3 @@ def is_only_held_by_python(tensor: torch.Tensor) -> bool:
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
     a.__class__, b.__class__ = b.__class__, a.__class__
     _C._swap_tensor_impl(a, b)
-
-
-def _shapes() -> Any:
-    from torch.fx.experimental import symbolic_shapes
-
-    return symbolic_shapes
-
-
-def surely(condition: Any) -> bool:
-    """A condition on sizes; false where it depends on data that tracing does not have.
-
-    An equation must hold whatever the example: taking it from one would freeze a size.
-    """
-    if isinstance(condition, bool):
-        return condition
-    if condition.node.expr.is_Equality:
-        return bool(_shapes().statically_known_true(condition))
-    return bool(_shapes().guard_or_false(condition))
-
-
-def expect_equal(first: Any, second: Any) -> bool:
-    """Where data decides, the tracer takes them for equal and a graph asserts it."""
-    is_equal = first == second
-    if isinstance(is_equal, bool):
-        return is_equal
-    return bool(_shapes().expect_true(is_equal))
-
-
-def depends_on_data(number: Any) -> bool:
-    return isinstance(number, torch.SymInt) and not number.node.has_hint()
-
-
-def with_symbolic_kernels() -> Any:
-    """A guard that prefers the Meta kernels written in Python, which take symbols."""
-    return torch._C._EnablePythonDispatcher()  # type: ignore[attr-defined, unused-ignore]

@@ -114,3 +114,33 @@ def stay_eager_where(condition: Callable[[], bool]) -> None:
 
 def forget_skipped_code() -> None:
     sys.modules["torch._dynamo"].reset_code_caches()
+
+
+class SharedFakeMode:
+    """During `call`, make_fx describes real tensors in one fake mode.
+
+    It would make a mode for each node, which takes a third of its time.
+    """
+
+    def __init__(self) -> None:
+        mode = FakeTensorMode(allow_fallback_kernels=True)
+        self._context = torch._guards.TracingContext(mode)
+
+    @staticmethod
+    def is_useful() -> bool:
+        tracer = _C._get_dispatch_mode(_MODE_KEYS.PROXY)
+        is_real = tracer is not None and tracer.tracing_mode == "real"
+        return (
+            is_real
+            and torch._guards.detect_fake_mode() is None
+            and torch._guards.TracingContext.try_get() is None
+        )
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        local = torch._guards._TLS
+        outer = getattr(local, "tracing_context", None)
+        try:
+            local.tracing_context = outer or self._context
+            return function(*args)
+        finally:
+            local.tracing_context = outer

@@ -61,4 +61,4 @@ def _clamped(number: Any, low: Any, high: Any) -> Any:
 def _in_order(*numbers: Any) -> None:
     for place, low in enumerate(numbers):
         for high in numbers[place + 1 :]:
-            torch._check(low <= high)
+            compat.assume(low <= high)

@@ -80,7 +80,10 @@ class Mode(compat.DispatchMode):
                         result = state.decomposed(func, args, kwargs or {})
                         if result is not NotImplemented:
                             return result
-                    return state.kernels[func](state, args, kwargs)
+                    kernel = state.kernels[func]
+                    if not is_usual and state.fake_mode and func.namespace == "aten":
+                        return state.fake_mode.call(kernel, state, args, kwargs)
+                    return kernel(state, args, kwargs)
             except UnwrapFirst:
                 return NotImplemented
             except Unsupported as why:
@@ -129,6 +132,8 @@ class PassState(Owner):
         if self.has_autograd_above:
             keys = ForceKeys(self._included, self._excluded_below)
             self.idle_guards = keys, NoTorchFunction()
+        is_shared = self._is_traced and compat.SharedFakeMode.is_useful()
+        self.fake_mode = compat.SharedFakeMode() if is_shared else None
         self.silence = compat.silently()
         # Whether a graph of real tensors has a size that it may not have when it runs.
         self.has_sizes_from_data = False

@@ -1,0 +1,47 @@
+"""Sizes that a tracer holds as symbols."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def _shapes() -> Any:
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes
+
+
+def surely(condition: Any) -> bool:
+    """A condition on sizes; false where it depends on data that tracing does not have.
+
+    An equation must hold by its form: taking it from an example would freeze a size.
+    """
+    if isinstance(condition, bool):
+        return condition
+    if condition.node.expr.is_Equality:
+        return False
+    return bool(_shapes().guard_or_false(condition))
+
+
+def expect_equal(first: Any, second: Any) -> bool:
+    """Where data decides, the tracer takes them for equal and a graph asserts it."""
+    is_equal = first == second
+    if isinstance(is_equal, bool):
+        return is_equal
+    return bool(_shapes().expect_true(is_equal))
+
+
+def depends_on_data(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and not number.node.has_hint()
+
+
+def with_symbolic_kernels() -> Any:
+    """A guard that prefers the Meta kernels written in Python, which take symbols."""
+    return torch._C._EnablePythonDispatcher()  # type: ignore[attr-defined, unused-ignore]
+
+
+def assume(condition: Any) -> None:
+    """Tell the tracer what it cannot work out. A graph may assert it."""
+    torch._check(condition)

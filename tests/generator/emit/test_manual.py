@@ -22,7 +22,8 @@ def test_rules_and_template_examples(tmp_path, monkeypatch):
     schemas, rules = tmp_path / "ops.yaml", tmp_path / "rules.yaml"
     template = tmp_path / "templates" / "python" / "module.py.jinja"
     template.parent.mkdir(parents=True)
-    texts = [*blocks("rules.md", "yaml"), *blocks("templates.md", "jinja")]
+    entries, rows, more_entries = blocks("rules.md", "yaml")
+    texts = [entries + more_entries, rows, *blocks("templates.md", "jinja")]
     for path, text in zip((schemas, rules, template), texts, strict=True):
         path.write_text(text)
     options = {"templates": template.parents[1], "name": "manual", "output": tmp_path}
@@ -32,7 +33,13 @@ def test_rules_and_template_examples(tmp_path, monkeypatch):
     module = runpy.run_path(str(tmp_path / "manual.py"))
     assert module["MUTABLE"] == ["mylib::log_"]
     kinds = {name: kernel.kind for name, kernel in module["library"].kernels.items()}
-    assert kinds == {"mylib::heads": "decomposed", "mylib::step": "mutation"}
+    assert kinds == {
+        "mylib::fill_out": "mutation",
+        "mylib::first_row": "view",
+        "mylib::heads": "decomposed",
+        "mylib::pack": "mutation",
+        "mylib::step": "mutation",
+    }
 
 
 def test_every_rule_key_is_documented():

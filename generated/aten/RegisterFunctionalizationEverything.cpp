@@ -57,7 +57,7 @@ FUNCTIONALIZE(aten___lshift___Scalar_out, "aten::__lshift__.Scalar_out(Tensor se
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::__lshift__.Scalar", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -65,7 +65,7 @@ FUNCTIONALIZE(aten___lshift___Tensor_out, "aten::__lshift__.Tensor_out(Tensor se
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::__lshift__.Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -77,7 +77,7 @@ FUNCTIONALIZE(aten___rshift___Scalar_out, "aten::__rshift__.Scalar_out(Tensor se
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::__rshift__.Scalar", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -85,7 +85,7 @@ FUNCTIONALIZE(aten___rshift___Tensor_out, "aten::__rshift__.Tensor_out(Tensor se
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::__rshift__.Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -97,7 +97,7 @@ FUNCTIONALIZE(aten__adaptive_avg_pool2d_out, "aten::_adaptive_avg_pool2d.out(Ten
   enum { self, output_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_adaptive_avg_pool2d", {self, output_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -105,7 +105,7 @@ FUNCTIONALIZE(aten__adaptive_avg_pool2d_backward_out, "aten::_adaptive_avg_pool2
   enum { grad_output, self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_adaptive_avg_pool2d_backward", {grad_output, self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -113,7 +113,7 @@ FUNCTIONALIZE(aten__adaptive_avg_pool3d_out, "aten::_adaptive_avg_pool3d.out(Ten
   enum { self, output_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_adaptive_avg_pool3d", {self, output_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -121,7 +121,7 @@ FUNCTIONALIZE(aten__adaptive_avg_pool3d_backward_out, "aten::_adaptive_avg_pool3
   enum { grad_output, self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_adaptive_avg_pool3d_backward", {grad_output, self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -131,7 +131,7 @@ FUNCTIONALIZE(aten__add_relu_Scalar_out, "aten::_add_relu.Scalar_out(Tensor self
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_add_relu.Scalar", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -171,8 +171,8 @@ FUNCTIONALIZE(aten__aminmax_dim_out, "aten::_aminmax.dim_out(Tensor self, int di
   enum { self, dim, keepdim, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_aminmax.dim", {self, dim, keepdim});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -180,8 +180,8 @@ FUNCTIONALIZE(aten__aminmax_out, "aten::_aminmax.out(Tensor self, *, Tensor(a!) 
   enum { self, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_aminmax", {self});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -189,8 +189,8 @@ FUNCTIONALIZE(aten__amp_foreach_non_finite_check_and_unscale_out, "aten::_amp_fo
   enum { self, found_inf, inv_scale, out };
   call.check(Overlap::unchecked, {out, found_inf});
   call.compute("aten::_amp_foreach_non_finite_check_and_unscale", {self, found_inf, inv_scale});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(found_inf, result(1), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(found_inf, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -208,8 +208,8 @@ FUNCTIONALIZE(aten__amp_update_scale_out, "aten::_amp_update_scale.out(Tensor se
   enum { self, growth_tracker, found_inf, scale_growth_factor, scale_backoff_factor, growth_interval, out };
   call.check(Overlap::unchecked, {out, growth_tracker});
   call.compute("aten::_amp_update_scale", {self, growth_tracker, found_inf, scale_growth_factor, scale_backoff_factor, growth_interval});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(growth_tracker, result(1), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(growth_tracker, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -238,10 +238,10 @@ FUNCTIONALIZE(aten__batch_norm_no_update_out, "aten::_batch_norm_no_update.out(T
   enum { input, weight, bias, running_mean, running_var, momentum, eps, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::_batch_norm_no_update", {input, weight, bias, running_mean, running_var, momentum, eps});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3});
 }
 
@@ -258,12 +258,12 @@ FUNCTIONALIZE(aten__batch_norm_with_update_out, "aten::_batch_norm_with_update.o
   enum { input, weight, bias, running_mean, running_var, momentum, eps, out, save_mean, save_invstd, reserve };
   call.check(Overlap::unchecked, {out, save_mean, save_invstd, reserve, running_mean, running_var});
   call.compute("aten::_batch_norm_with_update_functional", {input, weight, bias, running_mean, running_var, momentum, eps});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(save_mean, result(1), Dtype::same, Shape::resized);
-  call.write(save_invstd, result(2), Dtype::same, Shape::resized);
-  call.write(reserve, result(3), Dtype::same, Shape::resized);
-  call.write(running_mean, result(4), Dtype::same, Shape::resized);
-  call.write(running_var, result(5), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(save_mean, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(save_invstd, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(reserve, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(running_mean, result(4), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(running_var, result(5), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out, save_mean, save_invstd, reserve});
 }
 
@@ -287,7 +287,7 @@ FUNCTIONALIZE(aten__cdist_backward_out, "aten::_cdist_backward.out(Tensor grad, 
   enum { grad, x1, x2, p, cdist, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_cdist_backward", {grad, x1, x2, p, cdist});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -295,7 +295,7 @@ FUNCTIONALIZE(aten__cdist_forward_out, "aten::_cdist_forward.out(Tensor x1, Tens
   enum { x1, x2, p, compute_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_cdist_forward", {x1, x2, p, compute_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -303,7 +303,7 @@ FUNCTIONALIZE(aten__cholesky_solve_helper_out, "aten::_cholesky_solve_helper.out
   enum { self, A, upper, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_cholesky_solve_helper", {self, A, upper});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -321,7 +321,7 @@ FUNCTIONALIZE(aten__coalesce_out, "aten::_coalesce.out(Tensor self, *, Tensor(a!
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_coalesce", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -329,7 +329,7 @@ FUNCTIONALIZE(aten__coalesced_out, "aten::_coalesced.out(Tensor self, bool coale
   enum { self, coalesced, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_coalesced", {self, coalesced});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -344,7 +344,7 @@ FUNCTIONALIZE(aten__coalesced_, "aten::_coalesced_(Tensor(a!) self, bool coalesc
 FUNCTIONALIZE(aten__compute_linear_combination_out, "aten::_compute_linear_combination.out(Tensor input, Tensor coefficients, *, Tensor(a!) out) -> Tensor(a!)") {
   enum { input, coefficients, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::_compute_linear_combination", {input, coefficients});
+  call.compute("aten::_compute_linear_combination_functional.out", {input, coefficients, out});
   call.write(out, result(0), Dtype::any, Shape::resized);
   call.finish({out});
 }
@@ -365,7 +365,7 @@ FUNCTIONALIZE(aten__conj_copy_out, "aten::_conj_copy.out(Tensor self, *, Tensor(
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_conj_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -373,7 +373,7 @@ FUNCTIONALIZE(aten__conj_physical_out, "aten::_conj_physical.out(Tensor self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_conj_physical", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -407,7 +407,7 @@ FUNCTIONALIZE(aten__convolution_out, "aten::_convolution.out(Tensor input, Tenso
   enum { input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, benchmark, deterministic, cudnn_enabled, allow_tf32, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_convolution", {input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, benchmark, deterministic, cudnn_enabled, allow_tf32});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -419,7 +419,7 @@ FUNCTIONALIZE(aten__copy_from_out, "aten::_copy_from.out(Tensor self, Tensor dst
   enum { self, dst, non_blocking, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_copy_from", {self, dst, non_blocking});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -427,7 +427,7 @@ FUNCTIONALIZE(aten__copy_from_and_resize_out, "aten::_copy_from_and_resize.out(T
   enum { self, dst, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_copy_from_and_resize", {self, dst});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -435,8 +435,8 @@ FUNCTIONALIZE(aten__ctc_loss_Tensor_out, "aten::_ctc_loss.Tensor_out(Tensor log_
   enum { log_probs, targets, input_lengths, target_lengths, blank, zero_infinity, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_ctc_loss.Tensor", {log_probs, targets, input_lengths, target_lengths, blank, zero_infinity});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -444,8 +444,8 @@ FUNCTIONALIZE(aten__ctc_loss_out, "aten::_ctc_loss.out(Tensor log_probs, Tensor 
   enum { log_probs, targets, input_lengths, target_lengths, blank, zero_infinity, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_ctc_loss", {log_probs, targets, input_lengths, target_lengths, blank, zero_infinity});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -453,7 +453,7 @@ FUNCTIONALIZE(aten__ctc_loss_backward_out, "aten::_ctc_loss_backward.out(Tensor 
   enum { grad, log_probs, targets, input_lengths, target_lengths, neg_log_likelihood, log_alpha, blank, zero_infinity, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_ctc_loss_backward", {grad, log_probs, targets, input_lengths, target_lengths, neg_log_likelihood, log_alpha, blank, zero_infinity});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -461,8 +461,8 @@ FUNCTIONALIZE(aten__cudnn_ctc_loss_out, "aten::_cudnn_ctc_loss.out(Tensor log_pr
   enum { log_probs, targets, input_lengths, target_lengths, blank, deterministic, zero_infinity, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_cudnn_ctc_loss", {log_probs, targets, input_lengths, target_lengths, blank, deterministic, zero_infinity});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -470,7 +470,7 @@ FUNCTIONALIZE(aten__cudnn_init_dropout_state_out, "aten::_cudnn_init_dropout_sta
   enum { dropout, train, dropout_seed, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_cudnn_init_dropout_state", {dropout, train, dropout_seed, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -478,11 +478,11 @@ FUNCTIONALIZE(aten__cudnn_rnn_out, "aten::_cudnn_rnn.out(Tensor input, Tensor[] 
   enum { input, weight, weight_stride0, weight_buf, hx, cx, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, out0, out1, out2, out3, out4 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3, out4});
   call.compute("aten::_cudnn_rnn", {input, weight, weight_stride0, weight_buf, hx, cx, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
-  call.write(out4, result(4), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out4, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3, out4});
 }
 
@@ -490,10 +490,10 @@ FUNCTIONALIZE(aten__cudnn_rnn_backward_out, "aten::_cudnn_rnn_backward.out(Tenso
   enum { input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, grad_cy, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, reserve, output_mask, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::_cudnn_rnn_backward", {input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, grad_cy, mode, hidden_size, proj_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, reserve, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -501,7 +501,7 @@ FUNCTIONALIZE(aten__cudnn_rnn_flatten_weight_out, "aten::_cudnn_rnn_flatten_weig
   enum { weight_arr, weight_stride0, input_size, mode, hidden_size, proj_size, num_layers, batch_first, bidirectional, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_cudnn_rnn_flatten_weight", {weight_arr, weight_stride0, input_size, mode, hidden_size, proj_size, num_layers, batch_first, bidirectional});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -516,7 +516,7 @@ FUNCTIONALIZE(aten__cufft_set_plan_cache_max_size, "aten::_cufft_set_plan_cache_
 FUNCTIONALIZE(aten__cummax_helper, "aten::_cummax_helper(Tensor self, Tensor(a!) values, Tensor(b!) indices, int dim) -> ()") {
   enum { self, values, indices, dim };
   call.check(Overlap::unchecked, {values, indices});
-  call.compute("aten::_cummax_helper_functional", {self, values, indices, dim});
+  call.compute("aten::cummax", {self, dim});
   call.write(values, result(0), Dtype::same, Shape::resized);
   call.write(indices, result(1), Dtype::same, Shape::resized);
   call.finish({});
@@ -525,7 +525,7 @@ FUNCTIONALIZE(aten__cummax_helper, "aten::_cummax_helper(Tensor self, Tensor(a!)
 FUNCTIONALIZE(aten__cummin_helper, "aten::_cummin_helper(Tensor self, Tensor(a!) values, Tensor(b!) indices, int dim) -> ()") {
   enum { self, values, indices, dim };
   call.check(Overlap::unchecked, {values, indices});
-  call.compute("aten::_cummin_helper_functional", {self, values, indices, dim});
+  call.compute("aten::cummin", {self, dim});
   call.write(values, result(0), Dtype::same, Shape::resized);
   call.write(indices, result(1), Dtype::same, Shape::resized);
   call.finish({});
@@ -539,7 +539,7 @@ FUNCTIONALIZE(aten__dirichlet_grad_out, "aten::_dirichlet_grad.out(Tensor x, Ten
   enum { x, alpha, total, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_dirichlet_grad", {x, alpha, total});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -547,7 +547,7 @@ FUNCTIONALIZE(aten__efficientzerotensor_out, "aten::_efficientzerotensor.out(Sym
   enum { size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_efficientzerotensor", {size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -555,10 +555,10 @@ FUNCTIONALIZE(aten__embedding_bag_out, "aten::_embedding_bag.out(Tensor weight, 
   enum { weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::_embedding_bag", {weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3});
 }
 
@@ -566,7 +566,7 @@ FUNCTIONALIZE(aten__embedding_bag_dense_backward_out, "aten::_embedding_bag_dens
   enum { grad, indices, offset2bag, bag_size, maximum_indices, num_weights, scale_grad_by_freq, mode, per_sample_weights, padding_idx, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_embedding_bag_dense_backward", {grad, indices, offset2bag, bag_size, maximum_indices, num_weights, scale_grad_by_freq, mode, per_sample_weights, padding_idx});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -574,10 +574,10 @@ FUNCTIONALIZE(aten__embedding_bag_forward_only_out, "aten::_embedding_bag_forwar
   enum { weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::_embedding_bag_forward_only", {weight, indices, offsets, scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset, padding_idx});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3});
 }
 
@@ -585,7 +585,7 @@ FUNCTIONALIZE(aten__embedding_bag_per_sample_weights_backward_out, "aten::_embed
   enum { grad, weight, indices, offsets, offset2bag, mode, padding_idx, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_embedding_bag_per_sample_weights_backward", {grad, weight, indices, offsets, offset2bag, mode, padding_idx});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -595,7 +595,7 @@ FUNCTIONALIZE(aten__empty_affine_quantized_out, "aten::_empty_affine_quantized.o
   enum { size, scale, zero_point, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_empty_affine_quantized", {size, dtype_of(out), layout_of(out), device_of(out), its_default(), scale, zero_point, memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -603,7 +603,7 @@ FUNCTIONALIZE(aten__empty_per_channel_affine_quantized_out, "aten::_empty_per_ch
   enum { size, scales, zero_points, axis, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_empty_per_channel_affine_quantized", {size, scales, zero_points, axis, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -611,7 +611,7 @@ FUNCTIONALIZE(aten__euclidean_dist_out, "aten::_euclidean_dist.out(Tensor x1, Te
   enum { x1, x2, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_euclidean_dist", {x1, x2});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -619,7 +619,7 @@ FUNCTIONALIZE(aten__fake_quantize_learnable_per_channel_affine_out, "aten::_fake
   enum { self, scale, zero_point, axis, quant_min, quant_max, grad_factor, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_fake_quantize_learnable_per_channel_affine", {self, scale, zero_point, axis, quant_min, quant_max, grad_factor});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -627,7 +627,7 @@ FUNCTIONALIZE(aten__fake_quantize_learnable_per_tensor_affine_out, "aten::_fake_
   enum { self, scale, zero_point, quant_min, quant_max, grad_factor, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_fake_quantize_learnable_per_tensor_affine", {self, scale, zero_point, quant_min, quant_max, grad_factor});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -635,8 +635,8 @@ FUNCTIONALIZE(aten__fake_quantize_per_tensor_affine_cachemask_tensor_qparams_out
   enum { self, scale, zero_point, fake_quant_enabled, quant_min, quant_max, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_fake_quantize_per_tensor_affine_cachemask_tensor_qparams", {self, scale, zero_point, fake_quant_enabled, quant_min, quant_max});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -644,7 +644,7 @@ FUNCTIONALIZE(aten__fft_c2c_out, "aten::_fft_c2c.out(Tensor self, SymInt[] dim, 
   enum { self, dim, normalization, forward, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_fft_c2c", {self, dim, normalization, forward});
-  call.write(out, result(0), Dtype::any, Shape::resized);
+  call.write(out, result(0), Dtype::any, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -660,7 +660,7 @@ FUNCTIONALIZE(aten__fft_r2c_out, "aten::_fft_r2c.out(Tensor self, int[] dim, int
   enum { self, dim, normalization, onesided, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_fft_r2c", {self, dim, normalization, onesided});
-  call.write(out, result(0), Dtype::cast, Shape::resized);
+  call.write(out, result(0), Dtype::cast, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -684,7 +684,7 @@ FUNCTIONALIZE(aten__foobar_out, "aten::_foobar.out(Tensor self, bool arg1=True, 
   enum { self, arg1, arg2, arg3, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::_foobar", {self, arg1, arg2, arg3});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -692,7 +692,7 @@ FUNCTIONALIZE(aten__foreach_abs_out, "aten::_foreach_abs.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_abs", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -709,7 +709,7 @@ FUNCTIONALIZE(aten__foreach_acos_out, "aten::_foreach_acos.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_acos", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -726,7 +726,7 @@ FUNCTIONALIZE(aten__foreach_add_List_out, "aten::_foreach_add.List_out(Tensor[] 
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_add.List", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -734,7 +734,7 @@ FUNCTIONALIZE(aten__foreach_add_ScalarList_out, "aten::_foreach_add.ScalarList_o
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_add.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -742,7 +742,7 @@ FUNCTIONALIZE(aten__foreach_add_Scalar_out, "aten::_foreach_add.Scalar_out(Tenso
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_add.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -750,7 +750,7 @@ FUNCTIONALIZE(aten__foreach_add_Tensor_out, "aten::_foreach_add.Tensor_out(Tenso
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_add.Tensor", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -794,7 +794,7 @@ FUNCTIONALIZE(aten__foreach_addcdiv_ScalarList_out, "aten::_foreach_addcdiv.Scal
   enum { self, tensor1, tensor2, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_addcdiv.ScalarList", {self, tensor1, tensor2, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -802,7 +802,7 @@ FUNCTIONALIZE(aten__foreach_addcdiv_Scalar_out, "aten::_foreach_addcdiv.Scalar_o
   enum { self, tensor1, tensor2, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_addcdiv.Scalar", {self, tensor1, tensor2, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -810,7 +810,7 @@ FUNCTIONALIZE(aten__foreach_addcdiv_Tensor_out, "aten::_foreach_addcdiv.Tensor_o
   enum { self, tensor1, tensor2, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_addcdiv.Tensor", {self, tensor1, tensor2, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -845,7 +845,7 @@ FUNCTIONALIZE(aten__foreach_addcmul_ScalarList_out, "aten::_foreach_addcmul.Scal
   enum { self, tensor1, tensor2, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_addcmul.ScalarList", {self, tensor1, tensor2, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -853,7 +853,7 @@ FUNCTIONALIZE(aten__foreach_addcmul_Scalar_out, "aten::_foreach_addcmul.Scalar_o
   enum { self, tensor1, tensor2, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_addcmul.Scalar", {self, tensor1, tensor2, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -861,7 +861,7 @@ FUNCTIONALIZE(aten__foreach_addcmul_Tensor_out, "aten::_foreach_addcmul.Tensor_o
   enum { self, tensor1, tensor2, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_addcmul.Tensor", {self, tensor1, tensor2, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -896,7 +896,7 @@ FUNCTIONALIZE(aten__foreach_asin_out, "aten::_foreach_asin.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_asin", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -913,7 +913,7 @@ FUNCTIONALIZE(aten__foreach_atan_out, "aten::_foreach_atan.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_atan", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -930,7 +930,7 @@ FUNCTIONALIZE(aten__foreach_ceil_out, "aten::_foreach_ceil.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_ceil", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -947,7 +947,7 @@ FUNCTIONALIZE(aten__foreach_clamp_max_List_out, "aten::_foreach_clamp_max.List_o
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clamp_max.List", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -955,7 +955,7 @@ FUNCTIONALIZE(aten__foreach_clamp_max_ScalarList_out, "aten::_foreach_clamp_max.
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clamp_max.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -963,7 +963,7 @@ FUNCTIONALIZE(aten__foreach_clamp_max_Scalar_out, "aten::_foreach_clamp_max.Scal
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clamp_max.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -998,7 +998,7 @@ FUNCTIONALIZE(aten__foreach_clamp_min_List_out, "aten::_foreach_clamp_min.List_o
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clamp_min.List", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1006,7 +1006,7 @@ FUNCTIONALIZE(aten__foreach_clamp_min_ScalarList_out, "aten::_foreach_clamp_min.
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clamp_min.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1014,7 +1014,7 @@ FUNCTIONALIZE(aten__foreach_clamp_min_Scalar_out, "aten::_foreach_clamp_min.Scal
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clamp_min.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1049,7 +1049,7 @@ FUNCTIONALIZE(aten__foreach_clone_out, "aten::_foreach_clone.out(Tensor[] self, 
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_clone", {self, memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1057,7 +1057,7 @@ FUNCTIONALIZE(aten__foreach_copy_out, "aten::_foreach_copy.out(Tensor[] self, Te
   enum { self, src, non_blocking, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_copy", {self, src, non_blocking});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1074,7 +1074,7 @@ FUNCTIONALIZE(aten__foreach_cos_out, "aten::_foreach_cos.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_cos", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1091,7 +1091,7 @@ FUNCTIONALIZE(aten__foreach_cosh_out, "aten::_foreach_cosh.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_cosh", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1108,7 +1108,7 @@ FUNCTIONALIZE(aten__foreach_div_List_out, "aten::_foreach_div.List_out(Tensor[] 
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_div.List", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1116,7 +1116,7 @@ FUNCTIONALIZE(aten__foreach_div_ScalarList_out, "aten::_foreach_div.ScalarList_o
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_div.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1124,7 +1124,7 @@ FUNCTIONALIZE(aten__foreach_div_Scalar_out, "aten::_foreach_div.Scalar_out(Tenso
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_div.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1132,7 +1132,7 @@ FUNCTIONALIZE(aten__foreach_div_Tensor_out, "aten::_foreach_div.Tensor_out(Tenso
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_div.Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1176,7 +1176,7 @@ FUNCTIONALIZE(aten__foreach_erf_out, "aten::_foreach_erf.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_erf", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1193,7 +1193,7 @@ FUNCTIONALIZE(aten__foreach_erfc_out, "aten::_foreach_erfc.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_erfc", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1210,7 +1210,7 @@ FUNCTIONALIZE(aten__foreach_exp_out, "aten::_foreach_exp.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_exp", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1227,7 +1227,7 @@ FUNCTIONALIZE(aten__foreach_expm1_out, "aten::_foreach_expm1.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_expm1", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1244,7 +1244,7 @@ FUNCTIONALIZE(aten__foreach_floor_out, "aten::_foreach_floor.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_floor", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1261,7 +1261,7 @@ FUNCTIONALIZE(aten__foreach_frac_out, "aten::_foreach_frac.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_frac", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1278,7 +1278,7 @@ FUNCTIONALIZE(aten__foreach_lerp_List_out, "aten::_foreach_lerp.List_out(Tensor[
   enum { self, tensors1, weights, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_lerp.List", {self, tensors1, weights});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1286,7 +1286,7 @@ FUNCTIONALIZE(aten__foreach_lerp_ScalarList_out, "aten::_foreach_lerp.ScalarList
   enum { self, tensors1, weight, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_lerp.ScalarList", {self, tensors1, weight});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1294,7 +1294,7 @@ FUNCTIONALIZE(aten__foreach_lerp_Scalar_out, "aten::_foreach_lerp.Scalar_out(Ten
   enum { self, tensors1, weight, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_lerp.Scalar", {self, tensors1, weight});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1329,7 +1329,7 @@ FUNCTIONALIZE(aten__foreach_lgamma_out, "aten::_foreach_lgamma.out(Tensor[] self
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_lgamma", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1346,7 +1346,7 @@ FUNCTIONALIZE(aten__foreach_log_out, "aten::_foreach_log.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_log", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1354,7 +1354,7 @@ FUNCTIONALIZE(aten__foreach_log10_out, "aten::_foreach_log10.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_log10", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1371,7 +1371,7 @@ FUNCTIONALIZE(aten__foreach_log1p_out, "aten::_foreach_log1p.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_log1p", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1388,7 +1388,7 @@ FUNCTIONALIZE(aten__foreach_log2_out, "aten::_foreach_log2.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_log2", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1414,7 +1414,7 @@ FUNCTIONALIZE(aten__foreach_max_out, "aten::_foreach_max.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_max", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1422,7 +1422,7 @@ FUNCTIONALIZE(aten__foreach_maximum_List_out, "aten::_foreach_maximum.List_out(T
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_maximum.List", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1430,7 +1430,7 @@ FUNCTIONALIZE(aten__foreach_maximum_ScalarList_out, "aten::_foreach_maximum.Scal
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_maximum.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1438,7 +1438,7 @@ FUNCTIONALIZE(aten__foreach_maximum_Scalar_out, "aten::_foreach_maximum.Scalar_o
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_maximum.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1473,7 +1473,7 @@ FUNCTIONALIZE(aten__foreach_minimum_List_out, "aten::_foreach_minimum.List_out(T
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_minimum.List", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1481,7 +1481,7 @@ FUNCTIONALIZE(aten__foreach_minimum_ScalarList_out, "aten::_foreach_minimum.Scal
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_minimum.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1489,7 +1489,7 @@ FUNCTIONALIZE(aten__foreach_minimum_Scalar_out, "aten::_foreach_minimum.Scalar_o
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_minimum.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1524,7 +1524,7 @@ FUNCTIONALIZE(aten__foreach_mul_List_out, "aten::_foreach_mul.List_out(Tensor[] 
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_mul.List", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1532,7 +1532,7 @@ FUNCTIONALIZE(aten__foreach_mul_ScalarList_out, "aten::_foreach_mul.ScalarList_o
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_mul.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1540,7 +1540,7 @@ FUNCTIONALIZE(aten__foreach_mul_Scalar_out, "aten::_foreach_mul.Scalar_out(Tenso
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_mul.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1548,7 +1548,7 @@ FUNCTIONALIZE(aten__foreach_mul_Tensor_out, "aten::_foreach_mul.Tensor_out(Tenso
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_mul.Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1592,7 +1592,7 @@ FUNCTIONALIZE(aten__foreach_neg_out, "aten::_foreach_neg.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_neg", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1609,7 +1609,7 @@ FUNCTIONALIZE(aten__foreach_norm_Scalar_out, "aten::_foreach_norm.Scalar_out(Ten
   enum { self, ord, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_norm.Scalar", {self, ord, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1617,7 +1617,7 @@ FUNCTIONALIZE(aten__foreach_pow_List_out, "aten::_foreach_pow.List_out(Tensor[] 
   enum { self, exponent, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_pow.List", {self, exponent});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1625,7 +1625,7 @@ FUNCTIONALIZE(aten__foreach_pow_ScalarList_out, "aten::_foreach_pow.ScalarList_o
   enum { self, exponent, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_pow.ScalarList", {self, exponent});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1633,7 +1633,7 @@ FUNCTIONALIZE(aten__foreach_pow_Scalar_out, "aten::_foreach_pow.Scalar_out(Tenso
   enum { self, exponent, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_pow.Scalar", {self, exponent});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1668,7 +1668,7 @@ FUNCTIONALIZE(aten__foreach_powsum_Scalar_out, "aten::_foreach_powsum.Scalar_out
   enum { self, ord, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_powsum.Scalar", {self, ord, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1676,7 +1676,7 @@ FUNCTIONALIZE(aten__foreach_reciprocal_out, "aten::_foreach_reciprocal.out(Tenso
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_reciprocal", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1693,7 +1693,7 @@ FUNCTIONALIZE(aten__foreach_round_out, "aten::_foreach_round.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_round", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1710,7 +1710,7 @@ FUNCTIONALIZE(aten__foreach_rsqrt_out, "aten::_foreach_rsqrt.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_rsqrt", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1727,7 +1727,7 @@ FUNCTIONALIZE(aten__foreach_sigmoid_out, "aten::_foreach_sigmoid.out(Tensor[] se
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sigmoid", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1744,7 +1744,7 @@ FUNCTIONALIZE(aten__foreach_sign_out, "aten::_foreach_sign.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sign", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1761,7 +1761,7 @@ FUNCTIONALIZE(aten__foreach_sin_out, "aten::_foreach_sin.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sin", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1778,7 +1778,7 @@ FUNCTIONALIZE(aten__foreach_sinh_out, "aten::_foreach_sinh.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sinh", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1795,7 +1795,7 @@ FUNCTIONALIZE(aten__foreach_sqrt_out, "aten::_foreach_sqrt.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sqrt", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1812,7 +1812,7 @@ FUNCTIONALIZE(aten__foreach_sub_List_out, "aten::_foreach_sub.List_out(Tensor[] 
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sub.List", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1820,7 +1820,7 @@ FUNCTIONALIZE(aten__foreach_sub_ScalarList_out, "aten::_foreach_sub.ScalarList_o
   enum { self, scalars, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sub.ScalarList", {self, scalars});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1828,7 +1828,7 @@ FUNCTIONALIZE(aten__foreach_sub_Scalar_out, "aten::_foreach_sub.Scalar_out(Tenso
   enum { self, scalar, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_sub.Scalar", {self, scalar});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1863,7 +1863,7 @@ FUNCTIONALIZE(aten__foreach_tan_out, "aten::_foreach_tan.out(Tensor[] self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_tan", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1880,7 +1880,7 @@ FUNCTIONALIZE(aten__foreach_tanh_out, "aten::_foreach_tanh.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_tanh", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1897,7 +1897,7 @@ FUNCTIONALIZE(aten__foreach_trunc_out, "aten::_foreach_trunc.out(Tensor[] self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_trunc", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1914,7 +1914,7 @@ FUNCTIONALIZE(aten__foreach_zero_out, "aten::_foreach_zero.out(Tensor[] self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_foreach_zero", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1931,10 +1931,10 @@ FUNCTIONALIZE(aten__fused_adagrad_out, "aten::_fused_adagrad.out(Tensor[] self, 
   enum { self, grads, state_sums, state_steps, lr, lr_decay, weight_decay, eps, maximize, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, state_sums, state_steps});
   call.compute("aten::_fused_adagrad", {self, grads, state_sums, state_steps, lr, lr_decay, weight_decay, eps, maximize, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(state_sums, result(2), Dtype::same, Shape::resized);
-  call.write(state_steps, result(3), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(state_sums, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(state_steps, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1942,9 +1942,9 @@ FUNCTIONALIZE(aten__fused_adagrad_tensor_lr_out, "aten::_fused_adagrad.tensor_lr
   enum { self, grads, state_sums, state_steps, lr, lr_decay, weight_decay, eps, maximize, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, state_sums});
   call.compute("aten::_fused_adagrad.tensor_lr", {self, grads, state_sums, state_steps, lr, lr_decay, weight_decay, eps, maximize, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(state_sums, result(2), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(state_sums, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1975,11 +1975,11 @@ FUNCTIONALIZE(aten__fused_adam_out, "aten::_fused_adam.out(Tensor[] self, Tensor
   enum { self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs});
   call.compute("aten::_fused_adam", {self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(exp_avgs, result(2), Dtype::same, Shape::resized);
-  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized);
-  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avgs, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -1987,11 +1987,11 @@ FUNCTIONALIZE(aten__fused_adam_tensor_lr_out, "aten::_fused_adam.tensor_lr_out(T
   enum { self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs});
   call.compute("aten::_fused_adam.tensor_lr", {self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(exp_avgs, result(2), Dtype::same, Shape::resized);
-  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized);
-  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avgs, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -2025,11 +2025,11 @@ FUNCTIONALIZE(aten__fused_adamw_out, "aten::_fused_adamw.out(Tensor[] self, Tens
   enum { self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs});
   call.compute("aten::_fused_adamw", {self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(exp_avgs, result(2), Dtype::same, Shape::resized);
-  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized);
-  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avgs, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -2037,11 +2037,11 @@ FUNCTIONALIZE(aten__fused_adamw_tensor_lr_out, "aten::_fused_adamw.tensor_lr_out
   enum { self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs});
   call.compute("aten::_fused_adamw.tensor_lr", {self, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps, lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(exp_avgs, result(2), Dtype::same, Shape::resized);
-  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized);
-  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avgs, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(exp_avg_sqs, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(max_exp_avg_sqs, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -2075,8 +2075,8 @@ FUNCTIONALIZE(aten__fused_dropout_out, "aten::_fused_dropout.out(Tensor self, fl
   enum { self, p, generator, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_fused_dropout", {self, p, generator});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -2095,12 +2095,12 @@ FUNCTIONALIZE(aten__fused_moving_avg_obs_fq_helper_out, "aten::_fused_moving_avg
   enum { self, observer_on, fake_quant_on, running_min, running_max, scale, zero_point, averaging_const, quant_min, quant_max, ch_axis, per_row_fake_quant, symmetric_quant, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1, running_min, running_max, scale, zero_point});
   call.compute("aten::_fused_moving_avg_obs_fq_helper_functional", {self, observer_on, fake_quant_on, running_min, running_max, scale, zero_point, averaging_const, quant_min, quant_max, ch_axis, per_row_fake_quant, symmetric_quant});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(running_min, result(2), Dtype::same, Shape::resized);
-  call.write(running_max, result(3), Dtype::same, Shape::resized);
-  call.write(scale, result(4), Dtype::same, Shape::resized);
-  call.write(zero_point, result(5), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(running_min, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(running_max, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(scale, result(4), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(zero_point, result(5), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -2110,9 +2110,9 @@ FUNCTIONALIZE(aten__fused_sgd_out, "aten::_fused_sgd.out(Tensor[] self, Tensor(b
   enum { self, grads, momentum_buffer_list, weight_decay, momentum, lr, dampening, nesterov, maximize, is_first_step, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, momentum_buffer_list});
   call.compute("aten::_fused_sgd", {self, grads, momentum_buffer_list, weight_decay, momentum, lr, dampening, nesterov, maximize, is_first_step, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(momentum_buffer_list, result(2), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(momentum_buffer_list, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -2120,9 +2120,9 @@ FUNCTIONALIZE(aten__fused_sgd_tensor_lr_out, "aten::_fused_sgd.tensor_lr_out(Ten
   enum { self, grads, momentum_buffer_list, weight_decay, momentum, lr, dampening, nesterov, maximize, is_first_step, grad_scale, found_inf, out };
   call.check(Overlap::unchecked, {out, grads, momentum_buffer_list});
   call.compute("aten::_fused_sgd.tensor_lr", {self, grads, momentum_buffer_list, weight_decay, momentum, lr, dampening, nesterov, maximize, is_first_step, grad_scale, found_inf});
-  call.write(out, result(0), Dtype::same, Shape::resized);
-  call.write(grads, result(1), Dtype::same, Shape::resized);
-  call.write(momentum_buffer_list, result(2), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(grads, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(momentum_buffer_list, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -2162,7 +2162,7 @@ FUNCTIONALIZE(aten__fw_primal_copy_out, "aten::_fw_primal_copy.out(Tensor self, 
   enum { self, level, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_fw_primal_copy", {self, level});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2172,7 +2172,7 @@ FUNCTIONALIZE(aten__grid_sampler_2d_cpu_fallback_out, "aten::_grid_sampler_2d_cp
   enum { input, grid, interpolation_mode, padding_mode, align_corners, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_grid_sampler_2d_cpu_fallback", {input, grid, interpolation_mode, padding_mode, align_corners});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2184,7 +2184,7 @@ FUNCTIONALIZE(aten__histogramdd_bin_edges_out, "aten::_histogramdd_bin_edges.out
   enum { self, bins, range, weight, density, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_histogramdd_bin_edges", {self, bins, range, weight, density});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -2192,7 +2192,7 @@ FUNCTIONALIZE(aten__histogramdd_from_bin_cts_out, "aten::_histogramdd_from_bin_c
   enum { self, bins, range, weight, density, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_histogramdd_from_bin_cts", {self, bins, range, weight, density});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2200,7 +2200,7 @@ FUNCTIONALIZE(aten__histogramdd_from_bin_tensors_out, "aten::_histogramdd_from_b
   enum { self, bins, weight, density, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_histogramdd_from_bin_tensors", {self, bins, weight, density});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2208,7 +2208,7 @@ FUNCTIONALIZE(aten__index_put_impl_out, "aten::_index_put_impl.out(Tensor self, 
   enum { self, indices, values, accumulate, unsafe, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_index_put_impl", {self, indices, values, accumulate, unsafe});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2234,7 +2234,7 @@ FUNCTIONALIZE(aten__indices_copy_out, "aten::_indices_copy.out(Tensor self, *, T
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_indices_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2242,7 +2242,7 @@ FUNCTIONALIZE(aten__int_mm_out, "aten::_int_mm.out(Tensor self, Tensor mat2, *, 
   enum { self, mat2, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_int_mm", {self, mat2});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::fixed);
   call.finish({out});
 }
 
@@ -2327,12 +2327,12 @@ FUNCTIONALIZE(aten__lstm_mps_out, "aten::_lstm_mps.out(Tensor input, Tensor[] hx
   enum { input, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first, out0, out1, out2, out3, out4, out5 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3, out4, out5});
   call.compute("aten::_lstm_mps", {input, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
-  call.write(out4, result(4), Dtype::same, Shape::resized);
-  call.write(out5, result(5), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out4, result(4), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out5, result(5), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3, out4, out5});
 }
 
@@ -2352,7 +2352,7 @@ FUNCTIONALIZE(aten__make_dual_copy_out, "aten::_make_dual_copy.out(Tensor primal
   enum { primal, tangent, level, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_make_dual_copy", {primal, tangent, level});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2360,7 +2360,7 @@ FUNCTIONALIZE(aten__make_per_channel_quantized_tensor_out, "aten::_make_per_chan
   enum { self, scale, zero_point, axis, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_make_per_channel_quantized_tensor", {self, scale, zero_point, axis});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2368,7 +2368,7 @@ FUNCTIONALIZE(aten__make_per_tensor_quantized_tensor_out, "aten::_make_per_tenso
   enum { self, scale, zero_point, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_make_per_tensor_quantized_tensor", {self, scale, zero_point});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2376,7 +2376,7 @@ FUNCTIONALIZE(aten__masked_scale_out, "aten::_masked_scale.out(Tensor self, Tens
   enum { self, mask, scale, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_masked_scale", {self, mask, scale});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2384,7 +2384,7 @@ FUNCTIONALIZE(aten__masked_softmax_out, "aten::_masked_softmax.out(Tensor self, 
   enum { self, mask, dim, mask_type, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_masked_softmax", {self, mask, dim, mask_type});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2392,7 +2392,7 @@ FUNCTIONALIZE(aten__masked_softmax_backward_out, "aten::_masked_softmax_backward
   enum { grad_output, output, mask, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_masked_softmax_backward", {grad_output, output, mask, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2400,7 +2400,7 @@ FUNCTIONALIZE(aten__mkldnn_reshape_out, "aten::_mkldnn_reshape.out(Tensor self, 
   enum { self, shape, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_mkldnn_reshape", {self, shape});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2408,7 +2408,7 @@ FUNCTIONALIZE(aten__mkldnn_transpose_out, "aten::_mkldnn_transpose.out(Tensor se
   enum { self, dim0, dim1, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_mkldnn_transpose", {self, dim0, dim1});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2424,7 +2424,7 @@ FUNCTIONALIZE(aten__mps_convolution_out, "aten::_mps_convolution.out(Tensor self
   enum { self, weight, bias, padding, stride, dilation, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_mps_convolution", {self, weight, bias, padding, stride, dilation, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2432,7 +2432,7 @@ FUNCTIONALIZE(aten__mps_convolution_transpose_out, "aten::_mps_convolution_trans
   enum { self, weight, padding, output_padding, stride, dilation, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_mps_convolution_transpose", {self, weight, padding, output_padding, stride, dilation, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2471,9 +2471,9 @@ FUNCTIONALIZE(aten__native_batch_norm_legit_no_training_out, "aten::_native_batc
   enum { input, weight, bias, running_mean, running_var, momentum, eps, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::_native_batch_norm_legit_no_training", {input, weight, bias, running_mean, running_var, momentum, eps});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -2481,8 +2481,8 @@ FUNCTIONALIZE(aten__native_multi_head_attention_out, "aten::_native_multi_head_a
   enum { query, key, value, embed_dim, num_head, qkv_weight, qkv_bias, proj_weight, proj_bias, mask, need_weights, average_attn_weights, mask_type, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_native_multi_head_attention", {query, key, value, embed_dim, num_head, qkv_weight, qkv_bias, proj_weight, proj_bias, mask, need_weights, average_attn_weights, mask_type});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -2502,7 +2502,7 @@ FUNCTIONALIZE(aten__neg_view_copy_out, "aten::_neg_view_copy.out(Tensor self, *,
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_neg_view_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2510,7 +2510,7 @@ FUNCTIONALIZE(aten__nested_from_padded_out, "aten::_nested_from_padded.out(Tenso
   enum { padded, cpu_nested_shape_example, fuse_transform_0213, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_from_padded", {padded, cpu_nested_shape_example, fuse_transform_0213});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2518,7 +2518,7 @@ FUNCTIONALIZE(aten__nested_from_padded_and_nested_example_out, "aten::_nested_fr
   enum { padded, nt_example, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_from_padded_and_nested_example", {padded, nt_example});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2536,7 +2536,7 @@ FUNCTIONALIZE(aten__nested_get_values_copy_out, "aten::_nested_get_values_copy.o
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_get_values_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2544,7 +2544,7 @@ FUNCTIONALIZE(aten__nested_tensor_from_mask_out, "aten::_nested_tensor_from_mask
   enum { t, mask, mask_check, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_tensor_from_mask", {t, mask, mask_check});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2552,7 +2552,7 @@ FUNCTIONALIZE(aten__nested_tensor_from_tensor_list_out, "aten::_nested_tensor_fr
   enum { list, dtype, layout, device, pin_memory, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_tensor_from_tensor_list", {list, dtype, layout, device, pin_memory});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2560,7 +2560,7 @@ FUNCTIONALIZE(aten__nested_tensor_size_out, "aten::_nested_tensor_size.out(Tenso
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_tensor_size", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2568,7 +2568,7 @@ FUNCTIONALIZE(aten__nested_tensor_storage_offsets_out, "aten::_nested_tensor_sto
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_tensor_storage_offsets", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2576,7 +2576,7 @@ FUNCTIONALIZE(aten__nested_tensor_strides_out, "aten::_nested_tensor_strides.out
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_tensor_strides", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2594,7 +2594,7 @@ FUNCTIONALIZE(aten__nested_view_from_buffer_copy_out, "aten::_nested_view_from_b
   enum { self, nested_size, nested_strides, offsets, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_view_from_buffer_copy", {self, nested_size, nested_strides, offsets});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2612,7 +2612,7 @@ FUNCTIONALIZE(aten__nested_view_from_jagged_copy_out, "aten::_nested_view_from_j
   enum { self, offsets, dummy, lengths, ragged_idx, min_seqlen, max_seqlen, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nested_view_from_jagged_copy", {self, offsets, dummy, lengths, ragged_idx, min_seqlen, max_seqlen});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2622,7 +2622,7 @@ FUNCTIONALIZE(aten__new_zeros_with_same_feature_meta_out, "aten::_new_zeros_with
   enum { self, other, self_num_batch_dims, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_new_zeros_with_same_feature_meta", {self, other, self_num_batch_dims});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2632,7 +2632,7 @@ FUNCTIONALIZE(aten__nnpack_spatial_convolution_out, "aten::_nnpack_spatial_convo
   enum { input, weight, bias, padding, stride, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_nnpack_spatial_convolution", {input, weight, bias, padding, stride});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2640,8 +2640,8 @@ FUNCTIONALIZE(aten__pack_padded_sequence_out, "aten::_pack_padded_sequence.out(T
   enum { input, lengths, batch_first, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_pack_padded_sequence", {input, lengths, batch_first});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -2657,7 +2657,7 @@ FUNCTIONALIZE(aten__pdist_backward_out, "aten::_pdist_backward.out(Tensor grad, 
   enum { grad, self, p, pdist, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_pdist_backward", {grad, self, p, pdist});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2665,7 +2665,7 @@ FUNCTIONALIZE(aten__pdist_forward_out, "aten::_pdist_forward.out(Tensor self, fl
   enum { self, p, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_pdist_forward", {self, p});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2673,7 +2673,7 @@ FUNCTIONALIZE(aten__philox_normal_out, "aten::_philox_normal.out(Tensor self, Te
   enum { self, key, mean, arg_std, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_philox_normal", {self, key, mean, arg_std});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2689,7 +2689,7 @@ FUNCTIONALIZE(aten__philox_uniform_out, "aten::_philox_uniform.out(Tensor self, 
   enum { self, key, low, high, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_philox_uniform", {self, key, low, high});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2705,7 +2705,7 @@ FUNCTIONALIZE(aten__pin_memory_out, "aten::_pin_memory.out(Tensor self, Device? 
   enum { self, device, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_pin_memory", {self, device});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2730,7 +2730,7 @@ FUNCTIONALIZE(aten__reshape_alias_copy_out, "aten::_reshape_alias_copy.out(Tenso
   enum { self, size, stride, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_reshape_alias_copy", {self, size, stride});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2740,7 +2740,7 @@ FUNCTIONALIZE(aten__resize_output_out, "aten::_resize_output.out(Tensor self, Sy
   enum { self, size, device, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_resize_output", {self, size, device});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2758,7 +2758,7 @@ FUNCTIONALIZE(aten__sample_dirichlet_out, "aten::_sample_dirichlet.out(Tensor se
   enum { self, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sample_dirichlet", {self, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2769,7 +2769,7 @@ FUNCTIONALIZE(aten__scaled_dot_product_attention_math, "aten::_scaled_dot_produc
 FUNCTIONALIZE(aten__scaled_mm_out, "aten::_scaled_mm.out(Tensor self, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? bias=None, Tensor? scale_result=None, ScalarType? out_dtype=None, bool use_fast_accum=False, *, Tensor(a!) out) -> Tensor(a!)") {
   enum { self, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::_scaled_mm", {self, mat2, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum});
+  call.compute("aten::_scaled_mm", {self, mat2, scale_a, scale_b, bias, scale_result, dtype_of(out), use_fast_accum});
   call.write(out, result(0), Dtype::same, Shape::resized);
   call.finish({out});
 }
@@ -2786,7 +2786,7 @@ FUNCTIONALIZE(aten__segment_reduce_backward_out, "aten::_segment_reduce_backward
   enum { grad, output, data, reduce, lengths, offsets, axis, initial, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_segment_reduce_backward", {grad, output, data, reduce, lengths, offsets, axis, initial});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2806,9 +2806,9 @@ FUNCTIONALIZE(aten__slow_conv2d_backward_output_mask_out, "aten::_slow_conv2d_ba
   enum { grad_output, self, weight, kernel_size, stride, padding, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::_slow_conv2d_backward.output_mask", {grad_output, self, weight, kernel_size, stride, padding, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -2848,7 +2848,7 @@ FUNCTIONALIZE(aten__sparse_addmm_out, "aten::_sparse_addmm.out(Tensor self, Tens
   enum { self, mat1, mat2, beta, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_addmm", {self, mat1, mat2, beta, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2866,7 +2866,7 @@ FUNCTIONALIZE(aten__sparse_broadcast_to_copy_out, "aten::_sparse_broadcast_to_co
   enum { self, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_broadcast_to_copy", {self, size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2882,7 +2882,7 @@ FUNCTIONALIZE(aten__sparse_coo_tensor_with_dims_out, "aten::_sparse_coo_tensor_w
   enum { sparse_dim, dense_dim, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_coo_tensor_with_dims", {sparse_dim, dense_dim, size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2890,7 +2890,7 @@ FUNCTIONALIZE(aten__sparse_coo_tensor_with_dims_and_tensors_out, "aten::_sparse_
   enum { sparse_dim, dense_dim, size, indices, values, is_coalesced, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_coo_tensor_with_dims_and_tensors", {sparse_dim, dense_dim, size, indices, values, dtype_of(out), layout_of(out), device_of(out), its_default(), is_coalesced});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2900,7 +2900,7 @@ FUNCTIONALIZE(aten__sparse_csr_prod_dim_dtype_out, "aten::_sparse_csr_prod.dim_d
   enum { self, dim, keepdim, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_csr_prod.dim_dtype", {self, dim, keepdim, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2908,7 +2908,7 @@ FUNCTIONALIZE(aten__sparse_csr_sum_dim_dtype_out, "aten::_sparse_csr_sum.dim_dty
   enum { self, dim, keepdim, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_csr_sum.dim_dtype", {self, dim, keepdim, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2920,7 +2920,7 @@ FUNCTIONALIZE(aten__sparse_log_softmax_out, "aten::_sparse_log_softmax.out(Tenso
   enum { self, dim, half_to_float, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_log_softmax", {self, dim, half_to_float});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2928,7 +2928,7 @@ FUNCTIONALIZE(aten__sparse_log_softmax_backward_data_out, "aten::_sparse_log_sof
   enum { grad_output, output, dim, self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_log_softmax_backward_data", {grad_output, output, dim, self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2936,7 +2936,7 @@ FUNCTIONALIZE(aten__sparse_mask_projection_out, "aten::_sparse_mask_projection.o
   enum { self, mask, accumulate_matches, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_mask_projection", {self, mask, accumulate_matches});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2950,7 +2950,7 @@ FUNCTIONALIZE(aten__sparse_softmax_out, "aten::_sparse_softmax.out(Tensor self, 
   enum { self, dim, half_to_float, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_softmax", {self, dim, half_to_float});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2958,7 +2958,7 @@ FUNCTIONALIZE(aten__sparse_softmax_backward_data_out, "aten::_sparse_softmax_bac
   enum { grad_output, output, dim, self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_softmax_backward_data", {grad_output, output, dim, self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2966,7 +2966,7 @@ FUNCTIONALIZE(aten__sparse_sparse_matmul_out, "aten::_sparse_sparse_matmul.out(T
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_sparse_matmul", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2978,7 +2978,7 @@ FUNCTIONALIZE(aten__sparse_sum_dim_out, "aten::_sparse_sum.dim_out(Tensor self, 
   enum { self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_sum.dim", {self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2988,7 +2988,7 @@ FUNCTIONALIZE(aten__sparse_sum_backward_out, "aten::_sparse_sum_backward.out(Ten
   enum { grad, self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_sparse_sum_backward", {grad, self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -2996,7 +2996,7 @@ FUNCTIONALIZE(aten__spdiags_out, "aten::_spdiags.out(Tensor diagonals, Tensor of
   enum { diagonals, offsets, shape, layout, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_spdiags", {diagonals, offsets, shape, layout});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3012,7 +3012,7 @@ FUNCTIONALIZE(aten__standard_gamma_out, "aten::_standard_gamma.out(Tensor self, 
   enum { self, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_standard_gamma", {self, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3020,7 +3020,7 @@ FUNCTIONALIZE(aten__standard_gamma_grad_out, "aten::_standard_gamma_grad.out(Ten
   enum { self, output, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_standard_gamma_grad", {self, output});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3032,7 +3032,7 @@ FUNCTIONALIZE(aten__test_autograd_multiple_dispatch_fullcoverage_out, "aten::_te
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_test_autograd_multiple_dispatch.fullcoverage", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3044,7 +3044,7 @@ FUNCTIONALIZE(aten__test_autograd_multiple_dispatch_view, "aten::_test_autograd_
       .view = "aten::_test_autograd_multiple_dispatch_view",
       .copy = "aten::_test_autograd_multiple_dispatch_view_copy",
       .inverse = Inverse::reshape,
-      .layout = Layout::contiguous,
+      .needs = Needs::contiguous,
   };
   call.view(the_view, {self});
 }
@@ -3053,7 +3053,7 @@ FUNCTIONALIZE(aten__test_autograd_multiple_dispatch_view_copy_out, "aten::_test_
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_test_autograd_multiple_dispatch_view_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3063,7 +3063,7 @@ FUNCTIONALIZE(aten__test_functorch_fallback_out, "aten::_test_functorch_fallback
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_test_functorch_fallback", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3071,7 +3071,7 @@ FUNCTIONALIZE(aten__test_optional_filled_intlist_out, "aten::_test_optional_fill
   enum { values, addends, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::_test_optional_filled_intlist", {values, addends});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -3079,7 +3079,7 @@ FUNCTIONALIZE(aten__test_optional_floatlist_out, "aten::_test_optional_floatlist
   enum { values, addends, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::_test_optional_floatlist", {values, addends});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -3087,7 +3087,7 @@ FUNCTIONALIZE(aten__test_optional_intlist_out, "aten::_test_optional_intlist.out
   enum { values, addends, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::_test_optional_intlist", {values, addends});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -3099,7 +3099,7 @@ FUNCTIONALIZE(aten__test_warn_in_autograd_out, "aten::_test_warn_in_autograd.out
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_test_warn_in_autograd", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3111,8 +3111,8 @@ FUNCTIONALIZE(aten__thnn_fused_gru_cell_out, "aten::_thnn_fused_gru_cell.out(Ten
   enum { input_gates, hidden_gates, hx, input_bias, hidden_bias, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_thnn_fused_gru_cell", {input_gates, hidden_gates, hx, input_bias, hidden_bias});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -3120,11 +3120,11 @@ FUNCTIONALIZE(aten__thnn_fused_gru_cell_backward_out, "aten::_thnn_fused_gru_cel
   enum { grad_hy, workspace, has_bias, out0, out1, out2, out3, out4 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3, out4});
   call.compute("aten::_thnn_fused_gru_cell_backward", {grad_hy, workspace, has_bias});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
-  call.write(out4, result(4), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out4, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3, out4});
 }
 
@@ -3132,9 +3132,9 @@ FUNCTIONALIZE(aten__thnn_fused_lstm_cell_out, "aten::_thnn_fused_lstm_cell.out(T
   enum { input_gates, hidden_gates, cx, input_bias, hidden_bias, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::_thnn_fused_lstm_cell", {input_gates, hidden_gates, cx, input_bias, hidden_bias});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -3144,9 +3144,9 @@ FUNCTIONALIZE(aten__thnn_fused_lstm_cell_backward_impl_out, "aten::_thnn_fused_l
   enum { grad_hy, grad_cy, cx, cy, workspace, has_bias, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::_thnn_fused_lstm_cell_backward_impl", {grad_hy, grad_cy, cx, cy, workspace, has_bias});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -3154,7 +3154,7 @@ FUNCTIONALIZE(aten__to_copy_out, "aten::_to_copy.out(Tensor self, *, bool non_bl
   enum { self, non_blocking, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_copy", {self, dtype_of(out), layout_of(out), device_of(out), its_default(), non_blocking, memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3164,7 +3164,7 @@ FUNCTIONALIZE(aten__to_dense_out, "aten::_to_dense.out(Tensor self, ScalarType? 
   enum { self, dtype, masked_grad, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_dense", {self, dtype, masked_grad});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3172,7 +3172,7 @@ FUNCTIONALIZE(aten__to_sparse_out, "aten::_to_sparse.out(Tensor self, *, Layout?
   enum { self, layout, blocksize, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_sparse", {self, layout, blocksize, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3180,7 +3180,7 @@ FUNCTIONALIZE(aten__to_sparse_sparse_dim_out, "aten::_to_sparse.sparse_dim_out(T
   enum { self, sparse_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_sparse.sparse_dim", {self, sparse_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3188,7 +3188,7 @@ FUNCTIONALIZE(aten__to_sparse_bsc_out, "aten::_to_sparse_bsc.out(Tensor self, in
   enum { self, blocksize, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_sparse_bsc", {self, blocksize, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3196,7 +3196,7 @@ FUNCTIONALIZE(aten__to_sparse_bsr_out, "aten::_to_sparse_bsr.out(Tensor self, in
   enum { self, blocksize, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_sparse_bsr", {self, blocksize, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3204,7 +3204,7 @@ FUNCTIONALIZE(aten__to_sparse_csc_out, "aten::_to_sparse_csc.out(Tensor self, in
   enum { self, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_sparse_csc", {self, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3212,7 +3212,7 @@ FUNCTIONALIZE(aten__to_sparse_csr_out, "aten::_to_sparse_csr.out(Tensor self, in
   enum { self, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_to_sparse_csr", {self, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3220,9 +3220,9 @@ FUNCTIONALIZE(aten__transform_bias_rescale_qkv_out, "aten::_transform_bias_resca
   enum { qkv, qkv_bias, num_heads, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::_transform_bias_rescale_qkv", {qkv, qkv_bias, num_heads});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -3230,7 +3230,7 @@ FUNCTIONALIZE(aten__transformer_encoder_layer_fwd_out, "aten::_transformer_encod
   enum { src, embed_dim, num_heads, qkv_weight, qkv_bias, proj_weight, proj_bias, use_gelu, norm_first, eps, norm_weight_1, norm_bias_1, norm_weight_2, norm_bias_2, ffn_weight_1, ffn_bias_1, ffn_weight_2, ffn_bias_2, mask, mask_type, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_transformer_encoder_layer_fwd", {src, embed_dim, num_heads, qkv_weight, qkv_bias, proj_weight, proj_bias, use_gelu, norm_first, eps, norm_weight_1, norm_bias_1, norm_weight_2, norm_bias_2, ffn_weight_1, ffn_bias_1, ffn_weight_2, ffn_bias_2, mask, mask_type});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3238,7 +3238,7 @@ FUNCTIONALIZE(aten__trilinear_out, "aten::_trilinear.out(Tensor i1, Tensor i2, T
   enum { i1, i2, i3, expand1, expand2, expand3, sumdim, unroll_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_trilinear", {i1, i2, i3, expand1, expand2, expand3, sumdim, unroll_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3246,7 +3246,7 @@ FUNCTIONALIZE(aten__triton_multi_head_attention_out, "aten::_triton_multi_head_a
   enum { query, key, value, embed_dim, num_head, qkv_weight, qkv_bias, proj_weight, proj_bias, mask, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_triton_multi_head_attention", {query, key, value, embed_dim, num_head, qkv_weight, qkv_bias, proj_weight, proj_bias, mask});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3254,7 +3254,7 @@ FUNCTIONALIZE(aten__triton_scaled_dot_attention_out, "aten::_triton_scaled_dot_a
   enum { q, k, v, dropout_p, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_triton_scaled_dot_attention", {q, k, v, dropout_p});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3262,8 +3262,8 @@ FUNCTIONALIZE(aten__unique_out, "aten::_unique.out(Tensor self, bool sorted=True
   enum { self, sorted, return_inverse, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_unique", {self, sorted, return_inverse});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -3271,9 +3271,9 @@ FUNCTIONALIZE(aten__unique2_out, "aten::_unique2.out(Tensor self, bool sorted=Tr
   enum { self, sorted, return_inverse, return_counts, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::_unique2", {self, sorted, return_inverse, return_counts});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -3285,7 +3285,7 @@ FUNCTIONALIZE(aten__unsafe_view, "aten::_unsafe_view(Tensor self, SymInt[] size)
       .view = "aten::view",
       .copy = "aten::view_copy",
       .inverse = Inverse::reshape,
-      .layout = Layout::contiguous,
+      .needs = Needs::contiguous,
   };
   call.view(the_view, {self, size});
 }
@@ -3294,7 +3294,7 @@ FUNCTIONALIZE(aten__unsafe_view_out, "aten::_unsafe_view.out(Tensor self, SymInt
   enum { self, size, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::_unsafe_view", {self, size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -3434,7 +3434,7 @@ FUNCTIONALIZE(aten__values_copy_out, "aten::_values_copy.out(Tensor self, *, Ten
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::_values_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3448,8 +3448,8 @@ FUNCTIONALIZE(aten__weight_norm_interface_out, "aten::_weight_norm_interface.out
   enum { v, g, dim, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_weight_norm_interface", {v, g, dim});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -3457,8 +3457,8 @@ FUNCTIONALIZE(aten__weight_norm_interface_backward_out, "aten::_weight_norm_inte
   enum { grad_w, saved_v, saved_g, saved_norms, dim, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::_weight_norm_interface_backward", {grad_w, saved_v, saved_g, saved_norms, dim});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -3526,7 +3526,7 @@ FUNCTIONALIZE(aten_adaptive_avg_pool1d_out, "aten::adaptive_avg_pool1d.out(Tenso
   enum { self, output_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::adaptive_avg_pool1d", {self, output_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3598,7 +3598,7 @@ FUNCTIONALIZE(aten_add_Scalar_out, "aten::add.Scalar_out(Tensor self, Scalar oth
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::add.Scalar", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3736,7 +3736,7 @@ FUNCTIONALIZE(aten_affine_grid_generator_out, "aten::affine_grid_generator.out(T
   enum { theta, size, align_corners, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::affine_grid_generator", {theta, size, align_corners});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3756,7 +3756,7 @@ FUNCTIONALIZE(aten_alias_copy_out, "aten::alias_copy.out(Tensor self, *, Tensor(
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::alias_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3764,7 +3764,7 @@ FUNCTIONALIZE(aten_all_all_out, "aten::all.all_out(Tensor self, *, Tensor(a!) ou
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::all", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::truth, Shape::resized);
   call.finish({out});
 }
 
@@ -3772,7 +3772,7 @@ FUNCTIONALIZE(aten_all_dims_out, "aten::all.dims_out(Tensor self, int[]? dim=Non
   enum { self, dim, keepdim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::all.dims", {self, dim, keepdim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::truth, Shape::resized);
   call.finish({out});
 }
 
@@ -3780,7 +3780,7 @@ FUNCTIONALIZE(aten_all_out, "aten::all.out(Tensor self, int dim, bool keepdim=Fa
   enum { self, dim, keepdim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::all.dim", {self, dim, keepdim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::truth, Shape::resized);
   call.finish({out});
 }
 
@@ -3825,7 +3825,7 @@ FUNCTIONALIZE(aten_any_all_out, "aten::any.all_out(Tensor self, *, Tensor(a!) ou
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::any", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::truth, Shape::resized);
   call.finish({out});
 }
 
@@ -3833,7 +3833,7 @@ FUNCTIONALIZE(aten_any_dims_out, "aten::any.dims_out(Tensor self, int[]? dim=Non
   enum { self, dim, keepdim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::any.dims", {self, dim, keepdim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::truth, Shape::resized);
   call.finish({out});
 }
 
@@ -3841,7 +3841,7 @@ FUNCTIONALIZE(aten_any_out, "aten::any.out(Tensor self, int dim, bool keepdim=Fa
   enum { self, dim, keepdim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::any.dim", {self, dim, keepdim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::truth, Shape::resized);
   call.finish({out});
 }
 
@@ -3849,7 +3849,7 @@ FUNCTIONALIZE(aten_arange_out, "aten::arange.out(Scalar end, *, Tensor(a!) out) 
   enum { end, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::arange", {end, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -3857,7 +3857,7 @@ FUNCTIONALIZE(aten_arange_start_out, "aten::arange.start_out(Scalar start, Scala
   enum { start, end, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::arange.start_step", {start, end, step, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -3955,7 +3955,7 @@ FUNCTIONALIZE(aten_as_strided_copy_out, "aten::as_strided_copy.out(Tensor self, 
   enum { self, size, stride, storage_offset, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::as_strided_copy", {self, size, stride, storage_offset});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -3965,7 +3965,7 @@ FUNCTIONALIZE(aten_as_strided_scatter_out, "aten::as_strided_scatter.out(Tensor 
   enum { self, src, size, stride, storage_offset, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::as_strided_scatter", {self, src, size, stride, storage_offset});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4067,7 +4067,7 @@ FUNCTIONALIZE(aten_avg_pool1d_out, "aten::avg_pool1d.out(Tensor self, int[1] ker
   enum { self, kernel_size, stride, padding, ceil_mode, count_include_pad, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::avg_pool1d", {self, kernel_size, stride, padding, ceil_mode, count_include_pad});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4131,7 +4131,7 @@ FUNCTIONALIZE(aten_bartlett_window_out, "aten::bartlett_window.out(int window_le
   enum { window_length, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bartlett_window", {window_length, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4139,7 +4139,7 @@ FUNCTIONALIZE(aten_bartlett_window_periodic_out, "aten::bartlett_window.periodic
   enum { window_length, periodic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bartlett_window.periodic", {window_length, periodic, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4149,7 +4149,7 @@ FUNCTIONALIZE(aten_batch_norm_backward_elemt_out, "aten::batch_norm_backward_ele
   enum { grad_out, input, mean, invstd, weight, sum_dy, sum_dy_xmu, count, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::batch_norm_backward_elemt", {grad_out, input, mean, invstd, weight, sum_dy, sum_dy_xmu, count});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4157,10 +4157,10 @@ FUNCTIONALIZE(aten_batch_norm_backward_reduce_out, "aten::batch_norm_backward_re
   enum { grad_out, input, mean, invstd, weight, input_g, weight_g, bias_g, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::batch_norm_backward_reduce", {grad_out, input, mean, invstd, weight, input_g, weight_g, bias_g});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3});
 }
 
@@ -4190,16 +4190,16 @@ FUNCTIONALIZE(aten_batch_norm_gather_stats_out, "aten::batch_norm_gather_stats.o
   if (call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {out0, out1, running_mean, running_var});
     call.compute("aten::batch_norm_gather_stats_functional.out", {input, mean, invstd, running_mean, running_var, momentum, eps, count, out0, out1});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
-    call.write(running_mean, result(2), Dtype::same, Shape::resized);
-    call.write(running_var, result(3), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_mean, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_var, result(3), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1});
   } else {
     call.check(Overlap::unchecked, {out0, out1});
     call.compute("aten::batch_norm_gather_stats", {input, mean, invstd, running_mean, running_var, momentum, eps, count});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1});
   }
 }
@@ -4222,16 +4222,16 @@ FUNCTIONALIZE(aten_batch_norm_gather_stats_with_counts_out, "aten::batch_norm_ga
   if (call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {out0, out1, running_mean, running_var});
     call.compute("aten::batch_norm_gather_stats_with_counts_functional.out", {input, mean, invstd, running_mean, running_var, momentum, eps, counts, out0, out1});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
-    call.write(running_mean, result(2), Dtype::same, Shape::resized);
-    call.write(running_var, result(3), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_mean, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_var, result(3), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1});
   } else {
     call.check(Overlap::unchecked, {out0, out1});
     call.compute("aten::batch_norm_gather_stats_with_counts", {input, mean, invstd, running_mean, running_var, momentum, eps, counts});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1});
   }
 }
@@ -4240,8 +4240,8 @@ FUNCTIONALIZE(aten_batch_norm_stats_out, "aten::batch_norm_stats.out(Tensor inpu
   enum { input, eps, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::batch_norm_stats", {input, eps});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -4263,16 +4263,16 @@ FUNCTIONALIZE(aten_batch_norm_update_stats_out, "aten::batch_norm_update_stats.o
   if (call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {out0, out1, running_mean, running_var});
     call.compute("aten::batch_norm_update_stats_functional.out", {input, running_mean, running_var, momentum, out0, out1});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
-    call.write(running_mean, result(2), Dtype::same, Shape::resized);
-    call.write(running_var, result(3), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_mean, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_var, result(3), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1});
   } else {
     call.check(Overlap::unchecked, {out0, out1});
     call.compute("aten::batch_norm_update_stats", {input, running_mean, running_var, momentum});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1});
   }
 }
@@ -4281,7 +4281,7 @@ FUNCTIONALIZE(aten_bernoulli_Tensor_out, "aten::bernoulli.Tensor_out(Tensor self
   enum { self, p, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bernoulli.Tensor", {self, p, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4289,7 +4289,7 @@ FUNCTIONALIZE(aten_bernoulli_float_out, "aten::bernoulli.float_out(Tensor self, 
   enum { self, p, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bernoulli.p", {self, p, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4323,7 +4323,7 @@ FUNCTIONALIZE(aten_binary_cross_entropy_out, "aten::binary_cross_entropy.out(Ten
   enum { self, target, weight, reduction, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::binary_cross_entropy", {self, target, weight, reduction});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -4331,7 +4331,7 @@ FUNCTIONALIZE(aten_binary_cross_entropy_backward_grad_input, "aten::binary_cross
   enum { grad_output, self, target, weight, reduction, grad_input };
   call.check(Overlap::elementwise, {grad_input});
   call.compute("aten::binary_cross_entropy_backward", {grad_output, self, target, weight, reduction});
-  call.write(grad_input, result(0), Dtype::same, Shape::resized);
+  call.write(grad_input, result(0), Dtype::same, Shape::fixed, Stored::reshaped);
   call.finish({grad_input});
 }
 
@@ -4339,7 +4339,7 @@ FUNCTIONALIZE(aten_binary_cross_entropy_with_logits_out, "aten::binary_cross_ent
   enum { self, target, weight, pos_weight, reduction, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::binary_cross_entropy_with_logits", {self, target, weight, pos_weight, reduction});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4347,7 +4347,7 @@ FUNCTIONALIZE(aten_bincount_out, "aten::bincount.out(Tensor self, Tensor? weight
   enum { self, weights, minlength, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bincount", {self, weights, minlength});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4355,7 +4355,7 @@ FUNCTIONALIZE(aten_binomial_out, "aten::binomial.out(Tensor count, Tensor prob, 
   enum { count, prob, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::binomial", {count, prob, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4363,7 +4363,7 @@ FUNCTIONALIZE(aten_bitwise_and_Scalar_Tensor_out, "aten::bitwise_and.Scalar_Tens
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bitwise_and.Scalar_Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4403,7 +4403,7 @@ FUNCTIONALIZE(aten_bitwise_left_shift_Scalar_Tensor_out, "aten::bitwise_left_shi
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bitwise_left_shift.Scalar_Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4459,7 +4459,7 @@ FUNCTIONALIZE(aten_bitwise_or_Scalar_Tensor_out, "aten::bitwise_or.Scalar_Tensor
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bitwise_or.Scalar_Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4499,7 +4499,7 @@ FUNCTIONALIZE(aten_bitwise_right_shift_Scalar_Tensor_out, "aten::bitwise_right_s
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bitwise_right_shift.Scalar_Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4539,7 +4539,7 @@ FUNCTIONALIZE(aten_bitwise_xor_Scalar_Tensor_out, "aten::bitwise_xor.Scalar_Tens
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bitwise_xor.Scalar_Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4579,7 +4579,7 @@ FUNCTIONALIZE(aten_blackman_window_out, "aten::blackman_window.out(int window_le
   enum { window_length, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::blackman_window", {window_length, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4587,7 +4587,7 @@ FUNCTIONALIZE(aten_blackman_window_periodic_out, "aten::blackman_window.periodic
   enum { window_length, periodic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::blackman_window.periodic", {window_length, periodic, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4595,7 +4595,7 @@ FUNCTIONALIZE(aten_block_diag_out, "aten::block_diag.out(Tensor[] tensors, *, Te
   enum { tensors, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::block_diag", {tensors});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4623,7 +4623,7 @@ FUNCTIONALIZE(aten_bucketize_Scalar_out, "aten::bucketize.Scalar_out(Scalar self
   enum { self, boundaries, out_int32, right, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::bucketize.Scalar", {self, boundaries, out_int32, right});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4651,7 +4651,7 @@ FUNCTIONALIZE(aten_cauchy_out, "aten::cauchy.out(Tensor self, float median=0, fl
   enum { self, median, sigma, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cauchy", {self, median, sigma, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4677,7 +4677,7 @@ FUNCTIONALIZE(aten_ccol_indices_copy_out, "aten::ccol_indices_copy.out(Tensor se
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::ccol_indices_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4703,7 +4703,7 @@ FUNCTIONALIZE(aten_celu_out, "aten::celu.out(Tensor self, Scalar alpha=1.0, *, T
   enum { self, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::celu", {self, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4725,7 +4725,7 @@ FUNCTIONALIZE(aten_channel_shuffle_out, "aten::channel_shuffle.out(Tensor self, 
   enum { self, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::channel_shuffle", {self, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4733,7 +4733,7 @@ FUNCTIONALIZE(aten_cholesky_out, "aten::cholesky.out(Tensor self, bool upper=Fal
   enum { self, upper, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cholesky", {self, upper});
-  call.write(out, result(0), Dtype::cast, Shape::resized);
+  call.write(out, result(0), Dtype::cast, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4749,7 +4749,7 @@ FUNCTIONALIZE(aten_cholesky_solve_out, "aten::cholesky_solve.out(Tensor self, Te
   enum { self, input2, upper, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cholesky_solve", {self, input2, upper});
-  call.write(out, result(0), Dtype::cast, Shape::resized);
+  call.write(out, result(0), Dtype::cast, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4869,7 +4869,7 @@ FUNCTIONALIZE(aten_clone_out, "aten::clone.out(Tensor self, *, MemoryFormat? mem
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::clone", {self, memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4897,7 +4897,7 @@ FUNCTIONALIZE(aten_col_indices_copy_out, "aten::col_indices_copy.out(Tensor self
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::col_indices_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4931,7 +4931,7 @@ FUNCTIONALIZE(aten_conj_physical_out, "aten::conj_physical.out(Tensor self, *, T
   enum { self, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::conj_physical", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -4947,7 +4947,7 @@ FUNCTIONALIZE(aten_constant_pad_nd_out, "aten::constant_pad_nd.out(Tensor self, 
   enum { self, pad, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::constant_pad_nd", {self, pad, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4969,7 +4969,7 @@ FUNCTIONALIZE(aten_conv_depthwise3d_out, "aten::conv_depthwise3d.out(Tensor self
   enum { self, weight, kernel_size, bias, stride, padding, dilation, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::conv_depthwise3d", {self, weight, kernel_size, bias, stride, padding, dilation});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4977,7 +4977,7 @@ FUNCTIONALIZE(aten_conv_tbc_out, "aten::conv_tbc.out(Tensor self, Tensor weight,
   enum { self, weight, bias, pad, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::conv_tbc", {self, weight, bias, pad});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -4993,7 +4993,7 @@ FUNCTIONALIZE(aten_convolution_out, "aten::convolution.out(Tensor input, Tensor 
   enum { input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::convolution", {input, weight, bias, stride, padding, dilation, transposed, output_padding, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5001,9 +5001,9 @@ FUNCTIONALIZE(aten_convolution_backward_out, "aten::convolution_backward.out(Ten
   enum { grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, groups, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::convolution_backward", {grad_output, input, weight, bias_sizes, stride, padding, dilation, transposed, output_padding, groups, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -5011,9 +5011,9 @@ FUNCTIONALIZE(aten_convolution_backward_overrideable_out, "aten::convolution_bac
   enum { grad_output, input, weight, stride, padding, dilation, transposed, output_padding, groups, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::convolution_backward_overrideable", {grad_output, input, weight, stride, padding, dilation, transposed, output_padding, groups, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -5021,7 +5021,7 @@ FUNCTIONALIZE(aten_convolution_overrideable_out, "aten::convolution_overrideable
   enum { input, weight, bias, stride, padding, dilation, transposed, output_padding, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::convolution_overrideable", {input, weight, bias, stride, padding, dilation, transposed, output_padding, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5029,7 +5029,7 @@ FUNCTIONALIZE(aten_copy_out, "aten::copy.out(Tensor self, Tensor src, bool non_b
   enum { self, src, non_blocking, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::copy", {self, src, non_blocking});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5045,7 +5045,7 @@ FUNCTIONALIZE(aten_copy_sparse_to_sparse_out, "aten::copy_sparse_to_sparse.out(T
   enum { self, src, non_blocking, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::copy_sparse_to_sparse", {self, src, non_blocking});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5131,7 +5131,7 @@ FUNCTIONALIZE(aten_count_nonzero_dim_IntList_out, "aten::count_nonzero.dim_IntLi
   enum { self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::count_nonzero.dim_IntList", {self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5139,7 +5139,7 @@ FUNCTIONALIZE(aten_count_nonzero_out, "aten::count_nonzero.out(Tensor self, int?
   enum { self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::count_nonzero", {self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5165,7 +5165,7 @@ FUNCTIONALIZE(aten_crow_indices_copy_out, "aten::crow_indices_copy.out(Tensor se
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::crow_indices_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5177,7 +5177,7 @@ FUNCTIONALIZE(aten_cudnn_affine_grid_generator_out, "aten::cudnn_affine_grid_gen
   enum { theta, N, C, H, W, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cudnn_affine_grid_generator", {theta, N, C, H, W});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5185,7 +5185,7 @@ FUNCTIONALIZE(aten_cudnn_affine_grid_generator_backward_out, "aten::cudnn_affine
   enum { grad, N, C, H, W, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cudnn_affine_grid_generator_backward", {grad, N, C, H, W});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5193,7 +5193,7 @@ FUNCTIONALIZE(aten_cudnn_batch_norm, "aten::cudnn_batch_norm(Tensor input, Tenso
   enum { input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon };
   if (call.is_true(training) && call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {running_mean, running_var});
-    call.compute("aten::cudnn_batch_norm_functional", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon});
+    call.compute("aten::_batch_norm_with_update_functional", {input, weight, bias, running_mean, running_var, exponential_average_factor, epsilon});
     call.write(running_mean, result(4), Dtype::same, Shape::resized);
     call.write(running_var, result(5), Dtype::same, Shape::resized);
     call.finish({result(0), result(1), result(2), result(3)});
@@ -5206,7 +5206,7 @@ FUNCTIONALIZE(aten_cudnn_batch_norm_out, "aten::cudnn_batch_norm.out(Tensor inpu
   enum { input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon, out0, out1, out2, out3 };
   if (call.is_true(training) && call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {out0, out1, out2, out3, running_mean, running_var});
-    call.compute("aten::cudnn_batch_norm_functional.out", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon, out0, out1, out2, out3});
+    call.compute("aten::_batch_norm_with_update_functional", {input, weight, bias, running_mean, running_var, exponential_average_factor, epsilon});
     call.write(out0, result(0), Dtype::same, Shape::resized);
     call.write(out1, result(1), Dtype::same, Shape::resized);
     call.write(out2, result(2), Dtype::same, Shape::resized);
@@ -5229,9 +5229,9 @@ FUNCTIONALIZE(aten_cudnn_batch_norm_backward_out, "aten::cudnn_batch_norm_backwa
   enum { input, grad_output, weight, running_mean, running_var, save_mean, save_var, epsilon, reserveSpace, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::cudnn_batch_norm_backward", {input, grad_output, weight, running_mean, running_var, save_mean, save_var, epsilon, reserveSpace});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -5247,7 +5247,7 @@ FUNCTIONALIZE(aten_cudnn_convolution_add_relu_out, "aten::cudnn_convolution_add_
   enum { self, weight, z, alpha, bias, stride, padding, dilation, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cudnn_convolution_add_relu", {self, weight, z, alpha, bias, stride, padding, dilation, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5255,7 +5255,7 @@ FUNCTIONALIZE(aten_cudnn_convolution_relu_out, "aten::cudnn_convolution_relu.out
   enum { self, weight, bias, stride, padding, dilation, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cudnn_convolution_relu", {self, weight, bias, stride, padding, dilation, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5263,7 +5263,7 @@ FUNCTIONALIZE(aten_cudnn_convolution_transpose_out, "aten::cudnn_convolution_tra
   enum { self, weight, padding, output_padding, stride, dilation, groups, benchmark, deterministic, allow_tf32, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cudnn_convolution_transpose", {self, weight, padding, output_padding, stride, dilation, groups, benchmark, deterministic, allow_tf32});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5271,7 +5271,7 @@ FUNCTIONALIZE(aten_cudnn_grid_sampler_out, "aten::cudnn_grid_sampler.out(Tensor 
   enum { self, grid, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::cudnn_grid_sampler", {self, grid});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5279,8 +5279,8 @@ FUNCTIONALIZE(aten_cudnn_grid_sampler_backward_out, "aten::cudnn_grid_sampler_ba
   enum { self, grid, grad_output, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::cudnn_grid_sampler_backward", {self, grid, grad_output});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -5366,7 +5366,7 @@ FUNCTIONALIZE(aten_dequantize_self_out, "aten::dequantize.self_out(Tensor self, 
   enum { self, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::dequantize.self", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -5374,7 +5374,7 @@ FUNCTIONALIZE(aten_dequantize_tensors_out, "aten::dequantize.tensors_out(Tensor[
   enum { tensors, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::dequantize.tensors", {tensors});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -5404,7 +5404,7 @@ FUNCTIONALIZE(aten_detach_copy_out, "aten::detach_copy.out(Tensor self, *, Tenso
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::detach_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5416,7 +5416,7 @@ FUNCTIONALIZE(aten_diag_embed_out, "aten::diag_embed.out(Tensor self, int offset
   enum { self, offset, dim1, dim2, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::diag_embed", {self, offset, dim1, dim2});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5437,7 +5437,7 @@ FUNCTIONALIZE(aten_diagonal_backward_out, "aten::diagonal_backward.out(Tensor gr
   enum { grad_output, input_sizes, offset, dim1, dim2, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::diagonal_backward", {grad_output, input_sizes, offset, dim1, dim2});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5445,7 +5445,7 @@ FUNCTIONALIZE(aten_diagonal_copy_out, "aten::diagonal_copy.out(Tensor self, int 
   enum { self, offset, dim1, dim2, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::diagonal_copy", {self, offset, dim1, dim2});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5453,7 +5453,7 @@ FUNCTIONALIZE(aten_diagonal_scatter_out, "aten::diagonal_scatter.out(Tensor self
   enum { self, src, offset, dim1, dim2, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::diagonal_scatter", {self, src, offset, dim1, dim2});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5483,7 +5483,7 @@ FUNCTIONALIZE(aten_dist_out, "aten::dist.out(Tensor self, Tensor other, Scalar p
   enum { self, other, p, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::dist", {self, other, p});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5491,7 +5491,7 @@ FUNCTIONALIZE(aten_div_Scalar_mode_out, "aten::div.Scalar_mode_out(Tensor self, 
   enum { self, other, rounding_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::div.Scalar_mode", {self, other, rounding_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5499,7 +5499,7 @@ FUNCTIONALIZE(aten_div_Scalar_out, "aten::div.Scalar_out(Tensor self, Scalar oth
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::div.Scalar", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5621,7 +5621,7 @@ FUNCTIONALIZE(aten_embedding_out, "aten::embedding.out(Tensor weight, Tensor ind
   enum { weight, indices, padding_idx, scale_grad_by_freq, sparse, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::embedding", {weight, indices, padding_idx, scale_grad_by_freq, sparse});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5635,7 +5635,7 @@ FUNCTIONALIZE(aten_embedding_dense_backward_out, "aten::embedding_dense_backward
   enum { grad_output, indices, num_weights, padding_idx, scale_grad_by_freq, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::embedding_dense_backward", {grad_output, indices, num_weights, padding_idx, scale_grad_by_freq});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5643,7 +5643,7 @@ FUNCTIONALIZE(aten_embedding_renorm_out, "aten::embedding_renorm.out(Tensor self
   enum { self, indices, max_norm, norm_type, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::embedding_renorm", {self, indices, max_norm, norm_type});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5663,7 +5663,7 @@ FUNCTIONALIZE(aten_empty_like_out, "aten::empty_like.out(Tensor self, *, MemoryF
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::empty_like", {self, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5671,7 +5671,7 @@ FUNCTIONALIZE(aten_empty_permuted_out, "aten::empty_permuted.out(SymInt[] size, 
   enum { size, physical_layout, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::empty_permuted", {size, physical_layout, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5679,7 +5679,7 @@ FUNCTIONALIZE(aten_empty_quantized_out, "aten::empty_quantized.out(int[] size, T
   enum { size, qtensor, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::empty_quantized", {size, qtensor, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5687,7 +5687,7 @@ FUNCTIONALIZE(aten_empty_strided_out, "aten::empty_strided.out(SymInt[] size, Sy
   enum { size, stride, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::empty_strided", {size, stride, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5820,7 +5820,7 @@ FUNCTIONALIZE(aten_expand_copy_out, "aten::expand_copy.out(Tensor self, SymInt[]
   enum { self, size, implicit, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::expand_copy", {self, size, implicit});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5844,7 +5844,7 @@ FUNCTIONALIZE(aten_exponential_out, "aten::exponential.out(Tensor self, float la
   enum { self, lambd, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::exponential", {self, lambd, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -5878,8 +5878,8 @@ FUNCTIONALIZE(aten_fake_quantize_per_channel_affine_cachemask_out, "aten::fake_q
   enum { self, scale, zero_point, axis, quant_min, quant_max, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::fake_quantize_per_channel_affine_cachemask", {self, scale, zero_point, axis, quant_min, quant_max});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -5893,8 +5893,8 @@ FUNCTIONALIZE(aten_fake_quantize_per_tensor_affine_cachemask_out, "aten::fake_qu
   enum { self, scale, zero_point, quant_min, quant_max, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::fake_quantize_per_tensor_affine_cachemask", {self, scale, zero_point, quant_min, quant_max});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -6012,7 +6012,7 @@ FUNCTIONALIZE(aten_fft_rfftfreq_out, "aten::fft_rfftfreq.out(int n, float d=1.0,
   enum { n, d, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::fft_rfftfreq", {n, d, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -6024,7 +6024,7 @@ FUNCTIONALIZE(aten_fill_Scalar_out, "aten::fill.Scalar_out(Tensor self, Scalar v
   enum { self, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::fill.Scalar", {self, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6032,7 +6032,7 @@ FUNCTIONALIZE(aten_fill_Tensor_out, "aten::fill.Tensor_out(Tensor self, Tensor v
   enum { self, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::fill.Tensor", {self, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6068,7 +6068,7 @@ FUNCTIONALIZE(aten_flip_out, "aten::flip.out(Tensor self, int[] dims, *, Tensor(
   enum { self, dims, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::flip", {self, dims});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6112,7 +6112,7 @@ FUNCTIONALIZE(aten_floor_divide_Scalar_out, "aten::floor_divide.Scalar_out(Tenso
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::floor_divide.Scalar", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6255,7 +6255,7 @@ FUNCTIONALIZE(aten_from_file_out, "aten::from_file.out(str filename, bool? share
   enum { filename, shared, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::from_file", {filename, shared, size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6271,7 +6271,7 @@ FUNCTIONALIZE(aten_full_like_out, "aten::full_like.out(Tensor self, Scalar fill_
   enum { self, fill_value, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::full_like", {self, fill_value, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6363,7 +6363,7 @@ FUNCTIONALIZE(aten_geometric_out, "aten::geometric.out(Tensor self, float p, *, 
   enum { self, p, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::geometric", {self, p, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6410,7 +6410,7 @@ FUNCTIONALIZE(aten_glu_backward_jvp_out, "aten::glu_backward_jvp.out(Tensor grad
   enum { grad_x, grad_glu, x, dgrad_glu, dx, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::glu_backward_jvp", {grad_x, grad_glu, x, dgrad_glu, dx, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6418,7 +6418,7 @@ FUNCTIONALIZE(aten_glu_jvp_out, "aten::glu_jvp.out(Tensor glu, Tensor x, Tensor 
   enum { glu, x, dx, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::glu_jvp", {glu, x, dx, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6466,7 +6466,7 @@ FUNCTIONALIZE(aten_grid_sampler_2d_out, "aten::grid_sampler_2d.out(Tensor input,
   enum { input, grid, interpolation_mode, padding_mode, align_corners, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::grid_sampler_2d", {input, grid, interpolation_mode, padding_mode, align_corners});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6474,8 +6474,8 @@ FUNCTIONALIZE(aten_grid_sampler_2d_backward_out, "aten::grid_sampler_2d_backward
   enum { grad_output, input, grid, interpolation_mode, padding_mode, align_corners, output_mask, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::grid_sampler_2d_backward", {grad_output, input, grid, interpolation_mode, padding_mode, align_corners, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -6483,7 +6483,7 @@ FUNCTIONALIZE(aten_grid_sampler_3d_out, "aten::grid_sampler_3d.out(Tensor input,
   enum { input, grid, interpolation_mode, padding_mode, align_corners, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::grid_sampler_3d", {input, grid, interpolation_mode, padding_mode, align_corners});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6491,8 +6491,8 @@ FUNCTIONALIZE(aten_grid_sampler_3d_backward_out, "aten::grid_sampler_3d_backward
   enum { grad_output, input, grid, interpolation_mode, padding_mode, align_corners, output_mask, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::grid_sampler_3d_backward", {grad_output, input, grid, interpolation_mode, padding_mode, align_corners, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -6540,7 +6540,7 @@ FUNCTIONALIZE(aten_hamming_window_out, "aten::hamming_window.out(int window_leng
   enum { window_length, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hamming_window", {window_length, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6548,7 +6548,7 @@ FUNCTIONALIZE(aten_hamming_window_periodic_alpha_beta_out, "aten::hamming_window
   enum { window_length, periodic, alpha, beta, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hamming_window.periodic_alpha_beta", {window_length, periodic, alpha, beta, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6556,7 +6556,7 @@ FUNCTIONALIZE(aten_hamming_window_periodic_alpha_out, "aten::hamming_window.peri
   enum { window_length, periodic, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hamming_window.periodic_alpha", {window_length, periodic, alpha, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6564,7 +6564,7 @@ FUNCTIONALIZE(aten_hamming_window_periodic_out, "aten::hamming_window.periodic_o
   enum { window_length, periodic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hamming_window.periodic", {window_length, periodic, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6572,7 +6572,7 @@ FUNCTIONALIZE(aten_hann_window_out, "aten::hann_window.out(int window_length, *,
   enum { window_length, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hann_window", {window_length, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6580,7 +6580,7 @@ FUNCTIONALIZE(aten_hann_window_periodic_out, "aten::hann_window.periodic_out(int
   enum { window_length, periodic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hann_window.periodic", {window_length, periodic, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6644,7 +6644,7 @@ FUNCTIONALIZE(aten_hardswish_backward_out, "aten::hardswish_backward.out(Tensor 
   enum { grad_output, self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::hardswish_backward", {grad_output, self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6880,7 +6880,7 @@ FUNCTIONALIZE(aten_index_fill_int_Scalar_out, "aten::index_fill.int_Scalar_out(T
   enum { self, dim, index, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::index_fill.int_Scalar", {self, dim, index, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6888,7 +6888,7 @@ FUNCTIONALIZE(aten_index_fill_int_Tensor_out, "aten::index_fill.int_Tensor_out(T
   enum { self, dim, index, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::index_fill.int_Tensor", {self, dim, index, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6912,7 +6912,7 @@ FUNCTIONALIZE(aten_index_put_out, "aten::index_put.out(Tensor self, Tensor?[] in
   enum { self, indices, values, accumulate, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::index_put", {self, indices, values, accumulate});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6964,7 +6964,7 @@ FUNCTIONALIZE(aten_indices_copy_out, "aten::indices_copy.out(Tensor self, *, Ten
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::indices_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -6980,7 +6980,7 @@ FUNCTIONALIZE(aten_int_repr_out, "aten::int_repr.out(Tensor self, *, Tensor(a!) 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::int_repr", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7046,7 +7046,7 @@ FUNCTIONALIZE(aten_isinf_out, "aten::isinf.out(Tensor self, *, Tensor(a!) out) -
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::isinf", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7054,7 +7054,7 @@ FUNCTIONALIZE(aten_isnan_out, "aten::isnan.out(Tensor self, *, Tensor(a!) out) -
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::isnan", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7084,7 +7084,7 @@ FUNCTIONALIZE(aten_kaiser_window_beta_out, "aten::kaiser_window.beta_out(int win
   enum { window_length, periodic, beta, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::kaiser_window.beta", {window_length, periodic, beta, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7092,7 +7092,7 @@ FUNCTIONALIZE(aten_kaiser_window_out, "aten::kaiser_window.out(int window_length
   enum { window_length, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::kaiser_window", {window_length, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7100,7 +7100,7 @@ FUNCTIONALIZE(aten_kaiser_window_periodic_out, "aten::kaiser_window.periodic_out
   enum { window_length, periodic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::kaiser_window.periodic", {window_length, periodic, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7287,7 +7287,7 @@ FUNCTIONALIZE(aten_lift_out, "aten::lift.out(Tensor self, *, Tensor(a!) out) -> 
   enum { self, out };
   call.check(Overlap::elementwise, {out});
   call.compute("aten::lift", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -7295,7 +7295,7 @@ FUNCTIONALIZE(aten_lift_fresh_copy_out, "aten::lift_fresh_copy.out(Tensor self, 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::lift_fresh_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7455,7 +7455,7 @@ FUNCTIONALIZE(aten_linalg_matrix_exp_out, "aten::linalg_matrix_exp.out(Tensor se
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::linalg_matrix_exp", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7592,9 +7592,9 @@ FUNCTIONALIZE(aten_linear_backward_out, "aten::linear_backward.out(Tensor self, 
   enum { self, grad_output, weight, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::linear_backward", {self, grad_output, weight, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -7602,7 +7602,7 @@ FUNCTIONALIZE(aten_linspace_Scalar_Tensor_out, "aten::linspace.Scalar_Tensor_out
   enum { start, end, steps, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::linspace.Scalar_Tensor", {start, end, steps, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7610,7 +7610,7 @@ FUNCTIONALIZE(aten_linspace_Tensor_Scalar_out, "aten::linspace.Tensor_Scalar_out
   enum { start, end, steps, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::linspace.Tensor_Scalar", {start, end, steps, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7618,7 +7618,7 @@ FUNCTIONALIZE(aten_linspace_Tensor_Tensor_out, "aten::linspace.Tensor_Tensor_out
   enum { start, end, steps, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::linspace.Tensor_Tensor", {start, end, steps, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7626,7 +7626,7 @@ FUNCTIONALIZE(aten_linspace_out, "aten::linspace.out(Scalar start, Scalar end, i
   enum { start, end, steps, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::linspace", {start, end, steps, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7698,7 +7698,7 @@ FUNCTIONALIZE(aten_log_normal_out, "aten::log_normal.out(Tensor self, float mean
   enum { self, mean, arg_std, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::log_normal", {self, mean, arg_std, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7859,7 +7859,7 @@ FUNCTIONALIZE(aten_logspace_Scalar_Tensor_out, "aten::logspace.Scalar_Tensor_out
   enum { start, end, steps, base, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::logspace.Scalar_Tensor", {start, end, steps, base, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7867,7 +7867,7 @@ FUNCTIONALIZE(aten_logspace_Tensor_Scalar_out, "aten::logspace.Tensor_Scalar_out
   enum { start, end, steps, base, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::logspace.Tensor_Scalar", {start, end, steps, base, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7875,7 +7875,7 @@ FUNCTIONALIZE(aten_logspace_Tensor_Tensor_out, "aten::logspace.Tensor_Tensor_out
   enum { start, end, steps, base, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::logspace.Tensor_Tensor", {start, end, steps, base, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7883,7 +7883,7 @@ FUNCTIONALIZE(aten_logspace_out, "aten::logspace.out(Scalar start, Scalar end, i
   enum { start, end, steps, base, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::logspace", {start, end, steps, base, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -7905,9 +7905,9 @@ FUNCTIONALIZE(aten_lstm_mps_backward_out, "aten::lstm_mps_backward.out(Tensor? g
   enum { grad_y, grad_hy, grad_cy, z_state, cell_state_fwd, input, layersOutputs, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::lstm_mps_backward", {grad_y, grad_hy, grad_cy, z_state, cell_state_fwd, input, layersOutputs, hx, params, has_biases, num_layers, dropout, train, bidirectional, batch_first});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -7967,7 +7967,7 @@ FUNCTIONALIZE(aten_masked_fill_Scalar_out, "aten::masked_fill.Scalar_out(Tensor 
   enum { self, mask, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::masked_fill.Scalar", {self, mask, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7975,7 +7975,7 @@ FUNCTIONALIZE(aten_masked_fill_Tensor_out, "aten::masked_fill.Tensor_out(Tensor 
   enum { self, mask, value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::masked_fill.Tensor", {self, mask, value});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -7999,7 +7999,7 @@ FUNCTIONALIZE(aten_masked_scatter_out, "aten::masked_scatter.out(Tensor self, Te
   enum { self, mask, source, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::masked_scatter", {self, mask, source});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8029,8 +8029,8 @@ FUNCTIONALIZE(aten_matmul_backward_out, "aten::matmul_backward.out(Tensor grad, 
   enum { grad, self, other, mask, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::matmul_backward", {grad, self, other, mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -8075,7 +8075,7 @@ FUNCTIONALIZE(aten_max_pool2d_backward_out, "aten::max_pool2d_backward.out(Tenso
   enum { grad_output, self, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::max_pool2d_backward", {grad_output, self, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8142,8 +8142,8 @@ FUNCTIONALIZE(aten_maximum_out, "aten::maximum.out(Tensor self, Tensor other, *,
 FUNCTIONALIZE(aten_mean_dtype_out, "aten::mean.dtype_out(Tensor self, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)") {
   enum { self, dtype, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::mean", {self, dtype});
-  call.write(out, result(0), Dtype::cast, Shape::resized);
+  call.compute("aten::mean", {self, dtype_or(dtype, out)});
+  call.write(out, result(0), Dtype::same, Shape::resized);
   call.finish({out});
 }
 
@@ -8168,7 +8168,7 @@ FUNCTIONALIZE(aten_median_out, "aten::median.out(Tensor self, *, Tensor(a!) out)
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::median", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8209,7 +8209,7 @@ FUNCTIONALIZE(aten_miopen_batch_norm, "aten::miopen_batch_norm(Tensor input, Ten
   enum { input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon };
   if (call.is_true(training) && call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {running_mean, running_var});
-    call.compute("aten::miopen_batch_norm_functional", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon});
+    call.compute("aten::_native_batch_norm_legit_functional", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon});
     call.write(running_mean, result(3), Dtype::same, Shape::resized);
     call.write(running_var, result(4), Dtype::same, Shape::resized);
     call.finish({result(0), result(1), result(2)});
@@ -8222,19 +8222,19 @@ FUNCTIONALIZE(aten_miopen_batch_norm_out, "aten::miopen_batch_norm.out(Tensor in
   enum { input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon, out0, out1, out2 };
   if (call.is_true(training) && call.any_given({running_mean, running_var})) {
     call.check(Overlap::unchecked, {out0, out1, out2, running_mean, running_var});
-    call.compute("aten::miopen_batch_norm_functional.out", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon, out0, out1, out2});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
-    call.write(out2, result(2), Dtype::same, Shape::resized);
-    call.write(running_mean, result(3), Dtype::same, Shape::resized);
-    call.write(running_var, result(4), Dtype::same, Shape::resized);
+    call.compute("aten::_native_batch_norm_legit_functional", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon});
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_mean, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(running_var, result(4), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1, out2});
   } else {
     call.check(Overlap::unchecked, {out0, out1, out2});
     call.compute("aten::miopen_batch_norm", {input, weight, bias, running_mean, running_var, training, exponential_average_factor, epsilon});
-    call.write(out0, result(0), Dtype::same, Shape::resized);
-    call.write(out1, result(1), Dtype::same, Shape::resized);
-    call.write(out2, result(2), Dtype::same, Shape::resized);
+    call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+    call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
     call.finish({out0, out1, out2});
   }
 }
@@ -8243,9 +8243,9 @@ FUNCTIONALIZE(aten_miopen_batch_norm_backward_out, "aten::miopen_batch_norm_back
   enum { input, grad_output, weight, running_mean, running_var, save_mean, save_var, epsilon, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::miopen_batch_norm_backward", {input, grad_output, weight, running_mean, running_var, save_mean, save_var, epsilon});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8253,7 +8253,7 @@ FUNCTIONALIZE(aten_miopen_convolution_out, "aten::miopen_convolution.out(Tensor 
   enum { self, weight, bias, padding, stride, dilation, groups, benchmark, deterministic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::miopen_convolution", {self, weight, bias, padding, stride, dilation, groups, benchmark, deterministic});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8261,7 +8261,7 @@ FUNCTIONALIZE(aten_miopen_convolution_transpose_out, "aten::miopen_convolution_t
   enum { self, weight, bias, padding, output_padding, stride, dilation, groups, benchmark, deterministic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::miopen_convolution_transpose", {self, weight, bias, padding, output_padding, stride, dilation, groups, benchmark, deterministic});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8269,8 +8269,8 @@ FUNCTIONALIZE(aten_miopen_ctc_loss_out, "aten::miopen_ctc_loss.out(Tensor log_pr
   enum { log_probs, targets, input_lengths, target_lengths, blank, deterministic, zero_infinity, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::miopen_ctc_loss", {log_probs, targets, input_lengths, target_lengths, blank, deterministic, zero_infinity});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -8278,7 +8278,7 @@ FUNCTIONALIZE(aten_miopen_depthwise_convolution_out, "aten::miopen_depthwise_con
   enum { self, weight, bias, padding, stride, dilation, groups, benchmark, deterministic, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::miopen_depthwise_convolution", {self, weight, bias, padding, stride, dilation, groups, benchmark, deterministic});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8286,11 +8286,11 @@ FUNCTIONALIZE(aten_miopen_rnn_out, "aten::miopen_rnn.out(Tensor input, Tensor[] 
   enum { input, weight, weight_stride0, hx, cx, mode, hidden_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, out0, out1, out2, out3, out4 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3, out4});
   call.compute("aten::miopen_rnn", {input, weight, weight_stride0, hx, cx, mode, hidden_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
-  call.write(out4, result(4), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out4, result(4), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3, out4});
 }
 
@@ -8298,10 +8298,10 @@ FUNCTIONALIZE(aten_miopen_rnn_backward_out, "aten::miopen_rnn_backward.out(Tenso
   enum { input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, grad_cy, mode, hidden_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, reserve, output_mask, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::miopen_rnn_backward", {input, weight, weight_stride0, weight_buf, hx, cx, output, grad_output, grad_hy, grad_cy, mode, hidden_size, num_layers, batch_first, dropout, train, bidirectional, batch_sizes, dropout_state, reserve, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -8335,7 +8335,7 @@ FUNCTIONALIZE(aten_mkldnn_adaptive_avg_pool2d_backward_out, "aten::mkldnn_adapti
   enum { grad_output, self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_adaptive_avg_pool2d_backward", {grad_output, self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8343,7 +8343,7 @@ FUNCTIONALIZE(aten_mkldnn_convolution_out, "aten::mkldnn_convolution.out(Tensor 
   enum { self, weight, bias, padding, stride, dilation, groups, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_convolution", {self, weight, bias, padding, stride, dilation, groups});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8351,7 +8351,7 @@ FUNCTIONALIZE(aten_mkldnn_linear_out, "aten::mkldnn_linear.out(Tensor self, Tens
   enum { self, weight, bias, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_linear", {self, weight, bias});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8359,9 +8359,9 @@ FUNCTIONALIZE(aten_mkldnn_linear_backward_out, "aten::mkldnn_linear_backward.out
   enum { self, grad_output, weight, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::mkldnn_linear_backward", {self, grad_output, weight, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8369,7 +8369,7 @@ FUNCTIONALIZE(aten_mkldnn_linear_backward_input_out, "aten::mkldnn_linear_backwa
   enum { input_size, grad_output, weight, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_linear_backward_input", {input_size, grad_output, weight});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8377,8 +8377,8 @@ FUNCTIONALIZE(aten_mkldnn_linear_backward_weights_out, "aten::mkldnn_linear_back
   enum { grad_output, input, weight, bias_defined, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::mkldnn_linear_backward_weights", {grad_output, input, weight, bias_defined});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -8386,7 +8386,7 @@ FUNCTIONALIZE(aten_mkldnn_max_pool2d_out, "aten::mkldnn_max_pool2d.out(Tensor se
   enum { self, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_max_pool2d", {self, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8394,7 +8394,7 @@ FUNCTIONALIZE(aten_mkldnn_max_pool2d_backward_out, "aten::mkldnn_max_pool2d_back
   enum { grad_output, output, input, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_max_pool2d_backward", {grad_output, output, input, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8402,7 +8402,7 @@ FUNCTIONALIZE(aten_mkldnn_max_pool3d_out, "aten::mkldnn_max_pool3d.out(Tensor se
   enum { self, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_max_pool3d", {self, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8410,7 +8410,7 @@ FUNCTIONALIZE(aten_mkldnn_max_pool3d_backward_out, "aten::mkldnn_max_pool3d_back
   enum { grad_output, output, input, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_max_pool3d_backward", {grad_output, output, input, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8418,7 +8418,7 @@ FUNCTIONALIZE(aten_mkldnn_reorder_conv2d_weight_out, "aten::mkldnn_reorder_conv2
   enum { self, padding, stride, dilation, groups, input_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_reorder_conv2d_weight", {self, padding, stride, dilation, groups, input_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8426,7 +8426,7 @@ FUNCTIONALIZE(aten_mkldnn_reorder_conv3d_weight_out, "aten::mkldnn_reorder_conv3
   enum { self, padding, stride, dilation, groups, input_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mkldnn_reorder_conv3d_weight", {self, padding, stride, dilation, groups, input_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8434,10 +8434,10 @@ FUNCTIONALIZE(aten_mkldnn_rnn_layer_out, "aten::mkldnn_rnn_layer.out(Tensor inpu
   enum { input, weight0, weight1, weight2, weight3, hx_, cx_, reverse, batch_sizes, mode, hidden_size, num_layers, has_biases, bidirectional, batch_first, train, out0, out1, out2, out3 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3});
   call.compute("aten::mkldnn_rnn_layer", {input, weight0, weight1, weight2, weight3, hx_, cx_, reverse, batch_sizes, mode, hidden_size, num_layers, has_biases, bidirectional, batch_first, train});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3});
 }
 
@@ -8445,13 +8445,13 @@ FUNCTIONALIZE(aten_mkldnn_rnn_layer_backward_out, "aten::mkldnn_rnn_layer_backwa
   enum { input, weight1, weight2, weight3, weight4, hx_, cx_tmp, output, hy_, cy_, grad_output, grad_hy, grad_cy, reverse, mode, hidden_size, num_layers, has_biases, train, bidirectional, batch_sizes, batch_first, workspace, out0, out1, out2, out3, out4, out5, out6 };
   call.check(Overlap::unchecked, {out0, out1, out2, out3, out4, out5, out6});
   call.compute("aten::mkldnn_rnn_layer_backward", {input, weight1, weight2, weight3, weight4, hx_, cx_tmp, output, hy_, cy_, grad_output, grad_hy, grad_cy, reverse, mode, hidden_size, num_layers, has_biases, train, bidirectional, batch_sizes, batch_first, workspace});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
-  call.write(out3, result(3), Dtype::same, Shape::resized);
-  call.write(out4, result(4), Dtype::same, Shape::resized);
-  call.write(out5, result(5), Dtype::same, Shape::resized);
-  call.write(out6, result(6), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out3, result(3), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out4, result(4), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out5, result(5), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out6, result(6), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2, out3, out4, out5, out6});
 }
 
@@ -8492,9 +8492,9 @@ FUNCTIONALIZE(aten_mps_convolution_backward_out, "aten::mps_convolution_backward
   enum { self, grad_output, weight, padding, stride, dilation, groups, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::mps_convolution_backward", {self, grad_output, weight, padding, stride, dilation, groups, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8502,8 +8502,8 @@ FUNCTIONALIZE(aten_mps_convolution_transpose_backward_out, "aten::mps_convolutio
   enum { self, grad_output, weight, padding, output_padding, stride, dilation, groups, output_mask, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::mps_convolution_transpose_backward", {self, grad_output, weight, padding, output_padding, stride, dilation, groups, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -8531,7 +8531,7 @@ FUNCTIONALIZE(aten_mul_Scalar_out, "aten::mul.Scalar_out(Tensor self, Scalar oth
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::mul.Scalar", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8671,7 +8671,7 @@ FUNCTIONALIZE(aten_nanmedian_out, "aten::nanmedian.out(Tensor self, *, Tensor(a!
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::nanmedian", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8741,9 +8741,9 @@ FUNCTIONALIZE(aten_native_batch_norm_backward_out, "aten::native_batch_norm_back
   enum { grad_out, input, weight, running_mean, running_var, save_mean, save_invstd, train, eps, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::native_batch_norm_backward", {grad_out, input, weight, running_mean, running_var, save_mean, save_invstd, train, eps, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8753,8 +8753,8 @@ FUNCTIONALIZE(aten_native_dropout_out, "aten::native_dropout.out(Tensor input, f
   enum { input, p, train, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::native_dropout", {input, p, train});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -8762,7 +8762,7 @@ FUNCTIONALIZE(aten_native_dropout_backward_out, "aten::native_dropout_backward.o
   enum { grad_output, mask, scale, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::native_dropout_backward", {grad_output, mask, scale});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8770,9 +8770,9 @@ FUNCTIONALIZE(aten_native_group_norm_out, "aten::native_group_norm.out(Tensor in
   enum { input, weight, bias, N, C, arg_HxW, group, eps, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::native_group_norm", {input, weight, bias, N, C, arg_HxW, group, eps});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8780,9 +8780,9 @@ FUNCTIONALIZE(aten_native_group_norm_backward_out, "aten::native_group_norm_back
   enum { grad_out, input, mean, rstd, weight, N, C, arg_HxW, group, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::native_group_norm_backward", {grad_out, input, mean, rstd, weight, N, C, arg_HxW, group, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8790,9 +8790,9 @@ FUNCTIONALIZE(aten_native_layer_norm_out, "aten::native_layer_norm.out(Tensor in
   enum { input, normalized_shape, weight, bias, eps, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::native_layer_norm", {input, normalized_shape, weight, bias, eps});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8800,9 +8800,9 @@ FUNCTIONALIZE(aten_native_layer_norm_backward_out, "aten::native_layer_norm_back
   enum { grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::native_layer_norm_backward", {grad_out, input, normalized_shape, mean, rstd, weight, bias, output_mask});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -8810,7 +8810,7 @@ FUNCTIONALIZE(aten_native_norm_ScalarOpt_dim_dtype_out, "aten::native_norm.Scala
   enum { self, p, dim, keepdim, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::native_norm.ScalarOpt_dim_dtype", {self, p, dim, keepdim, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8818,7 +8818,7 @@ FUNCTIONALIZE(aten_native_norm_out, "aten::native_norm.out(Tensor self, Scalar p
   enum { self, p, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::native_norm", {self, p});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8882,7 +8882,7 @@ FUNCTIONALIZE(aten_new_empty_out, "aten::new_empty.out(Tensor self, SymInt[] siz
   enum { self, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::new_empty", {self, size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8890,7 +8890,7 @@ FUNCTIONALIZE(aten_new_empty_strided_out, "aten::new_empty_strided.out(Tensor se
   enum { self, size, stride, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::new_empty_strided", {self, size, stride, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8898,7 +8898,7 @@ FUNCTIONALIZE(aten_new_full_out, "aten::new_full.out(Tensor self, SymInt[] size,
   enum { self, size, fill_value, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::new_full", {self, size, fill_value, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8906,7 +8906,7 @@ FUNCTIONALIZE(aten_new_ones_out, "aten::new_ones.out(Tensor self, SymInt[] size,
   enum { self, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::new_ones", {self, size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -8914,7 +8914,7 @@ FUNCTIONALIZE(aten_new_zeros_out, "aten::new_zeros.out(Tensor self, SymInt[] siz
   enum { self, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::new_zeros", {self, size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9000,7 +9000,7 @@ FUNCTIONALIZE(aten_norm_ScalarOpt_dtype_out, "aten::norm.ScalarOpt_dtype_out(Ten
   enum { self, p, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::norm.ScalarOpt_dtype", {self, p, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9008,7 +9008,7 @@ FUNCTIONALIZE(aten_norm_Scalar_out, "aten::norm.Scalar_out(Tensor self, Scalar p
   enum { self, p, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::norm.Scalar", {self, p});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9033,7 +9033,7 @@ FUNCTIONALIZE(aten_norm_except_dim, "aten::norm_except_dim(Tensor v, int pow=2, 
 FUNCTIONALIZE(aten_normal_Tensor_Tensor_out, "aten::normal.Tensor_Tensor_out(Tensor mean, Tensor std, *, Generator? generator=None, Tensor(a!) out) -> Tensor(a!)") {
   enum { mean, arg_std, generator, out };
   call.check(Overlap::elementwise, {out});
-  call.compute("aten::normal.Tensor_Tensor", {mean, arg_std, generator});
+  call.compute("aten::normal.Tensor_Tensor", {with_dtype_of(mean, out), arg_std, generator});
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({out});
 }
@@ -9041,7 +9041,7 @@ FUNCTIONALIZE(aten_normal_Tensor_Tensor_out, "aten::normal.Tensor_Tensor_out(Ten
 FUNCTIONALIZE(aten_normal_Tensor_float_out, "aten::normal.Tensor_float_out(Tensor mean, float std=1, *, Generator? generator=None, Tensor(a!) out) -> Tensor(a!)") {
   enum { mean, arg_std, generator, out };
   call.check(Overlap::elementwise, {out});
-  call.compute("aten::normal.Tensor_float", {mean, arg_std, generator});
+  call.compute("aten::normal.Tensor_float", {with_shape_of(with_dtype_of(mean, out), out), arg_std, generator});
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({out});
 }
@@ -9049,7 +9049,7 @@ FUNCTIONALIZE(aten_normal_Tensor_float_out, "aten::normal.Tensor_float_out(Tenso
 FUNCTIONALIZE(aten_normal_float_Tensor_out, "aten::normal.float_Tensor_out(float mean, Tensor std, *, Generator? generator=None, Tensor(a!) out) -> Tensor(a!)") {
   enum { mean, arg_std, generator, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::normal.float_Tensor", {mean, arg_std, generator});
+  call.compute("aten::normal.float_Tensor", {mean, with_dtype_of(arg_std, out), generator});
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({out});
 }
@@ -9066,7 +9066,7 @@ FUNCTIONALIZE(aten_normal_out, "aten::normal.out(Tensor self, float mean=0, floa
   enum { self, mean, arg_std, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::normal_functional", {self, mean, arg_std, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9116,7 +9116,7 @@ FUNCTIONALIZE(aten_ones_like_out, "aten::ones_like.out(Tensor self, *, MemoryFor
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::ones_like", {self, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9160,7 +9160,7 @@ FUNCTIONALIZE(aten_permute_copy_out, "aten::permute_copy.out(Tensor self, int[] 
   enum { self, dims, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::permute_copy", {self, dims});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9172,7 +9172,7 @@ FUNCTIONALIZE(aten_pixel_shuffle_out, "aten::pixel_shuffle.out(Tensor self, int 
   enum { self, upscale_factor, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::pixel_shuffle", {self, upscale_factor});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9180,7 +9180,7 @@ FUNCTIONALIZE(aten_pixel_unshuffle_out, "aten::pixel_unshuffle.out(Tensor self, 
   enum { self, downscale_factor, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::pixel_unshuffle", {self, downscale_factor});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9188,7 +9188,7 @@ FUNCTIONALIZE(aten_poisson_out, "aten::poisson.out(Tensor self, Generator? gener
   enum { self, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::poisson", {self, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9274,7 +9274,7 @@ FUNCTIONALIZE(aten_prod_out, "aten::prod.out(Tensor self, *, ScalarType? dtype=N
   enum { self, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::prod", {self, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9284,7 +9284,7 @@ FUNCTIONALIZE(aten_put_out, "aten::put.out(Tensor self, Tensor index, Tensor sou
   enum { self, index, source, accumulate, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::put", {self, index, source, accumulate});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9300,7 +9300,7 @@ FUNCTIONALIZE(aten_q_per_channel_scales_out, "aten::q_per_channel_scales.out(Ten
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::q_per_channel_scales", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9308,7 +9308,7 @@ FUNCTIONALIZE(aten_q_per_channel_zero_points_out, "aten::q_per_channel_zero_poin
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::q_per_channel_zero_points", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9328,7 +9328,7 @@ FUNCTIONALIZE(aten_quantize_per_channel_out, "aten::quantize_per_channel.out(Ten
   enum { self, scales, zero_points, axis, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantize_per_channel", {self, scales, zero_points, axis, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9336,7 +9336,7 @@ FUNCTIONALIZE(aten_quantize_per_tensor_out, "aten::quantize_per_tensor.out(Tenso
   enum { self, scale, zero_point, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantize_per_tensor", {self, scale, zero_point, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9344,7 +9344,7 @@ FUNCTIONALIZE(aten_quantize_per_tensor_tensor_qparams_out, "aten::quantize_per_t
   enum { self, scale, zero_point, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantize_per_tensor.tensor_qparams", {self, scale, zero_point, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9352,7 +9352,7 @@ FUNCTIONALIZE(aten_quantize_per_tensor_tensors_out, "aten::quantize_per_tensor.t
   enum { tensors, scales, zero_points, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantize_per_tensor.tensors", {tensors, scales, zero_points, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -9360,7 +9360,7 @@ FUNCTIONALIZE(aten_quantize_per_tensor_dynamic_out, "aten::quantize_per_tensor_d
   enum { self, dtype, reduce_range, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantize_per_tensor_dynamic", {self, dtype, reduce_range});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9368,7 +9368,7 @@ FUNCTIONALIZE(aten_quantized_batch_norm_out, "aten::quantized_batch_norm.out(Ten
   enum { input, weight, bias, mean, var, eps, output_scale, output_zero_point, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantized_batch_norm", {input, weight, bias, mean, var, eps, output_scale, output_zero_point});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9380,7 +9380,7 @@ FUNCTIONALIZE(aten_quantized_max_pool1d_out, "aten::quantized_max_pool1d.out(Ten
   enum { self, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantized_max_pool1d", {self, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9388,7 +9388,7 @@ FUNCTIONALIZE(aten_quantized_max_pool2d_out, "aten::quantized_max_pool2d.out(Ten
   enum { self, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantized_max_pool2d", {self, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9396,7 +9396,7 @@ FUNCTIONALIZE(aten_quantized_max_pool3d_out, "aten::quantized_max_pool3d.out(Ten
   enum { self, kernel_size, stride, padding, dilation, ceil_mode, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::quantized_max_pool3d", {self, kernel_size, stride, padding, dilation, ceil_mode});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9434,7 +9434,7 @@ FUNCTIONALIZE(aten_rand_like_generator_out, "aten::rand_like.generator_out(Tenso
   enum { self, generator, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::rand_like.generator", {self, generator, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9442,7 +9442,7 @@ FUNCTIONALIZE(aten_rand_like_out, "aten::rand_like.out(Tensor self, *, MemoryFor
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::rand_like", {self, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9482,7 +9482,7 @@ FUNCTIONALIZE(aten_randint_like_Tensor_generator_out, "aten::randint_like.Tensor
   enum { self, high, generator, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randint_like.Tensor_generator", {self, high, generator, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9490,7 +9490,7 @@ FUNCTIONALIZE(aten_randint_like_Tensor_out, "aten::randint_like.Tensor_out(Tenso
   enum { self, high, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randint_like.Tensor", {self, high, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9498,7 +9498,7 @@ FUNCTIONALIZE(aten_randint_like_generator_out, "aten::randint_like.generator_out
   enum { self, high, generator, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randint_like.generator", {self, high, generator, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9506,7 +9506,7 @@ FUNCTIONALIZE(aten_randint_like_low_dtype_out, "aten::randint_like.low_dtype_out
   enum { self, low, high, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randint_like.low_dtype", {self, low, high, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9514,7 +9514,7 @@ FUNCTIONALIZE(aten_randint_like_low_generator_dtype_out, "aten::randint_like.low
   enum { self, low, high, generator, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randint_like.low_generator_dtype", {self, low, high, generator, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9522,7 +9522,7 @@ FUNCTIONALIZE(aten_randint_like_out, "aten::randint_like.out(Tensor self, SymInt
   enum { self, high, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randint_like", {self, high, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9534,7 +9534,7 @@ FUNCTIONALIZE(aten_randn_like_generator_out, "aten::randn_like.generator_out(Ten
   enum { self, generator, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randn_like.generator", {self, generator, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9542,7 +9542,7 @@ FUNCTIONALIZE(aten_randn_like_out, "aten::randn_like.out(Tensor self, *, MemoryF
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::randn_like", {self, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9550,7 +9550,7 @@ FUNCTIONALIZE(aten_random_from_out, "aten::random.from_out(Tensor self, int from
   enum { self, from, to, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::random.from", {self, from, to, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9558,7 +9558,7 @@ FUNCTIONALIZE(aten_random_out, "aten::random.out(Tensor self, *, Generator? gene
   enum { self, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::random", {self, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9566,7 +9566,7 @@ FUNCTIONALIZE(aten_random_to_out, "aten::random.to_out(Tensor self, int to, *, G
   enum { self, to, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::random.to", {self, to, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9614,7 +9614,7 @@ FUNCTIONALIZE(aten_range_out, "aten::range.out(Scalar start, Scalar end, Scalar 
   enum { start, end, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::range.step", {start, end, step, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -9622,7 +9622,7 @@ FUNCTIONALIZE(aten_range_out_, "aten::range.out_(Scalar start, Scalar end, *, Te
   enum { start, end, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::range", {start, end, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::reshaped);
   call.finish({out});
 }
 
@@ -9700,7 +9700,7 @@ FUNCTIONALIZE(aten_relu_out, "aten::relu.out(Tensor self, *, Tensor(a!) out) -> 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::relu", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9720,7 +9720,7 @@ FUNCTIONALIZE(aten_remainder_Scalar_Tensor_out, "aten::remainder.Scalar_Tensor_o
   enum { self, other, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::remainder.Scalar_Tensor", {self, other});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9776,7 +9776,7 @@ FUNCTIONALIZE(aten_repeat_out, "aten::repeat.out(Tensor self, SymInt[] repeats, 
   enum { self, repeats, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::repeat", {self, repeats});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9784,7 +9784,7 @@ FUNCTIONALIZE(aten_repeat_interleave_Tensor_out, "aten::repeat_interleave.Tensor
   enum { repeats, output_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::repeat_interleave.Tensor", {repeats, output_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9850,7 +9850,7 @@ FUNCTIONALIZE(aten_resize_out, "aten::resize.out(Tensor self, SymInt[] size, *, 
   enum { self, size, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::resize", {self, size, memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9860,7 +9860,7 @@ FUNCTIONALIZE(aten_resize_as_out, "aten::resize_as.out(Tensor self, Tensor the_t
   enum { self, the_template, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::resize_as", {self, the_template, memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9870,7 +9870,7 @@ FUNCTIONALIZE(aten_resize_as_sparse_out, "aten::resize_as_sparse.out(Tensor self
   enum { self, the_template, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::resize_as_sparse", {self, the_template});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9916,7 +9916,7 @@ FUNCTIONALIZE(aten_roll_out, "aten::roll.out(Tensor self, SymInt[1] shifts, int[
   enum { self, shifts, dims, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::roll", {self, shifts, dims});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9924,7 +9924,7 @@ FUNCTIONALIZE(aten_rot90_out, "aten::rot90.out(Tensor self, int k=1, int[] dims=
   enum { self, k, dims, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::rot90", {self, k, dims});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -9974,7 +9974,7 @@ FUNCTIONALIZE(aten_row_indices_copy_out, "aten::row_indices_copy.out(Tensor self
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::row_indices_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10016,7 +10016,7 @@ FUNCTIONALIZE(aten_rrelu_with_noise_backward_out, "aten::rrelu_with_noise_backwa
   enum { grad_output, self, noise, lower, upper, training, self_is_result, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::rrelu_with_noise_backward", {grad_output, self, noise, lower, upper, training, self_is_result});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10040,7 +10040,7 @@ FUNCTIONALIZE(aten_rsub_Scalar_out, "aten::rsub.Scalar_out(Tensor self, Scalar o
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::rsub.Scalar", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10048,7 +10048,7 @@ FUNCTIONALIZE(aten_rsub_Tensor_out, "aten::rsub.Tensor_out(Tensor self, Tensor o
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::rsub.Tensor", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10056,7 +10056,7 @@ FUNCTIONALIZE(aten_scalar_tensor_out, "aten::scalar_tensor.out(Scalar s, *, Tens
   enum { s, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::scalar_tensor", {s, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10178,7 +10178,7 @@ FUNCTIONALIZE(aten_segment_reduce_out, "aten::segment_reduce.out(Tensor data, st
   enum { data, reduce, lengths, indices, offsets, axis, unsafe, initial, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::segment_reduce", {data, reduce, lengths, indices, offsets, axis, unsafe, initial});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10197,7 +10197,7 @@ FUNCTIONALIZE(aten_select_backward_out, "aten::select_backward.out(Tensor grad_o
   enum { grad_output, input_sizes, dim, index, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::select_backward", {grad_output, input_sizes, dim, index});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10205,7 +10205,7 @@ FUNCTIONALIZE(aten_select_copy_int_out, "aten::select_copy.int_out(Tensor self, 
   enum { self, dim, index, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::select_copy.int", {self, dim, index});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10213,7 +10213,7 @@ FUNCTIONALIZE(aten_select_scatter_out, "aten::select_scatter.out(Tensor self, Te
   enum { self, src, dim, index, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::select_scatter", {self, src, dim, index});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10225,7 +10225,7 @@ FUNCTIONALIZE(aten_set_out, "aten::set.out(Tensor self, *, Tensor(a!) out) -> Te
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::set", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10233,7 +10233,7 @@ FUNCTIONALIZE(aten_set_source_Storage_out, "aten::set.source_Storage_out(Tensor 
   enum { self, source, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::set.source_Storage", {self, source});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10241,7 +10241,7 @@ FUNCTIONALIZE(aten_set_source_Storage_storage_offset_out, "aten::set.source_Stor
   enum { self, source, storage_offset, size, stride, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::set.source_Storage_storage_offset", {self, source, storage_offset, size, stride});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10249,7 +10249,7 @@ FUNCTIONALIZE(aten_set_source_Tensor_out, "aten::set.source_Tensor_out(Tensor se
   enum { self, source, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::set.source_Tensor", {self, source});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({out});
 }
 
@@ -10420,7 +10420,7 @@ FUNCTIONALIZE(aten_slice_backward_out, "aten::slice_backward.out(Tensor grad_out
   enum { grad_output, input_sizes, dim, start, end, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::slice_backward", {grad_output, input_sizes, dim, start, end, step});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10428,7 +10428,7 @@ FUNCTIONALIZE(aten_slice_copy_Tensor_out, "aten::slice_copy.Tensor_out(Tensor se
   enum { self, dim, start, end, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::slice_copy.Tensor", {self, dim, start, end, step});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10447,7 +10447,7 @@ FUNCTIONALIZE(aten_slice_scatter_out, "aten::slice_scatter.out(Tensor self, Tens
   enum { self, src, dim, start, end, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::slice_scatter", {self, src, dim, start, end, step});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10471,7 +10471,7 @@ FUNCTIONALIZE(aten_slow_conv_dilated2d_out, "aten::slow_conv_dilated2d.out(Tenso
   enum { self, weight, kernel_size, bias, stride, padding, dilation, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::slow_conv_dilated2d", {self, weight, kernel_size, bias, stride, padding, dilation});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10479,7 +10479,7 @@ FUNCTIONALIZE(aten_slow_conv_dilated3d_out, "aten::slow_conv_dilated3d.out(Tenso
   enum { self, weight, kernel_size, bias, stride, padding, dilation, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::slow_conv_dilated3d", {self, weight, kernel_size, bias, stride, padding, dilation});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10609,7 +10609,7 @@ FUNCTIONALIZE(aten_sparse_coo_tensor_size_out, "aten::sparse_coo_tensor.size_out
   enum { size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::sparse_coo_tensor.size", {size, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10625,7 +10625,7 @@ FUNCTIONALIZE(aten_sparse_mask_out, "aten::sparse_mask.out(Tensor self, Tensor m
   enum { self, mask, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::sparse_mask", {self, mask});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10633,7 +10633,7 @@ FUNCTIONALIZE(aten_sparse_resize_out, "aten::sparse_resize.out(Tensor self, int[
   enum { self, size, sparse_dim, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::sparse_resize", {self, size, sparse_dim, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -10649,7 +10649,7 @@ FUNCTIONALIZE(aten_sparse_resize_and_clear_out, "aten::sparse_resize_and_clear.o
   enum { self, size, sparse_dim, dense_dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::sparse_resize_and_clear", {self, size, sparse_dim, dense_dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11270,7 +11270,7 @@ FUNCTIONALIZE(aten_split_copy_Tensor_out, "aten::split_copy.Tensor_out(Tensor se
   enum { self, split_size, dim, out };
   call.check(Overlap::disjoint, {out});
   call.compute("aten::split_copy.Tensor", {self, split_size, dim});
-  call.write(out, result(0), Dtype::any, Shape::resized);
+  call.write(out, result(0), Dtype::any, Shape::fixed, Stored::reshaped);
   call.finish({});
 }
 
@@ -11379,7 +11379,7 @@ FUNCTIONALIZE(aten_squeeze_copy_dim_out, "aten::squeeze_copy.dim_out(Tensor self
   enum { self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::squeeze_copy.dim", {self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11387,7 +11387,7 @@ FUNCTIONALIZE(aten_squeeze_copy_dims_out, "aten::squeeze_copy.dims_out(Tensor se
   enum { self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::squeeze_copy.dims", {self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11395,7 +11395,7 @@ FUNCTIONALIZE(aten_squeeze_copy_out, "aten::squeeze_copy.out(Tensor self, *, Ten
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::squeeze_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11422,7 +11422,7 @@ FUNCTIONALIZE(aten_std, "aten::std(Tensor self, bool unbiased=True) -> Tensor") 
 FUNCTIONALIZE(aten_std_correction_out, "aten::std.correction_out(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False, Tensor(a!) out) -> Tensor(a!)") {
   enum { self, dim, correction, keepdim, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::std.correction", {self, dim, correction, keepdim});
+  call.compute("aten::std.correction", {with_dtype_of(self, out), dim, correction, keepdim});
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({out});
 }
@@ -11437,8 +11437,8 @@ FUNCTIONALIZE(aten_std_mean_correction_out, "aten::std_mean.correction_out(Tenso
   enum { self, dim, correction, keepdim, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::std_mean.correction", {self, dim, correction, keepdim});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -11456,7 +11456,7 @@ FUNCTIONALIZE(aten_sub_Scalar_out, "aten::sub.Scalar_out(Tensor self, Scalar oth
   enum { self, other, alpha, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::sub.Scalar", {self, other, alpha});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11506,7 +11506,7 @@ FUNCTIONALIZE(aten_sum_out, "aten::sum.out(Tensor self, *, ScalarType? dtype=Non
   enum { self, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::sum", {self, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11562,7 +11562,7 @@ FUNCTIONALIZE(aten_t_copy_out, "aten::t_copy.out(Tensor self, *, Tensor(a!) out)
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::t_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11674,7 +11674,7 @@ FUNCTIONALIZE(aten_to_mkldnn_out, "aten::to_mkldnn.out(Tensor self, ScalarType? 
   enum { self, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::to_mkldnn", {self, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11684,7 +11684,7 @@ FUNCTIONALIZE(aten_to_padded_tensor_out, "aten::to_padded_tensor.out(Tensor self
   enum { self, padding, output_size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::to_padded_tensor", {self, padding, output_size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11713,7 +11713,7 @@ FUNCTIONALIZE(aten_trace_out, "aten::trace.out(Tensor self, *, Tensor(a!) out) -
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::trace", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11747,7 +11747,7 @@ FUNCTIONALIZE(aten_transpose_copy_int_out, "aten::transpose_copy.int_out(Tensor 
   enum { self, dim0, dim1, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::transpose_copy.int", {self, dim0, dim1});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11788,7 +11788,7 @@ FUNCTIONALIZE(aten_tril_indices_out, "aten::tril_indices.out(int row, int col, i
   enum { row, col, offset, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::tril_indices", {row, col, offset, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11814,7 +11814,7 @@ FUNCTIONALIZE(aten_triu_indices_out, "aten::triu_indices.out(int row, int col, i
   enum { row, col, offset, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::triu_indices", {row, col, offset, dtype_of(out), layout_of(out), device_of(out), its_default()});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11884,7 +11884,7 @@ FUNCTIONALIZE(aten_unfold_backward_out, "aten::unfold_backward.out(Tensor grad_i
   enum { grad_in, input_sizes, dim, size, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::unfold_backward", {grad_in, input_sizes, dim, size, step});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11892,7 +11892,7 @@ FUNCTIONALIZE(aten_unfold_copy_out, "aten::unfold_copy.out(Tensor self, int dime
   enum { self, dimension, size, step, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::unfold_copy", {self, dimension, size, step});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11900,7 +11900,7 @@ FUNCTIONALIZE(aten_uniform_out, "aten::uniform.out(Tensor self, float from=0, fl
   enum { self, from, to, generator, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::uniform", {self, from, to, generator});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -11916,9 +11916,9 @@ FUNCTIONALIZE(aten_unique_consecutive_out, "aten::unique_consecutive.out(Tensor 
   enum { self, return_inverse, return_counts, dim, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::unique_consecutive", {self, return_inverse, return_counts, dim});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -11926,9 +11926,9 @@ FUNCTIONALIZE(aten_unique_dim_out, "aten::unique_dim.out(Tensor self, int dim, b
   enum { self, dim, sorted, return_inverse, return_counts, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::unique_dim", {self, dim, sorted, return_inverse, return_counts});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -11936,9 +11936,9 @@ FUNCTIONALIZE(aten_unique_dim_consecutive_out, "aten::unique_dim_consecutive.out
   enum { self, dim, return_inverse, return_counts, out0, out1, out2 };
   call.check(Overlap::unchecked, {out0, out1, out2});
   call.compute("aten::unique_dim_consecutive", {self, dim, return_inverse, return_counts});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
-  call.write(out2, result(2), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out2, result(2), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1, out2});
 }
 
@@ -11959,7 +11959,7 @@ FUNCTIONALIZE(aten_unsafe_split_Tensor_out, "aten::unsafe_split.Tensor_out(Tenso
   enum { self, split_size, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::unsafe_split.Tensor", {self, split_size, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::clone);
   call.finish({});
 }
 
@@ -11978,7 +11978,7 @@ FUNCTIONALIZE(aten_unsafe_split_with_sizes_out, "aten::unsafe_split_with_sizes.o
   enum { self, split_sizes, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::unsafe_split_with_sizes", {self, split_sizes, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({});
 }
 
@@ -12006,7 +12006,7 @@ FUNCTIONALIZE(aten_unsqueeze_copy_out, "aten::unsqueeze_copy.out(Tensor self, in
   enum { self, dim, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::unsqueeze_copy", {self, dim});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12042,7 +12042,7 @@ FUNCTIONALIZE(aten_upsample_bilinear2d_vec_out, "aten::upsample_bilinear2d.vec_o
   enum { input, output_size, align_corners, scale_factors, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::upsample_bilinear2d.vec", {input, output_size, align_corners, scale_factors});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12104,7 +12104,7 @@ FUNCTIONALIZE(aten_upsample_nearest2d_vec_out, "aten::upsample_nearest2d.vec_out
   enum { input, output_size, scale_factors, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::upsample_nearest2d.vec", {input, output_size, scale_factors});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12168,7 +12168,7 @@ FUNCTIONALIZE(aten_values_copy_out, "aten::values_copy.out(Tensor self, *, Tenso
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::values_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12179,7 +12179,7 @@ FUNCTIONALIZE(aten_var, "aten::var(Tensor self, bool unbiased=True) -> Tensor") 
 FUNCTIONALIZE(aten_var_correction_out, "aten::var.correction_out(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False, Tensor(a!) out) -> Tensor(a!)") {
   enum { self, dim, correction, keepdim, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::var.correction", {self, dim, correction, keepdim});
+  call.compute("aten::var.correction", {with_dtype_of(self, out), dim, correction, keepdim});
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({out});
 }
@@ -12194,8 +12194,8 @@ FUNCTIONALIZE(aten_var_mean_correction_out, "aten::var_mean.correction_out(Tenso
   enum { self, dim, correction, keepdim, out0, out1 };
   call.check(Overlap::unchecked, {out0, out1});
   call.compute("aten::var_mean.correction", {self, dim, correction, keepdim});
-  call.write(out0, result(0), Dtype::same, Shape::resized);
-  call.write(out1, result(1), Dtype::same, Shape::resized);
+  call.write(out0, result(0), Dtype::same, Shape::resized, Stored::contiguous);
+  call.write(out1, result(1), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out0, out1});
 }
 
@@ -12215,7 +12215,7 @@ FUNCTIONALIZE(aten_view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)
       .view = "aten::view",
       .copy = "aten::view_copy",
       .inverse = Inverse::reshape,
-      .layout = Layout::contiguous,
+      .needs = Needs::contiguous,
   };
   call.view(the_view, {self, size});
 }
@@ -12226,7 +12226,7 @@ FUNCTIONALIZE(aten_view_dtype, "aten::view.dtype(Tensor(a) self, ScalarType dtyp
       .view = "aten::view.dtype",
       .copy = "aten::view_copy.dtype",
       .inverse = Inverse::reinterpret,
-      .layout = Layout::contiguous,
+      .needs = Needs::contiguous,
   };
   call.view(the_view, {self, dtype});
 }
@@ -12241,7 +12241,7 @@ FUNCTIONALIZE(aten_view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Te
       .inverse = Inverse::view,
       .inverse_operator = "aten::view_as_real",
       .inverse_copy = "aten::view_as_real_copy",
-      .layout = Layout::contiguous,
+      .needs = Needs::contiguous,
   };
   call.view(the_view, {self});
 }
@@ -12250,7 +12250,7 @@ FUNCTIONALIZE(aten_view_as_complex_copy_out, "aten::view_as_complex_copy.out(Ten
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::view_as_complex_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12270,7 +12270,7 @@ FUNCTIONALIZE(aten_view_as_real_copy_out, "aten::view_as_real_copy.out(Tensor se
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::view_as_real_copy", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12278,7 +12278,7 @@ FUNCTIONALIZE(aten_view_copy_dtype_out, "aten::view_copy.dtype_out(Tensor self, 
   enum { self, dtype, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::view_copy.dtype", {self, dtype});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12286,7 +12286,7 @@ FUNCTIONALIZE(aten_view_copy_out, "aten::view_copy.out(Tensor self, SymInt[] siz
   enum { self, size, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::view_copy", {self, size});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12358,7 +12358,7 @@ FUNCTIONALIZE(aten_zero_out, "aten::zero.out(Tensor self, *, Tensor(a!) out) -> 
   enum { self, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::zero", {self});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
@@ -12382,15 +12382,13 @@ FUNCTIONALIZE(aten_zeros_like_out, "aten::zeros_like.out(Tensor self, *, MemoryF
   enum { self, memory_format, out };
   call.check(Overlap::unchecked, {out});
   call.compute("aten::zeros_like", {self, dtype_of(out), layout_of(out), device_of(out), its_default(), memory_format});
-  call.write(out, result(0), Dtype::same, Shape::resized);
+  call.write(out, result(0), Dtype::same, Shape::resized, Stored::contiguous);
   call.finish({out});
 }
 
+static const Variant variant_aten__compute_linear_combination_functional_out{Variant::functional, "aten::_compute_linear_combination_functional.out(Tensor input, Tensor coefficients, *, Tensor out) -> Tensor", "aten::_compute_linear_combination.out", {2}};
+
 static const Variant variant_aten__conj_copy{Variant::copy, "aten::_conj_copy(Tensor self) -> Tensor", "aten::_conj", {0}};
-
-static const Variant variant_aten__cummax_helper_functional{Variant::functional, "aten::_cummax_helper_functional(Tensor self, Tensor values, Tensor indices, int dim) -> (Tensor, Tensor)", "aten::_cummax_helper", {1, 2}};
-
-static const Variant variant_aten__cummin_helper_functional{Variant::functional, "aten::_cummin_helper_functional(Tensor self, Tensor values, Tensor indices, int dim) -> (Tensor, Tensor)", "aten::_cummin_helper", {1, 2}};
 
 static const Variant variant_aten__fill_mem_eff_dropout_mask_functional{Variant::functional, "aten::_fill_mem_eff_dropout_mask_functional(Tensor self, float dropout_p, int seed, int offset) -> Tensor", "aten::_fill_mem_eff_dropout_mask_", {0}};
 
@@ -12442,10 +12440,6 @@ static const Variant variant_aten_col_indices_copy{Variant::copy, "aten::col_ind
 
 static const Variant variant_aten_crow_indices_copy{Variant::copy, "aten::crow_indices_copy(Tensor self) -> Tensor", "aten::crow_indices", {0}};
 
-static const Variant variant_aten_cudnn_batch_norm_functional{Variant::functional, "aten::cudnn_batch_norm_functional(Tensor input, Tensor weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float exponential_average_factor, float epsilon) -> (Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?)", "aten::cudnn_batch_norm", {3, 4}};
-
-static const Variant variant_aten_cudnn_batch_norm_functional_out{Variant::functional, "aten::cudnn_batch_norm_functional.out(Tensor input, Tensor weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float exponential_average_factor, float epsilon, *, Tensor out0, Tensor out1, Tensor out2, Tensor out3) -> (Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?)", "aten::cudnn_batch_norm.out", {8, 9, 10, 11, 3, 4}};
-
 static const Variant variant_aten_detach_copy{Variant::copy, "aten::detach_copy(Tensor self) -> Tensor", "aten::detach", {0}};
 
 static const Variant variant_aten_diagonal_copy{Variant::copy, "aten::diagonal_copy(Tensor self, int offset=0, int dim1=0, int dim2=1) -> Tensor", "aten::diagonal", {0}};
@@ -12455,10 +12449,6 @@ static const Variant variant_aten_expand_copy{Variant::copy, "aten::expand_copy(
 static const Variant variant_aten_indices_copy{Variant::copy, "aten::indices_copy(Tensor self) -> Tensor", "aten::indices", {0}};
 
 static const Variant variant_aten_lift_fresh_copy{Variant::copy, "aten::lift_fresh_copy(Tensor self) -> Tensor", "aten::lift_fresh", {0}};
-
-static const Variant variant_aten_miopen_batch_norm_functional{Variant::functional, "aten::miopen_batch_norm_functional(Tensor input, Tensor weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float exponential_average_factor, float epsilon) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)", "aten::miopen_batch_norm", {3, 4}};
-
-static const Variant variant_aten_miopen_batch_norm_functional_out{Variant::functional, "aten::miopen_batch_norm_functional.out(Tensor input, Tensor weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float exponential_average_factor, float epsilon, *, Tensor out0, Tensor out1, Tensor out2) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)", "aten::miopen_batch_norm.out", {8, 9, 10, 3, 4}};
 
 static const Variant variant_aten_permute_copy{Variant::copy, "aten::permute_copy(Tensor self, int[] dims) -> Tensor", "aten::permute", {0}};
 

@@ -12,7 +12,7 @@ FUNCTIONALIZE(example__ncf_unsqueeze, "example::_ncf_unsqueeze(Tensor(a) self, i
       .copy = "example::_ncf_unsqueeze_copy",
       .inverse = Inverse::scatter,
       .inverse_operator = "example::_ncf_unsqueeze_scatter",
-      .layout = Layout::strides,
+      .needs = Needs::strides,
       .may_overlap = true,
   };
   call.view(the_view, {self, ndim});
@@ -26,7 +26,7 @@ FUNCTIONALIZE(example__ncf_view, "example::_ncf_view(Tensor(a) self, int[] input
       .copy = "example::_ncf_view_copy",
       .inverse = Inverse::scatter,
       .inverse_operator = "example::_ncf_view_scatter",
-      .layout = Layout::strides,
+      .needs = Needs::strides,
       .may_overlap = true,
   };
   call.view(the_view, {self, input_shape, normalized_ndim});
@@ -41,6 +41,7 @@ FUNCTIONALIZE(example_kv_cache_write, "example::kv_cache_write(Tensor(a!) keys, 
   call.write(values, result(1), Dtype::cast, Shape::resized);
   call.finish({});
 }
+static const AsFallback fallback_example_kv_cache_write{"example::kv_cache_write"};
 static const Tracked tracked_example_kv_cache_write{Tracked::mutation, "example::kv_cache_write", {0, 1}};
 
 FUNCTIONALIZE(example_rms_norm, "example::rms_norm(Tensor! out, Tensor x, Tensor? weight=None, float eps=1e-6) -> ()") {
@@ -50,6 +51,7 @@ FUNCTIONALIZE(example_rms_norm, "example::rms_norm(Tensor! out, Tensor x, Tensor
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({});
 }
+static const AsFallback fallback_example_rms_norm{"example::rms_norm"};
 static const Tracked tracked_example_rms_norm{Tracked::mutation, "example::rms_norm", {0}};
 
 FUNCTIONALIZE(example_scale_, "example::scale_(Tensor(a!) self, float factor) -> Tensor(a!)") {
@@ -59,6 +61,7 @@ FUNCTIONALIZE(example_scale_, "example::scale_(Tensor(a!) self, float factor) ->
   call.write(self, result(0), Dtype::cast, Shape::resized);
   call.finish({self});
 }
+static const AsFallback fallback_example_scale_{"example::scale_"};
 static const Tracked tracked_example_scale_{Tracked::mutation, "example::scale_", {0}};
 
 FUNCTIONALIZE(example_split_heads, "example::split_heads(Tensor(a) x, int heads) -> Tensor(a)") {
@@ -68,7 +71,7 @@ FUNCTIONALIZE(example_split_heads, "example::split_heads(Tensor(a) x, int heads)
       .copy = "example::split_heads_copy",
       .inverse = Inverse::scatter,
       .inverse_operator = "example::split_heads_scatter",
-      .layout = Layout::strides,
+      .needs = Needs::strides,
       .may_overlap = true,
   };
   call.view(the_view, {x, heads});

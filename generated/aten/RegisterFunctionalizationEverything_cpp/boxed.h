@@ -2,25 +2,15 @@
 // Finding operators by name, and walking over the tensors of a boxed call.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "supported.h"
+#include "dispatch.h"
 
 #pragma GCC visibility push(hidden)
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 
-using at::Tensor;
-using c10::DispatchKey;
-using c10::DispatchKeySet;
-using c10::IValue;
-using c10::OperatorHandle;
-using c10::SymInt;
-using torch::jit::Stack;
 using Arguments = c10::ArrayRef<IValue>;
 using Tensors = std::vector<Tensor>;
 
@@ -86,7 +76,7 @@ inline IValue map_tensors(const IValue& value, TensorMap map) {
   if (!value.isList()) return value;
   const auto items = value.toListRef();
   if (items.empty() || items[0].isInt() || items[0].isSymInt()) return value;
-  c10::impl::GenericList mapped(value.toList().elementType());
+  AnyList mapped(value.toList().elementType());
   mapped.reserve(items.size());
   for (const IValue& item : items) mapped.push_back(map_tensors(item, map));
   return mapped;
@@ -126,30 +116,6 @@ inline std::optional<size_t> returned_argument(const c10::FunctionSchema& schema
 
 inline bool is_strided(const Tensor& tensor) {
   return tensor.layout() == c10::kStrided && !tensor.is_nested();
-}
-
-// Makes a kernel of anything callable as (op, keys, stack).
-template <class Function>
-c10::KernelFunction boxed_kernel(Function function) {
-  struct Functor final : c10::OperatorKernel {
-    explicit Functor(Function function) : function(std::move(function)) {}
-    void operator()(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-      function(op, keys, *stack);
-    }
-    Function function;
-  };
-  return c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Functor>(std::move(function)));
-}
-
-// Replacing a kernel is the purpose here, so the dispatcher's warning is dropped.
-inline c10::RegistrationHandleRAII register_kernel(c10::OperatorName name, DispatchKey key,
-                                                   c10::KernelFunction kernel, std::string origin) {
-  struct Silence final : c10::WarningHandler {
-    void process(const c10::Warning&) override {}
-  } silence;
-  c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  return c10::Dispatcher::singleton().registerImpl(std::move(name), key, std::move(kernel),
-                                                   std::nullopt, nullptr, std::move(origin));
 }
 
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail

@@ -5,7 +5,7 @@
 
 #include <initializer_list>
 
-#include "supported.h"
+#include "release.h"
 
 #pragma GCC visibility push(hidden)
 namespace gen_functionalization::RegisterFunctionalizationEverything {
@@ -14,16 +14,19 @@ namespace gen_functionalization::RegisterFunctionalizationEverything {
 using Positions = std::initializer_list<int>;
 
 // Which dtypes a written tensor may have, given that of the result.
-enum class Dtype { same, cast, any };
+enum class Dtype { same, cast, any, truth };
 
 // Whether a written tensor takes the shape of the result.
 enum class Shape { fixed, resized };
 
+// What an out= form leaves in `out`, where that is not the functional result as it is.
+enum class Stored { as_it_is, clone, contiguous, reshaped };
+
 // What eager refuses when a written tensor overlaps itself or an input.
 enum class Overlap { unchecked, elementwise, disjoint, fill, store, copy };
 
-// What a view asks of the layout of its base.
-enum class Layout { any, contiguous, strides };
+// What a view needs of its base: nothing, contiguity or eager's strides.
+enum class Needs { any, contiguous, strides };
 
 // How a changed view goes back into its base.
 enum class Inverse {
@@ -50,7 +53,7 @@ struct View {
   const char* inverse_operator = nullptr;
   const char* inverse_copy = nullptr;
   int dim = 0;  // the argument along which pieces lie
-  Layout layout = Layout::any;
+  Needs needs = Needs::any;
   bool may_overlap = false;
   bool copy_only = false;  // `view` works in place, so `copy` serves both modes
 };
@@ -66,6 +69,8 @@ struct Source {
   How how;
   int argument;
   int target;
+  bool takes_dtype = false;  // of the target, as a value
+  bool takes_shape = false;
 };
 
 constexpr Source dtype_of(int target) { return {Source::dtype, 0, target}; }
@@ -74,6 +79,17 @@ constexpr Source layout_of(int target) { return {Source::layout, 0, target}; }
 constexpr Source its_default() { return {Source::preset, 0, 0}; }
 constexpr Source dtype_or(int argument, int target) {
   return {Source::dtype_or_value, argument, target};
+}
+
+constexpr Source with_dtype_of(Source source, int target) {
+  source.target = target;
+  source.takes_dtype = true;
+  return source;
+}
+constexpr Source with_shape_of(Source source, int target) {
+  source.target = target;
+  source.takes_shape = true;
+  return source;
 }
 
 // A result of the functional variant, where an argument could stand too.
@@ -90,7 +106,7 @@ class Call {
   void check(Overlap policy, Positions targets);
   void compute(const char* functional, std::initializer_list<Source> sources);
   void compute_copy(int target, int source);
-  void write(int target, int result, Dtype dtype, Shape shape);
+  void write(int target, int result, Dtype dtype, Shape shape, Stored stored = Stored::as_it_is);
   void finish(Positions returns);
 
   // Where the lists share storage, runs the kernel on one item at a time and
@@ -123,13 +139,17 @@ class Call {
 // The records below add themselves to a list when the library is loaded.
 
 struct Kernel {
-  Kernel(const char* schema, void (*run)(Call&), const char* file, int line);
+  Kernel(const char* schema, void (*run)(Call&));
 
   const char* schema;
   void (*run)(Call&);
-  const char* file;
-  int line;
   const Kernel* next;
+};
+
+// A custom operator whose kernel is not registered, but runs in place of PyTorch's fallback.
+// A compiler then still makes its writes in place.
+struct AsFallback {
+  explicit AsFallback(const char* name);
 };
 
 // Positions that outlive the expression that lists them.
@@ -138,6 +158,7 @@ class PositionSet {
   PositionSet(Positions positions);
   bool has(int position) const;
   bool empty() const { return count_ == 0; }
+  int operator[](int index) const { return positions_[index]; }
 
  private:
   const int* positions_;
@@ -145,16 +166,19 @@ class PositionSet {
 };
 
 // An operator to define where the process lacks it. `arguments` are those that
-// a functional variant clones, or the base of a view.
+// a functional variant clones, or the base of a view. Where a rule says which argument
+// each return is, `returns` has their positions, or -1.
 struct Variant {
   enum Role { functional, copy, scatter };
 
-  Variant(Role role, const char* schema, const char* source, Positions arguments);
+  Variant(Role role, const char* schema, const char* source, Positions arguments,
+          Positions returns = {});
 
   Role role;
   const char* schema;
   const char* source;
   PositionSet arguments;
+  PositionSet returns;
   const Variant* next;
 };
 
@@ -185,9 +209,9 @@ struct EndOfPart {
 #pragma GCC visibility pop
 
 #undef FUNCTIONALIZE
-#define FUNCTIONALIZE(function, schema)                                        \
-  static void function(Call& call);                                            \
-  namespace records {                                                          \
-  static const Kernel function{schema, kernels::function, __FILE__, __LINE__}; \
-  }                                                                            \
+#define FUNCTIONALIZE(function, schema)                    \
+  static void function(Call& call);                        \
+  namespace records {                                      \
+  static const Kernel function{schema, kernels::function}; \
+  }                                                        \
   static void function(Call& call)

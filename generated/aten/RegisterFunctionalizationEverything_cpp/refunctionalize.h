@@ -3,7 +3,6 @@
 // none of the views and mutations inside it. Header only.
 #pragma once
 
-#include <ATen/FunctionalTensorWrapper.h>
 #include <c10/util/ScopeExit.h>
 
 #include <mutex>
@@ -60,14 +59,8 @@ class NestingLimit {
   }
 };
 
-inline Tensor final_value(const Tensor& tensor) {
-  at::functionalization::impl::sync(tensor);
-  return at::functionalization::impl::from_functional_tensor(tensor, /*assert_functional=*/false);
-}
-
 inline Tensor as_functional(const Tensor& tensor) {
-  namespace pass = at::functionalization::impl;
-  return pass::isFunctionalTensor(tensor) ? tensor : pass::to_functional_tensor(tensor);
+  return is_functional(tensor) ? tensor : wrapped(tensor);
 }
 
 // A default kernel may compute sizes in CPU tensors and then read their memory,
@@ -85,10 +78,10 @@ inline bool& runs_for_cpu() {
 inline void factory_kernel(const OperatorHandle& op, Stack* stack) {
   const bool is_inside = NestingLimit::is_inside() && !runs_for_cpu();
   const DispatchKeySet functionalize(DispatchKey::Functionalize);
-  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  const auto keys = local_keys();
   // A lazy backend's factories take views, so the pass must stay available to them.
-  const c10::impl::ForceDispatchKeyGuard guard(
-      keys.included_ - functionalize, is_inside ? keys.excluded_ : keys.excluded_ | functionalize);
+  const ForceKeys guard(keys.included - functionalize,
+                        is_inside ? keys.excluded : keys.excluded | functionalize);
   op.callBoxed(stack);
   map_last(*stack, op.schema().returns().size(),
            is_inside ? wrapped_unless_on_host : as_functional);
@@ -108,17 +101,19 @@ inline void install_factory_kernels() {
     const auto op = is_aten(name) ? dispatcher.findSchema(name) : std::nullopt;
     if (!op || !op->schema().argumentIndexWithName("device") || takes_tensors(op->schema()))
       continue;
-    if (op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) continue;
-    handles.push_back(register_kernel(name, DispatchKey::Functionalize,
-                                      c10::KernelFunction::makeFromBoxedFunction<factory_kernel>(),
-                                      "registered at " __FILE__ ":0"));
+    if (op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+        has_authors_kernel(*op, DispatchKey::Functionalize))
+      continue;
+    handles.push_back(
+        register_kernel(name, DispatchKey::Functionalize,
+                        c10::KernelFunction::makeFromBoxedFunction<factory_kernel>()));
   }
 }
 
 // Outside the pass, the factories of lazy backends return wrappers, to start it.
 inline Tensor as_a_factory_returns(const Tensor& value) {
-  const bool wraps = (value.is_lazy() || value.is_xla()) &&
-                     !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Functionalize);
+  const bool wraps =
+      (value.is_lazy() || value.is_xla()) && !local_keys().excluded.has(DispatchKey::Functionalize);
   return wraps ? as_functional(value) : value;
 }
 
@@ -127,7 +122,7 @@ inline Tensor as_a_factory_returns(const Tensor& value) {
 // The boxed form, for a backend's fallback. `op` must neither mutate nor alias.
 inline void call_refunctionalized(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   using namespace detail;
-  namespace pass = at::functionalization::impl;
+
   const auto key = default_kernel_of(op);
   TORCH_CHECK(key, op.operator_name(), " has no default kernel to re-functionalize.");
   TORCH_CHECK(!op.schema().hasAnyAliasInfo(), op.operator_name(),
@@ -148,11 +143,11 @@ inline void call_refunctionalized(const c10::OperatorHandle& op, torch::jit::Sta
              for_cpu ? as_functional : wrapped_unless_on_host);
 
     const DispatchKeySet functionalize(DispatchKey::Functionalize);
-    const auto outer = c10::impl::tls_local_dispatch_key_set();
-    const c10::impl::ForceDispatchKeyGuard keys(
-        outer.included_ | functionalize,
-        (outer.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView) - functionalize);
-    const pass::FunctionalizationReapplyViewsGuard copies(false);
+    const auto outer = local_keys();
+    const ForceKeys keys(
+        outer.included | functionalize,
+        (outer.excluded | c10::autograd_dispatch_keyset_with_ADInplaceOrView) - functionalize);
+    const ReapplyViews copies(false);
     op.callBoxedForDispatchKey(*key, *stack);
     map_last(*stack, returns, final_value);
   }
@@ -171,7 +166,7 @@ struct Refunctionalized<Op, Return(Parameters...)> {
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     constexpr void (*kernel)(const c10::OperatorHandle&, torch::jit::Stack*) =
         call_refunctionalized;
-    return c10::impl::BoxedKernelWrapper<Return(Parameters...)>::call(
+    return detail::TypedCall<Return(Parameters...)>::call(
         c10::BoxedKernel::makeFromFunction<kernel>(), op, c10::DispatchKeySet(),
         std::forward<Parameters>(arguments)...);
   }
@@ -196,8 +191,7 @@ class [[nodiscard]] Registration {
                   ": it is a view or a mutation, or the pass calls it in place of one.");
       handles_.push_back(
           register_kernel(op->operator_name(), backend,
-                          c10::KernelFunction::makeFromBoxedFunction<call_refunctionalized>(),
-                          "registered at " __FILE__ ":0"));
+                          c10::KernelFunction::makeFromBoxedFunction<call_refunctionalized>()));
       operators_.push_back(name);
     }
   }

@@ -35,10 +35,6 @@ def is_inside_function_forward() -> bool:
     return is_off and not torch.is_inference_mode_enabled()
 
 
-def after_autograd(keys: KeySet) -> KeySet:
-    return keys & _C._after_autograd_keyset
-
-
 def device_keys_in(keys: KeySet) -> KeySet:
     return keys & _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 

@@ -4,10 +4,9 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.utils._python_dispatch as python_dispatch
@@ -16,6 +15,7 @@ from .bindings import _C, DispatchKey, KeySet, Overload
 
 ForceKeys = _C._ForceDispatchKeyGuard
 ExcludeKeys = _C._ExcludeDispatchKeyGuard
+IncludeKey = _C._IncludeDispatchKeyGuard
 NoTorchFunction = _C.DisableTorchFunction
 InferenceMode = _C._InferenceMode
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -49,9 +49,12 @@ TRANSFORM_KEYS = key_set(
 VALUE_KEYS = key_set(["Functionalize", "Conjugate", "Negative", "ZeroTensor"])
 # torch.export records calls at this key, above autograd and above any mode.
 EXPORT_KEYS = key_set(["PreDispatch"])
-_OBSERVER_KEYS = (
-    PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS | EXPORT_KEYS
-)
+# A key above autograd that PyTorch leaves unused.
+AHEAD_KEY = "TESTING_ONLY_GenericMode"
+AHEAD = _C._dispatch_key_parse(AHEAD_KEY)
+AHEAD_KEYS = _C.DispatchKeySet(AHEAD)
+_OBSERVER_KEYS = PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
+_OBSERVER_KEYS = _OBSERVER_KEYS | EXPORT_KEYS | AHEAD_KEYS
 
 
 def silently() -> Any:
@@ -63,7 +66,10 @@ def with_callers_autocast(op: Overload) -> Any:
     """A guard for a mode to call `op` under, so that its kernel meets autocast as in eager."""
     nesting = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
-    if not nesting or op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS):
+    # A fake tensor asks for its device through an operator that the dispatcher lacks.
+    if not nesting or not _C._dispatch_has_kernel(op.name()):
+        return nullcontext()
+    if op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS):
         return nullcontext()
     with torch.overrides.enable_reentrant_dispatch():
         enabled = AUTOCAST_KEYS - excluded_keys()
@@ -83,34 +89,85 @@ def never_compile(function: Callable[..., Any]) -> None:
     )
 
 
-class DispatchMode(python_dispatch.TorchDispatchMode):
-    """A mode that may be entered in several threads at once.
+class SharedSwitch:
+    """A change to the whole process, in force while any thread holds it.
 
-    PyTorch saves and restores process-wide flags around a mode. With one history for all
-    instances, the last to leave restores what the first one found.
+    `turn(True)` and `turn(False)` must bear being repeated, or cut short.
     """
 
-    _histories: tuple[deque[bool], ...] = (deque(), deque(), deque())
-    _lock = threading.Lock()
+    all: ClassVar[list[SharedSwitch]] = []
+
+    def __init__(self, turn: Callable[[bool], None]) -> None:
+        self._turn, self._lock = turn, threading.RLock()
+        self._holds: dict[int, int] = {}
+        self.all.append(self)
+
+    def holds(self) -> int:
+        return self._holds.get(threading.get_ident(), 0)
+
+    def set_holds(self, count: int) -> None:
+        with self._lock:
+            self._holds[threading.get_ident()] = count
+            if count <= 0:
+                del self._holds[threading.get_ident()]
+            self._turn(bool(self._holds))
+
+    def __enter__(self) -> None:
+        self.set_holds(self.holds() + 1)
+
+    def __exit__(self, *error: Any) -> None:
+        self.set_holds(self.holds() - 1)
+
+
+# PyTorch's flags that say whether any thread is in a mode, and their values before ours.
+_mode_flags = vars(python_dispatch)
+_FLAGS_IN_A_MODE = {
+    n: True
+    for n, v in _mode_flags.items()
+    if n.startswith("_is_in_") and type(v) is bool
+}
+_flags_before: dict[str, bool] = {}
+
+
+def _turn_mode_flags(is_on: bool) -> None:
+    if is_on and not _flags_before:
+        _flags_before.update({name: _mode_flags[name] for name in _FLAGS_IN_A_MODE})
+    _mode_flags.update(_FLAGS_IN_A_MODE if is_on else _flags_before)
+    _C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(
+        python_dispatch.is_in_any_mode_without_ignore_compile_internals()
+    )
+    if not is_on:
+        _flags_before.clear()
+
+
+_in_a_mode = SharedSwitch(_turn_mode_flags)
+
+
+class DispatchMode(python_dispatch.TorchDispatchMode):
+    """A mode that may be entered in several threads at once, and left in any order."""
 
     def __init__(self) -> None:
-        (
-            self.old_dispatch_mode_flags,
-            self.old_non_infra_dispatch_mode_flags,
-            self.old_without_ignore_compile_internals_dispatch_mode_flags,
-        ) = self._histories
+        pass
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     def __enter__(self) -> Any:
-        with self._lock:
-            return super().__enter__()  # type: ignore[no-untyped-call]
+        _in_a_mode.__enter__()
+        self.ignore_compile_internals()
+        _C._push_on_torch_dispatch_stack(self)
+        return self
 
     def __exit__(self, *error: Any) -> None:
-        with self._lock:
-            super().__exit__(*error)  # type: ignore[no-untyped-call]
+        _pop_mode()
+        _in_a_mode.__exit__()
+
+
+def _pop_mode() -> None:
+    # An interrupt may have left it off the stack, and must not be hidden by another error.
+    if mode_count():
+        _C._pop_torch_dispatch_stack(None)
 
 
 @contextmanager
@@ -119,7 +176,7 @@ def mode_pushed(mode: DispatchMode) -> Iterator[None]:
     try:
         yield
     finally:
-        _C._pop_torch_dispatch_stack(None)
+        _pop_mode()
 
 
 def mode_stack() -> list[Any]:

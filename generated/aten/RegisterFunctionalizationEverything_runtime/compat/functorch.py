@@ -4,13 +4,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch
 
 from .bindings import _C, DispatchKey, _functorch
 from .dispatch import (
@@ -23,8 +22,6 @@ from .dispatch import (
 )
 
 transforms_depth: Callable[[], int] = _functorch.get_dynamic_layer_stack_depth
-transforms_cleared = pyfunctorch.temporarily_clear_interpreter_stack
-transforms_restored = pyfunctorch.temporarily_restore_interpreter_stack
 is_transformed: Callable[[torch.Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 tracks_gradient: Callable[[torch.Tensor], bool] = _functorch.is_gradtrackingtensor
 is_batched: Callable[[torch.Tensor], bool] = _functorch.is_batchedtensor
@@ -36,6 +33,31 @@ function_apply: Any = vars(_C._FunctionBase)["apply"]
 # The class through which a custom Function reaches that: 2.14 no longer goes through Python.
 _FUNCTION = torch.autograd.Function
 _APPLIES_DIRECTLY = vars(_FUNCTION)["apply"] is function_apply
+
+
+def set_transforms(layers: list[Any]) -> list[Any]:
+    """Give the stack these layers, the lowest first, and return those that it had."""
+    found = [_functorch.pop_dynamic_layer_stack() for _ in range(transforms_depth())]
+    for layer in layers:
+        _functorch.push_dynamic_layer_stack(layer)
+    return found[::-1]
+
+
+@contextmanager
+def _transforms_replaced(layers: list[Any]) -> Iterator[list[Any]]:
+    found = set_transforms(layers)
+    try:
+        yield found
+    finally:
+        set_transforms(found)
+
+
+def transforms_cleared() -> Any:
+    return _transforms_replaced([])
+
+
+def transforms_restored(layers: list[Any]) -> Any:
+    return _transforms_replaced(layers) if layers else nullcontext()
 
 
 def hook_function_apply(hook: Callable[..., Any] | None) -> None:
@@ -66,6 +88,10 @@ def could_be_active_wrapper(tensor: torch.Tensor) -> bool:
     if tracks_gradient(tensor):
         return kind in (kinds.Grad, kinds.Jvp)
     return bool(kind == (kinds.Vmap if is_batched(tensor) else kinds.Functionalize))
+
+
+def is_in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

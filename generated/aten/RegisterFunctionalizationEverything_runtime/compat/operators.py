@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -202,13 +201,6 @@ def remove_operator(
         setattr(getattr(torch.ops, op.namespace), packet.__name__, packet)
 
 
-def kernel_origin(name: str, key: str) -> str | None:
-    """The file that registered the active kernel. The operator may be undefined."""
-    line = rf"^{key}(?:\[alias\])?: (?:registered at (.*?):\d+ ::)?"
-    found = re.search(line, _C._dispatch_dump(name), re.MULTILINE)
-    return (found[1] or "").replace("\\", "/") if found else None
-
-
 def composite_schemas(namespace: str) -> dict[str, Any]:
     names = _C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
     found = {}
@@ -218,17 +210,6 @@ def composite_schemas(namespace: str) -> dict[str, Any]:
             with suppress(RuntimeError):  # a kernel may come before its operator
                 found[name] = _C._get_schema(base, overload)
     return found
-
-
-def has_derivative(op: Overload, device: torch.device) -> bool:
-    """Whether more than PyTorch's fallback serves the operator's Autograd key."""
-    from torch._library.custom_ops import OPDEFS
-
-    if definition := OPDEFS.get(name_of(op)):
-        return definition._backward_fn is not None
-    own = f"Autograd{_C._dispatch_key_for_device(device.type)}"
-    keys = ("Autograd", own)
-    return any(kernel_origin(name_of(op), key) is not None for key in keys)
 
 
 def has_dispatch_rule(name: str, mode: type) -> bool:

@@ -35,7 +35,9 @@ def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
     with silently():
         set_storage = torch.ops.aten.set_.source_Storage_storage_offset
-        set_storage._op_dk(DispatchKey.Meta, tensor, storage, *geometry)
+        # That kernel refuses memory that cannot grow, such as NumPy's.
+        key = DispatchKey.Meta if storage.resizable() else DispatchKey.CPU
+        set_storage._op_dk(key, tensor, storage, *geometry)
 
 
 def storage_key(storage: Any) -> int:
@@ -52,6 +54,14 @@ def is_ordinary_view(tensor: torch.Tensor) -> bool:
     return (
         tensor._is_view() and _C._autograd._get_creation_meta(tensor) == kinds.DEFAULT
     )
+
+
+def is_view_without_grad(tensor: torch.Tensor) -> bool:
+    """Taken under no_grad from a base that requires grad, which makes it look like a leaf."""
+    if not (tensor._is_view() and base_of(tensor).requires_grad):
+        return False
+    kinds = _C._autograd.CreationMeta
+    return bool(_C._autograd._get_creation_meta(tensor) == kinds.NO_GRAD_MODE)
 
 
 def take_again(view: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
@@ -86,12 +96,3 @@ def is_only_held_by_python(tensor: torch.Tensor) -> bool:
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
     a.__class__, b.__class__ = b.__class__, a.__class__
     _C._swap_tensor_impl(a, b)
-
-
-def surely(condition: Any) -> bool:
-    """A condition on sizes; false where it depends on data that tracing does not have."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
-    return guard_or_false(condition)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from .dispatch import (
     key_set,
     mode_pushed,
 )
-from .functorch import is_functional_wrapper, layers_of
+from .functorch import is_functional_wrapper, is_transformed, layers_of
 from .tensors import is_alias_of
 
 FUNCTIONALIZE_KEYS = key_set(["Functionalize"])
@@ -121,22 +121,53 @@ def count_recorded_write(tensor: Tensor) -> None:
             )
 
 
-def view_chain(wrapper: Tensor) -> list[tuple[Any, ...]] | None:
-    """Each view from the base on: its name, its output's number if any, its arguments.
+def innermost_value(tensor: Tensor) -> Tensor:
+    """The current value, below the wrapper and the transforms."""
+    wrapper = wrapper_in(tensor)
+    value = tensor if wrapper is None else from_functional_wrapper(wrapper)
+    return layers_of(value)[-1]
 
-    None if some view is not one of PyTorch's own.
+
+class ViewStep(NamedTuple):
+    """One of the views from a wrapper's base to it.
+
+    `cut` is a dimension, a start, a stop and a step. Without a stop it runs to the end.
     """
-    chain = []
+
+    key: tuple[Any, ...]
+    cut: tuple[int, int, int | None, int] | None
+    may_repeat: bool
+
+
+# PyTorch has a class for each view's step, and only its name tells what the fields mean.
+_CUTS: dict[str, Callable[..., Any]] = {
+    "slice_Tensor": lambda dim, start, stop, step: (dim, start or 0, stop, step),
+    "select_int": lambda dim, i: (dim, i, i + 1 or None, 1),
+    "unbind_int": lambda i, dim: (dim, i, i + 1, 1),
+    "split_Tensor": lambda i, size, dim: (dim, i * size, (i + 1) * size, 1),
+    "split_with_sizes": lambda i, n, dim: (dim, sum(n[:i]), sum(n[: i + 1]), 1),
+}
+_REPEATING = ("expand", "unfold")
+_ON_STORAGE = (
+    "as_strided",
+    "as_strided_",
+    "_reshape_alias",
+    "resize_",
+    "slice_inverse",
+)
+
+
+def view_steps(wrapper: Tensor) -> list[ViewStep] | None:
+    """None if some view is not one of PyTorch's own, or may reach outside its parent."""
+    steps, flags = [], bool | _C._functionalization.InverseReturnMode
     for view in _C._functionalization.get_view_meta_sequence(wrapper):
-        if not hasattr(view, "as_tuple"):
+        name = type(view).__name__.removesuffix("_ViewMeta")
+        if not hasattr(view, "as_tuple") or name in _ON_STORAGE:
             return None
-        fields = [
-            field
-            for field in view.as_tuple()
-            if not isinstance(field, bool | _C._functionalization.InverseReturnMode)
-        ]
-        chain.append((type(view).__name__.removesuffix("_ViewMeta"), *fields))
-    return chain
+        fields = [field for field in view.as_tuple() if not isinstance(field, flags)]
+        cut = _CUTS[name](*fields) if name in _CUTS else None
+        steps.append(ViewStep((name, *fields), cut, name in _REPEATING))
+    return steps
 
 
 def is_on_lazy_device(tensor: Tensor) -> bool:
@@ -149,3 +180,8 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return all(
         not is_on_lazy_device(t) and t.layout is torch.strided for t in (first, second)
     ) and is_alias_of(first, second)
+
+
+def is_wrapped_below(tensor: torch.Tensor) -> bool:
+    """Whether functorch or PyTorch's own pass hides its storage, and needs its own keys."""
+    return is_transformed(tensor) or is_functional_wrapper(tensor)

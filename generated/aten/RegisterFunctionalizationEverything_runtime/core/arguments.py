@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -84,3 +84,18 @@ def clone_with_strides(tensor: Tensor) -> Tensor:
     if geometry.contiguous or geometry.may_overlap_itself:
         return tensor.clone()
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def paired(targets: Any, results: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each written tensor with its result. An absent tensor has none."""
+    if targets is None or results is None:
+        return
+    if isinstance(targets, Tensor):
+        yield targets, results
+        return
+    if len(targets) != len(results):
+        raise RuntimeError(
+            f"Expected {len(results)} tensors to write to, got {len(targets)}"
+        )
+    for pair in zip(targets, results, strict=True):
+        yield from paired(*pair)

@@ -4,9 +4,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from ..compat import depends_on_data, surely
+from .geometry import same_sizes, sizes_agree
 
 _NAMES = {
     torch.bool: "Bool",
@@ -31,9 +35,44 @@ class Unsupported(NotImplementedError):
         return NotImplementedError(f"{operator} cannot be functionalized: {self}.")
 
 
-def check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
-    """For dtypes that differ. `policy` is "same", "cast" or "any"."""
-    if policy == "same":
+def check_write(
+    target: torch.Tensor, value: torch.Tensor, dtype: str, resizes: bool = False
+) -> None:
+    """`dtype` is a policy of the rules. With `resizes`, the shapes may differ."""
+    # A CPU scalar may go anywhere.
+    if value.device != target.device and (value.dim() > 0 or not value.is_cpu):
+        raise RuntimeError(
+            f"Expected the written tensor to be on {value.device}, but it is on {target.device}"
+        )
+    if value.dtype != target.dtype:
+        _check_dtype(value.dtype, target.dtype, dtype)
+    if (needs_no_resize if resizes else sizes_agree)(value.shape, target.shape):
+        return
+    if not resizes:
+        raise RuntimeError(
+            f"output with shape {list(target.shape)} doesn't match the broadcast shape"
+            f" {list(value.shape)}"
+        )
+    if surely(target.numel() != 0):
+        warnings.warn(
+            "An output with one or more elements was resized since it had shape"
+            f" {list(target.shape)}, which does not match the required output shape"
+            f" {list(value.shape)}.",
+            stacklevel=2,
+        )
+
+
+def needs_no_resize(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """For two shapes. Where data decides, only if they are equal whatever it is."""
+    if any(map(depends_on_data, (*first, *second))):
+        return same_sizes(first, second)
+    return first == second
+
+
+def _check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
+    if policy == "same" or (
+        policy == "truth" and target not in (torch.bool, torch.uint8)
+    ):
         raise RuntimeError(
             f"Expected the written tensor to have dtype {result}, but got {target} instead"
         )
@@ -42,20 +81,6 @@ def check_dtype(result: torch.dtype, target: torch.dtype, policy: str) -> None:
             f"result type {_NAMES.get(result, result)} can't be cast to the desired"
             f" output type {_NAMES.get(target, target)}"
         )
-
-
-def check_device(result: torch.Tensor, target: torch.Tensor) -> None:
-    """For devices that differ. A CPU scalar may go anywhere."""
-    if result.dim() > 0 or result.device.type != "cpu":
-        raise RuntimeError(
-            f"Expected the written tensor to be on {result.device}, but it is on {target.device}"
-        )
-
-
-def broadcast_error(result: Any, target: Any) -> RuntimeError:
-    return RuntimeError(
-        f"output with shape {list(target)} doesn't match the broadcast shape {list(result)}"
-    )
 
 
 def self_overlap_error() -> RuntimeError:
@@ -73,9 +98,8 @@ def input_overlap_error() -> RuntimeError:
     )
 
 
-def warn_resized(result: Any, target: Any) -> None:
-    warnings.warn(
-        f"An output with one or more elements was resized since it had shape {list(target)},"
-        f" which does not match the required output shape {list(result)}.",
-        stacklevel=2,
+def order_dependent_error() -> Unsupported:
+    return Unsupported(
+        "it updates windows that overlap, so eager's result depends on the order of its"
+        " loops. Write to a clone() instead"
     )

@@ -15,6 +15,7 @@ from .. import compat
 from ..compat import surely
 
 CACHE_LIMIT = 4096
+_LARGE = 1 << 17
 
 _interned: dict[tuple[Any, ...], Geometry] = {}
 
@@ -26,11 +27,35 @@ class Geometry:
         self.key, self.is_concrete = key, is_concrete
         self.size, self.stride, self.offset, self.dtype, self.conj, self.neg = key
         self.numel = math.prod(self.size)
-        self.contiguous = surely(self.numel == 0) or _is_packed(self._dims[::-1])
+        self.contiguous = surely(self.numel == 0) or _is_packed(self.long_dims[::-1])
+        self.is_large = is_concrete and self.numel >= _LARGE
+        # No kernel takes a memory format from its strides.
+        self.is_plain = self.contiguous and not self.is_channels_last
         self.views: dict[Any, Any] = {}
 
     @property
-    def _dims(self) -> list[tuple[int, int]]:
+    def is_channels_last(self) -> bool:
+        """As PyTorch judges it: by the order of the strides, with or without gaps."""
+        size, stride = self.size, self.stride
+        if len(size) not in (4, 5) or surely(self.numel == 0) or surely(stride[1] == 0):
+            return False
+        reach = stride[1]
+        for dim in (1, *range(len(size) - 1, 1, -1), 0):
+            if not surely(stride[dim] >= reach):
+                return False
+            if dim == 0 and surely(reach == stride[1]):
+                return False
+            reach = stride[dim] * size[dim]
+        return True
+
+    @cached_property
+    def depends_on_data(self) -> bool:
+        """Whether a tracer knows some of its numbers only as symbols, with no example."""
+        numbers = (*self.size, *self.stride, self.offset)
+        return not self.is_concrete and any(map(compat.depends_on_data, numbers))
+
+    @property
+    def long_dims(self) -> list[tuple[int, int]]:
         """Stride and size of each dimension that has more than one element."""
         pairs = zip(self.stride, self.size, strict=True)
         return [(stride, size) for stride, size in pairs if not surely(size == 1)]
@@ -59,7 +84,7 @@ class Geometry:
     @cached_property
     def row_major(self) -> bool:
         """Ordered like a contiguous tensor, so it gives its results the same strides."""
-        strides = [stride for stride, _ in self._dims]
+        strides = [stride for stride, _ in self.long_dims]
         return self.contiguous or all(surely(a > b) for a, b in pairwise([*strides, 0]))
 
     @cached_property
@@ -67,7 +92,7 @@ class Geometry:
         """How many elements lie between its first and its last, both included."""
         if self.contiguous:
             return int(self.numel) if self.is_concrete else self.numel
-        return 1 + sum(stride * (size - 1) for stride, size in self._dims)
+        return 1 + sum(stride * (size - 1) for stride, size in self.long_dims)
 
     @cached_property
     def span(self) -> tuple[int, int]:
@@ -78,7 +103,7 @@ class Geometry:
     @cached_property
     def is_broadcast(self) -> bool:
         """The one kind of self-overlap that eager detects."""
-        return not self.contiguous and any(surely(s == 0) for s, _ in self._dims)
+        return not self.contiguous and any(surely(s == 0) for s, _ in self.long_dims)
 
     @cached_property
     def may_overlap_itself(self) -> bool:
@@ -94,7 +119,11 @@ class Geometry:
     def overlaps_itself(self) -> bool:
         if not self.may_overlap_itself:
             return False
-        if self.is_broadcast or surely(self.numel > self.extent):
+        if (
+            self.is_broadcast
+            or self.depends_on_data
+            or surely(self.numel > self.extent)
+        ):
             return True
         width, (start, end) = self.dtype.itemsize, self.span
         with compat.silently():
@@ -115,6 +144,20 @@ class Geometry:
             other.span[1] <= self.span[1]
         )
 
+    def holds(self, other: Geometry) -> bool:
+        """Whether it has every element of `other`. With symbolic sizes, gaps do not count."""
+        if surely(other.numel == 0):
+            return True
+        if self.dense or not (
+            self.is_concrete and other.is_concrete and self.covers(other)
+        ):
+            return self.covers(other)
+        unit, (start, end) = min(self.dtype.itemsize, other.dtype.itemsize), self.span
+        with compat.silently():
+            cells = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
+            self._cells_in(cells, start, unit).fill_(True)
+            return bool(other._cells_in(cells, start, unit).all())
+
     def same_as(self, other: Geometry) -> bool:
         return self is other or (
             self.key[3:] == other.key[3:]
@@ -133,10 +176,12 @@ class Geometry:
         if (self.dense and other.dense) or self is other:
             return True
         periods = [
-            s * each.dtype.itemsize for each in (self, other) for s, _ in each._dims
+            s * each.dtype.itemsize for each in (self, other) for s, _ in each.long_dims
         ]
         if any(self._apart_modulo(other, p) for p in periods if surely(p > 0)):
             return False
+        if self.depends_on_data or other.depends_on_data:
+            return True
         unit = min(self.dtype.itemsize, other.dtype.itemsize)
         start, end = min(self.span[0], other.span[0]), max(self.span[1], other.span[1])
         with compat.silently():
@@ -150,7 +195,7 @@ class Geometry:
         """Tells columns of one matrix apart without listing their elements."""
 
         def width(geometry: Geometry) -> int:
-            steps = [(s * geometry.dtype.itemsize, n) for s, n in geometry._dims]
+            steps = [(s * geometry.dtype.itemsize, n) for s, n in geometry.long_dims]
             inner = sum(s * (n - 1) for s, n in steps if not surely(s % period == 0))
             return int(geometry.dtype.itemsize) + inner
 
@@ -213,10 +258,19 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(surely(x == y) for x, y in zip(a, b, strict=True))
 
 
+def sizes_agree(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """For sizes that the program needs equal. Where data decides, a tracer assumes so."""
+    return len(a) == len(b) and all(map(compat.expect_equal, a, b))
+
+
 def _is_packed(inner_first: list[tuple[int, int]]) -> bool:
-    expected = 1
+    expected: Any = 1
+    # PyTorch's strides count a size that may be 0 as at least 1.
+    padded: Any = 1
     for stride, size in inner_first:
-        if not surely(stride == expected):
+        if not (surely(stride == expected) or surely(stride == padded)):
             return False
         expected = expected * size
+        may_be_empty = compat.depends_on_data(size)
+        padded = padded * (torch.sym_max(size, 1) if may_be_empty else size)
     return True

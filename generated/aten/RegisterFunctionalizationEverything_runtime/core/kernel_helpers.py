@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..compat import Overload
+from .context import Context
 
 
 def writes_any(flag: bool, *tensors: torch.Tensor | None) -> bool:
@@ -24,7 +25,7 @@ def given_or(argument: Any, result: Any) -> Any:
 
 
 def by_item(
-    ctx: Any, kernel: Callable[..., Any], arguments: list[Any], lists: Sequence[int]
+    ctx: Context, kernel: Callable[..., Any], arguments: list[Any], lists: Sequence[int]
 ) -> None:
     """Run a kernel over lists one index at a time, so that each sees the earlier writes."""
     count = len(arguments[lists[0]])

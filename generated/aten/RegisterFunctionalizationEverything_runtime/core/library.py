@@ -23,6 +23,7 @@ class Signature:
 
     def __init__(self, op: Overload) -> None:
         arguments = op._schema.arguments
+        self.count = len(arguments)
         self._defaults = tuple(argument.default_value for argument in arguments)
         self.keywords = [argument.name for argument in arguments if argument.kwarg_only]
         self._positional = len(arguments) - len(self.keywords)
@@ -76,7 +77,8 @@ class Op:
 class Variant(Op):
     """An operator derived from `source`.
 
-    `role` is "functional", "copy" or "scatter".
+    `role` is "functional", "copy" or "scatter". Where a rule says which argument each result
+    of `source` is, `returns` has their names, or "" for a new value.
     """
 
     def __init__(
@@ -86,10 +88,11 @@ class Variant(Op):
         source: str,
         mutated: Sequence[str],
         reshapes: bool,
+        returns: Sequence[str] = (),
     ) -> None:
         super().__init__(name_in(schema))
         self.role, self.schema, self.source = role, schema, source
-        self.mutated, self.reshapes = mutated, reshapes
+        self.mutated, self.reshapes, self.returns = mutated, reshapes, returns
 
 
 class View:
@@ -124,7 +127,10 @@ class Kernel(NamedTuple):
     """`function(ctx, ...)` takes one value for each argument of `schema`, in order.
 
     `kind` is the name of the Library method that declared it. `hidden` are arguments that a
-    rule says it writes to, in calls where the bool argument `when`, if any, is true.
+    rule says it writes to, in calls where the bool argument `when`, if any, is true. With
+    `hides_results`, a rule and not the schema says which results are arguments or views.
+    `partner` is the functional form of a mutation, if that takes the written arguments as
+    they are, or the view that an operator is although its schema does not say so.
     """
 
     kind: str
@@ -133,6 +139,8 @@ class Kernel(NamedTuple):
     decomposition: Function | None
     hidden: Sequence[str]
     when: str
+    hides_results: bool = False
+    partner: str = ""
 
 
 class Library:
@@ -150,9 +158,20 @@ class Library:
         decomposition: Function | None = None,
         hidden: Sequence[str] = (),
         when: str = "",
+        hides_results: bool = False,
+        partner: str = "",
     ) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
-            kernel = Kernel(kind, schema, function, decomposition, hidden, when)
+            kernel = Kernel(
+                kind,
+                schema,
+                function,
+                decomposition,
+                hidden,
+                when,
+                hides_results,
+                partner,
+            )
             self.kernels[name_in(schema)] = kernel
             return function
 

@@ -35,6 +35,11 @@ def needs_history(tensors: Sequence[Tensor]) -> bool:
     return any(map(compat.has_tangent_at_this_level, tensors))
 
 
+def holds_state(values: list[Any]) -> bool:
+    """Whether running the operator once more would change one of these arguments."""
+    return any(isinstance(v, torch.Generator | torch.ScriptObject) for v in values)
+
+
 class Derivative:
     """The operator `(gradients, needed, *arguments) -> gradients` for the one of `schema`.
 
@@ -124,8 +129,7 @@ class Derivative:
         ]
 
     def _repeat(self, arguments: list[Any]) -> Any:
-        stateful = (torch.Generator, torch.ScriptObject)
-        if any(isinstance(argument, stateful) for argument in arguments):
+        if holds_state(arguments):
             raise no_derivative(self._source, " here, as an argument holds state")
         devices = {tensor.device for tensor in tensors_in(arguments)}
         before = _random_states(devices)

@@ -14,67 +14,43 @@ from torch import Tensor
 
 from .. import compat
 from ..core.arguments import is_differentiable, map_tensors, tensors_in
+from ..wrapper.history import substituted
 from .derivatives import mark_underivable, needs_history
-
-aten = torch.ops.aten
 
 StridedArguments = tuple[Any, Any, Any]
 
 
 def counting_writes(run: Callable[[], Any], targets: Sequence[Tensor]) -> Any:
     """Autograd notices by a tensor's version that a value it saved has changed."""
-    versions = _versions(targets)
+    versions = [(t, t._version) for t in targets if not t.is_inference()]
     results = run()
-    _count_writes(versions)
+    if uncounted := [t for t, version in versions if t._version == version]:
+        torch.autograd.graph.increment_version(uncounted)
     return results
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[tuple[Tensor, int]]:
-    return [(t, t._version) for t in tensors if not t.is_inference()]
-
-
-def _count_writes(versions: list[tuple[Tensor, int]]) -> None:
-    if uncounted := [t for t, version in versions if t._version == version]:
-        torch.autograd.graph.increment_version(uncounted)
-
-
-def _history_of(tensor: Tensor) -> tuple[object, int | None]:
-    """What autograd knows of a tensor: its node, and the version of its tangent."""
-    tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent
-    return tensor.grad_fn, None if tangent is None else tangent._version
-
-
 def call_mutation(
-    name: str,
-    run: Callable[[], Any],
-    inputs: list[Tensor],
-    targets: list[Tensor],
-    is_counted: bool = False,
+    name: str, run: Callable[[], Any], inputs: list[Tensor], targets: list[Tensor]
 ) -> Any:
-    """What a kernel wrote or returned behind autograd's back gets a history that raises.
-
-    With `is_counted`, something other than the kernel changes the targets' versions.
-    """
-    owners = {id(o): o for o in map(compat.owner_of, targets) if can_record(o)}
-    versions = _versions(targets)
-    before = [(owner, _history_of(owner), owner._version) for owner in owners.values()]
+    """What a kernel changed or returned behind autograd's back gets a history that raises."""
+    before = [(t, t.grad_fn, t._version, t.detach().clone()) for t in targets]
     results = run()
-    counted = {id(owner) for owner, _, version in before if owner._version != version}
-    _count_writes(versions)
-
     fresh = [
         tensor
         for tensor in tensors_in(results)
         if is_differentiable(tensor) and not any(tensor is t for t in inputs)
     ]
-    unchanged = [o for o, history, _ in before if _history_of(o) == history]
-    has_recorded = len(unchanged) < len(before) or any(
-        needs_history([tensor]) for tensor in fresh
+    has_recorded = needs_history(fresh) or any(
+        t.grad_fn is not b for t, b, *_ in before
     )
-    for owner in unchanged:
+    for target, history, version, old in before:
         # A kernel that autograd can follow may keep a buffer out of it on purpose.
-        if is_counted or not (has_recorded and id(owner) in counted):
-            mark_underivable(name, owner, inputs)
+        is_seen = target.grad_fn is not history or (
+            has_recorded and target._version != version
+        )
+        # Libraries declare writes that they seldom make.
+        if can_record(target) and not (is_seen or torch.equal(target.detach(), old)):
+            mark_underivable(name, target, inputs)
     for tensor in fresh:
         if not needs_history([tensor]) and not (has_recorded and len(fresh) > 1):
             mark_underivable(name, tensor, inputs)
@@ -153,20 +129,6 @@ def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
     is_observed = compat.mode_count() or compat.has_python_key(base)
     if compat.is_transformed(base) or not is_observed:
         return base.as_strided(*geometry)
-    with compat.NoTorchFunction(), compat.mode_pushed(_Answer(view)):
+    # Only autograd is to see this call.
+    with substituted(torch.ops.aten.as_strided.default, lambda *_: view):
         return base.as_strided(*geometry)
-
-
-class _Answer(compat.DispatchMode):
-    """Answers `as_strided` with a view made earlier, so that only autograd sees the call."""
-
-    def __init__(self, view: Tensor) -> None:
-        super().__init__()
-        self._views = [view]
-
-    def __torch_dispatch__(
-        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is aten.as_strided.default and self._views:
-            return self._views.pop()
-        return func(*args, **(kwargs or {}))

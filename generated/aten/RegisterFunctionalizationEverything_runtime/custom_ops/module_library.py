@@ -37,8 +37,9 @@ class ModuleLibrary(Library):
         source: str,
         mutated: Sequence[str] = (),
         reshapes: bool = False,
+        returns: Sequence[str] = (),
     ) -> Variant:
-        variant = LazyVariant(role, schema, source, mutated, reshapes)
+        variant = LazyVariant(role, schema, source, mutated, reshapes, returns)
         self.variants[variant.name] = variant
         return variant
 

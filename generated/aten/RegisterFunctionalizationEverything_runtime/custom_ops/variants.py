@@ -125,7 +125,11 @@ class Functional(Implementation):
 
     @cached_property
     def returned(self) -> list[int | None]:
-        return returned_arguments(self.schema)
+        names = [argument.name for argument in self.schema.arguments]
+        # The modules of the first release lack this field.
+        returns = getattr(self.variant, "returns", ())
+        by_rule = [names.index(name) if name else None for name in returns]
+        return by_rule or returned_arguments(self.schema)
 
     def returned_in(self, arguments: list[Any]) -> list[int | None]:
         """In place of an optional argument that is absent, a kernel returns what it likes."""

@@ -4,20 +4,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from .. import compat
+from ..compat import Overload
 from ..custom_ops.module_library import ModuleLibrary
-from .boundary.containers import holds_no_tensors
-from .boundary.session import Session
-from .engine.kernel_table import KernelTable, table_for
-from .transforms import session as transforms
-from .transforms.decompositions import ahead_of_autograd, as_table, composites_in
+from ..custom_ops.tracking import tracked
+from .engine.kernel_table import Handler, KernelTable
+from .engine.state import Settings
+from .transforms import collectives, higher_order, preserved
+from .transforms.decompositions import as_table, composites_in, meet_ahead_of_autograd
+from .transforms.transformed import run
 
 Function = Callable[..., Any]
-Settings = tuple[KernelTable, bool, Mapping[Any, Function]]
 
 _COPIES = {"mutations": False, "mutations_and_views": True}
 
@@ -27,51 +28,54 @@ def functionalize(
     libraries: list[ModuleLibrary],
     remove: str,
     decompositions: Mapping[Any, Function] | None,
+    preserve: Iterable[Any] = (),
 ) -> Function:
-    if remove not in _COPIES:
-        raise ValueError(
-            f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
-        )
-    table = as_table(decompositions)
-    composites = composites_in(table)
+    settings = _settings(tuple(libraries), remove, decompositions, preserve)
     custom = [library for library in libraries if library.has_custom_operators]
-    settings = table_for(tuple(libraries)), _COPIES[remove], table
 
     # A module's attributes are not the wrapper's, so only the name and signature carry over.
     @functools.wraps(fn, updated=())
     def functionalized(*args: Any, **kwargs: Any) -> Any:
-        if not composites and not custom:
+        if not custom:
             return run(settings, fn, args, kwargs)
         with ExitStack() as stack:
             for library in custom:
-                stack.enter_context(library.tracked())
-            stack.enter_context(ahead_of_autograd(composites))
+                # Not its own `tracked()`: that of the first release registers on each call.
+                stack.enter_context(tracked(library))
             return run(settings, fn, args, kwargs)
 
     return functionalized
 
 
-def run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
-    with compat.lazy_size_tracing():
-        return _run(settings, fn, args, kwargs)
+def _settings(
+    libraries: tuple[ModuleLibrary, ...],
+    remove: str,
+    decompositions: Mapping[Any, Function] | None,
+    preserve: Iterable[Any],
+) -> Settings:
+    if remove not in _COPIES:
+        raise ValueError(
+            f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
+        )
+    kept = preserved.as_set(preserve, _kernels(libraries, frozenset()))
+    table = {op: f for op, f in as_table(decompositions).items() if op not in kept}
+    whole = frozenset(op for op in kept if compat.composite_kernel(op))
+    composites = composites_in(table)
+    composites |= {op: functools.partial(preserved.call, op) for op in whole}
+    for op in composites:
+        meet_ahead_of_autograd(op)
+    return Settings(_kernels(libraries, whole), _COPIES[remove], table, composites)
 
 
-def _run(settings: Settings, fn: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
-    is_transformed = transforms.is_needed(compat.tree_leaves((args, kwargs)))
-    session = (transforms.TransformedSession if is_transformed else Session)(*settings)
-    args, kwargs = session.enter(args, kwargs)
-    try:
-        with session.running():
-            result = fn(*args, **kwargs)
-    except BaseException:
-        # Eager's writes up to the error have happened, so these do too.
-        session.leave([])
-        raise
-    outputs, spec = compat.tree_flatten(result, holds_no_tensors)
-    plain = session.leave(outputs)
-    if all(a is b for a, b in zip(plain, outputs, strict=True)):
-        return result
-    return compat.tree_unflatten(plain, spec)
+@functools.lru_cache(maxsize=32)
+def _kernels(
+    libraries: tuple[ModuleLibrary, ...], whole: frozenset[Overload]
+) -> KernelTable:
+    def special(op: Any) -> Handler | None:
+        if isinstance(op, compat.HigherOrderOperator):
+            return functools.partial(higher_order.call, op)
+        if op in whole:
+            return functools.partial(preserved.kernel, op)
+        return collectives.handler_for(op)
 
-
-compat.never_compile(run)
+    return KernelTable(libraries, special)

@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,42 +11,49 @@ from torch import Tensor
 from ... import compat
 from ...core.geometry import Geometry, geometry_of
 from ..engine import write_back
-from ..engine.aliases import Place
-from ..engine.externals import External
+from ..engine.aliases import External, Place
 from ..engine.handle import Handle
+from ..engine.state import PassState
+from ..engine.subclasses import inner_tensors
 from . import escaped
-from .output_history import Exports, has_history
-
-if TYPE_CHECKING:
-    from .session import Session
+from .output_history import OutputHistories, has_history
 
 aten = torch.ops.aten
 
 
-def leave(session: Session, outputs: list[Any]) -> list[Any]:
+def leave(state: PassState, outputs: list[Any]) -> list[Any]:
     """`outputs` are the leaves of the program's result."""
-    externals = list(session.externals.by_id.values())
     try:
-        return _Departure(session, externals).run(outputs)
+        slots = [slot for output in outputs for slot in inner_tensors(output)]
+        epilogue = _Epilogue(state, list(state.externals.by_id.values()))
+        plain = epilogue.run([*outputs, *[getattr(*slot) for slot in slots]])
+        for slot, inner in zip(slots, plain[len(outputs) :], strict=True):
+            setattr(*slot, inner)
+        return plain[: len(outputs)]
     finally:
-        for external in externals:
-            external.undisguise()
-            if type(external.handle) is Handle:
-                external.handle.external = None
-        for storage in session.externals.storages.values():
-            storage.sinks, storage.external = {}, None
-        session.close()
+        release(state)
 
 
-class _Departure:
-    def __init__(self, session: Session, externals: list[External]) -> None:
-        self._session, self._externals = session, externals
+def release(state: PassState) -> None:
+    """Let go of the outside tensors. It may be repeated, if it was cut short."""
+    for external in state.externals.by_id.values():
+        external.undisguise()
+        if type(external.handle) is Handle:
+            external.handle.external = None
+    for storage in state.externals.storages.values():
+        storage.sinks, storage.external = {}, None
+    state.close()
+
+
+class _Epilogue:
+    def __init__(self, state: PassState, externals: list[External]) -> None:
+        self._state, self._externals = state, externals
 
     def _is_ours(self, item: Any) -> TypeGuard[Handle]:
-        return type(item) is Handle and item.place[0].owner is self._session
+        return type(item) is Handle and item.place[0].owner is self._state
 
     def run(self, outputs: list[Any]) -> list[Any]:
-        session, externals = self._session, self._externals
+        state, externals = self._state, self._externals
         holders = [e.tensor if e.handle is None else e.handle for e in externals]
         gradients = [holder.grad if holder.is_leaf else None for holder in holders]
         wanted = {id(t): t for t in (*outputs, *gradients) if self._is_ours(t)}
@@ -55,35 +62,35 @@ class _Departure:
                 wanted[id(external.handle)] = external.handle
             elif external.handle is not None:
                 wanted.pop(id(external.handle), None)
-        with session.below("functionalize"):
-            exports = Exports(session, self._settle(list(wanted.values())))
-        session.is_active = False
+        with state.in_kernel("functionalize"):
+            histories = OutputHistories(state, self._settle(list(wanted.values())))
+        state.is_active = False
 
         for external in externals:
             if external.handle is not None:
-                exports.hand_back(external)
+                histories.hand_back(external)
         for external, gradient in zip(externals, gradients, strict=True):
             if self._is_ours(gradient):
-                external.tensor.grad = exports.of(gradient)
+                external.tensor.grad = histories.of(gradient)
             elif gradient is not None and external.handle is not None:
                 external.tensor.grad = gradient
         results = [
-            exports.of(item) if self._is_ours(item) else item for item in outputs
+            histories.of(item) if self._is_ours(item) else item for item in outputs
         ]
-        for reference in reversed(session.handles):
+        for reference in reversed(state.handles):
             handle = reference()
-            if type(handle) is not Handle or not session.is_private(handle.place[0]):
+            if type(handle) is not Handle or not state.is_private(handle.place[0]):
                 continue
-            if handle not in exports or handle.external is not None:
+            if handle not in histories or handle.external is not None:
                 escaped.make_plain(handle)
         return results
 
     def _settle(self, wanted: list[Handle]) -> list[tuple[Handle, Tensor]]:
-        session, externals = self._session, self._externals
-        session.externals.check_independent()
+        state, externals = self._state, self._externals
+        state.externals.check_independent()
         for external in externals:
             external.undisguise()
-        storages = list(session.externals.storages.values())
+        storages = list(state.externals.storages.values())
         updates = [
             u for s in storages if s.written for u in write_back.pending_updates(s)
         ]
@@ -93,7 +100,7 @@ class _Departure:
         late = [p for p in places if p[0].external is not None and self._aliases(p)]
         reals = {p: self._real(p) for p in places if p not in late}
         for update in updates:
-            with session.writing_back(update.storage):
+            with state.writing_back(update.storage):
                 write_back.write_data(update)
         for external in externals:
             if _missed_a_write(external):
@@ -106,19 +113,21 @@ class _Departure:
         for external in externals:
             source = reals[external.place] if external in moved else None
             write_back.write_metadata(external, source)
-        return [(h, session.output_of(h, reals[h.place])) for h in wanted]
+        return [(h, state.output_of(h, reals[h.place])) for h in wanted]
 
     def _aliases(self, place: Place) -> bool:
-        return self._session.outputs_alias(place[0])
+        return self._state.outputs_alias(place[0])
 
     def _real(self, place: Place) -> Tensor:
-        return self._session.output_at(place)
+        if not self._state.has_autograd_above:
+            return place[0].read(place[1])
+        return escaped.real_at(place, self._aliases(place))
 
     def _bind(self, external: External, place: Place, is_needed: bool) -> None:
         """From now on the outside tensor's own memory stands for this root."""
-        session, (storage, root), real = self._session, place, external.real
+        state, (storage, root), real = self._state, place, external.real
         changes = external.place != place
-        if session.is_private(storage):
+        if state.is_private(storage):
             # Outputs are views of the tensor itself, so that autograd knows. But holding one
             # with a history could close a cycle through its grad_fn.
             has_history_after = real.requires_grad or (
@@ -126,7 +135,7 @@ class _Departure:
             )
             is_plain = is_needed and not (changes or has_history_after)
             root.value = _laid_out(
-                real if is_plain else escaped.twin(real), root.geometry
+                real if is_plain else escaped.detached(real), root.geometry
             )
             escaped.bind_root(storage, root, root.value)
         elif is_needed:

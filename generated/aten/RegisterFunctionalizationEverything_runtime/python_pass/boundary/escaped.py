@@ -11,8 +11,9 @@ from torch import Tensor
 from ... import compat
 from ...core.geometry import geometry_of
 from ..engine import values
-from ..engine.aliases import Node, Place, Storage
+from ..engine.aliases import Place, Storage
 from ..engine.handle import Handle, attributes_of, make_handle
+from ..engine.nodes import Node
 
 aten = torch.ops.aten
 
@@ -26,7 +27,7 @@ def value_keys(tracks_views: bool = False) -> Any:
     return compat.ForceKeys(compat.included_keys(), excluded)
 
 
-def twin(tensor: Tensor) -> Tensor:
+def detached(tensor: Tensor) -> Tensor:
     """Another object on the same memory and version counter, with no autograd history."""
     with value_keys(tracks_views=True):
         result: Tensor = aten.detach.default(tensor)
@@ -67,13 +68,13 @@ def bind_root(storage: Storage, root: Node, real: Tensor) -> None:
 
 
 def _view_of(base: Tensor, parent: Node, child: Node, storage: Storage) -> Tensor:
-    # Taking a view again would leave its twin in a traced graph.
+    # Taking a view again would leave it twice in a traced graph.
     is_current = base is parent.value and child.source == parent.stamp
     if is_current and storage.owner.is_observed and type(child.value) is not Handle:
         is_view = compat.is_alias_of(child.value, base)
         if is_view and values.has_strides(child.value, child.geometry):
             return child.value
-    view: Tensor = child.step.forward(base, False)
+    view: Tensor = child.step.alias_of(base)
     return view
 
 
@@ -81,7 +82,7 @@ def settled(argument: Any) -> Any:
     """The plain tensor behind an escaped handle. Anything else is itself."""
     while type(argument) is Handle and not argument.place[0].owner.is_active:
         storage = argument.place[0]
-        argument = storage.owner.real_of(argument)
+        argument = storage.owner.real_of(argument.place)
         _check_version(storage)
     return argument
 
@@ -126,7 +127,7 @@ def _take_geometry(handle: Tensor, real: Tensor) -> None:
 
 def assign_data(handle: Tensor, source: Tensor) -> None:
     assert isinstance(handle, Handle)
-    real = twin(settled(source))
+    real = detached(settled(source))
     root = Node(geometry_of(real), real)
     handle.place = (Storage(handle.place[0].owner, real.device, [root]), root)
     _take_geometry(handle, real)
@@ -135,7 +136,7 @@ def assign_data(handle: Tensor, source: Tensor) -> None:
 def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
     real = settled(handle)
     if handle.requires_grad:
-        real = twin(real).requires_grad_()
+        real = detached(real).requires_grad_()
     return method(real, *args, **kwargs)
 
 
@@ -148,7 +149,7 @@ def make_plain(handle: Handle) -> None:
     real = settled(handle)
     if type(real) is not Tensor or compat.is_functional_wrapper(real):
         return
-    plain, attributes = twin(real), attributes_of(handle)
+    plain, attributes = detached(real), attributes_of(handle)
     if attributes.pop("_is_param", False):
         plain = torch.nn.Parameter(plain, requires_grad=False)
     plain.requires_grad_(handle.requires_grad).grad = settled(handle.grad)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import weakref
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +14,14 @@ from torch.overrides import TorchFunctionMode
 from ... import compat
 from ...core.checks import Unsupported
 from ..engine import write_back
+from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
-from . import in_place_views
+from ..engine.state import PassState
+from ..engine.subclasses import unwraps_above
+from . import in_place_views, long_chains
 
-if TYPE_CHECKING:
-    from ..engine.aliases import Node, Storage
-    from .session import Session
+aten = torch.ops.aten
 
 _GET_DATA, _SET_DATA = compat.get_data, compat.data_setter
 _READS = {
@@ -37,19 +38,24 @@ _RAW_ACCESS = {
     Tensor.share_memory_,
     Tensor.untyped_storage,
 }
-_HOOKS = {Tensor.register_hook, Tensor.retain_grad}
+DETACH_IN_PLACE = {Tensor.detach_, torch.detach_, aten.detach_, aten.detach_.default}
+# After these, a view's gradient may be other than its base's history gives.
+_HOOKS = {Tensor.register_hook, Tensor.retain_grad, *DETACH_IN_PLACE}
+_WINDOWS = {Tensor.as_strided, torch.as_strided}
 _RAW_WRITES = {Tensor.apply_, Tensor.map_, Tensor.map2_}
 # These read numbers out of tensors in a list, or out of their indices, unseen by any mode.
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _FROM_INDICES = {torch.tensor_split, Tensor.tensor_split}
 # Under any dispatch mode, these check and resize `out` but never write to it.
 _FORGETS_OUT = {torch.linalg.matrix_rank}
+_HIGHER_ORDER: set[Any] = set()
 _WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
 _WATCHED |= {
     *in_place_views.OUT_OF_PLACE,
     *_FORGETS_OUT,
     *_RAW_ACCESS,
     *_HOOKS,
+    *_WINDOWS,
     _GET_DATA,
     _SET_DATA,
     Tensor.__deepcopy__,
@@ -59,13 +65,17 @@ _WATCHED |= {
 class HostMode(TorchFunctionMode):
     """Does for captured tensors, whose memory lags behind, what a handle does by itself."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, state: PassState) -> None:
+        self.state = state
+        # Modules define more of them as they are imported.
+        if len(_HIGHER_ORDER) != len(compat.higher_order_operators):
+            _HIGHER_ORDER.update(compat.higher_order_operators.values())
+            _WATCHED.update(_HIGHER_ORDER)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        stand_ins = self.session.stand_ins
+        stand_ins = self.state.stand_ins
         for argument in args if stand_ins else ():
             if id(argument) in stand_ins or type(argument) is list:
                 # An input that the program also reaches as a captured tensor.
@@ -74,12 +84,19 @@ class HostMode(TorchFunctionMode):
         if kwargs and stand_ins:
             kwargs = {name: stand_ins.get(id(a), a) for name, a in kwargs.items()}
         if func not in _WATCHED:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        session, kwargs = self.session, kwargs or {}
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            if self.state.deep_view is not None:
+                return long_chains.shortened(self.state, result)
+            return result
+        state, kwargs = self.state, kwargs or {}
+        if func in _HIGHER_ORDER:
+            return state.kernels[func](state, args, kwargs)
         if func in _FROM_LISTS or func in _FROM_INDICES:
             return self._with_snapshots(func, args, kwargs)
         if func in in_place_views.OUT_OF_PLACE:
             return in_place_views.apply(func, args, kwargs)
+        if func in _WINDOWS:
+            return in_place_views.window(func, args, kwargs)
         if func in _FORGETS_OUT:
             return _with_out_filled(func, args, kwargs)
         tensor = args[0]
@@ -93,32 +110,34 @@ class HostMode(TorchFunctionMode):
             with compat.without_modes() if is_lazy else nullcontext():
                 return func(*args)
         if func in _HOOKS:
-            session.has_hooks = True
+            state.has_hooks = True
             return func(*args, **kwargs)
         if type(tensor) is Handle:
             return _on_handle(func, args, kwargs)
-        if func == _SET_DATA and _is_tracked(tensor):
-            return session.assign_data(*args)
-        if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(tensor):
+        if func == _SET_DATA and _is_tracked(state, tensor):
+            return state.assign_data(*args)
+        if torch.nn.parameter.is_lazy(tensor) or not _is_tracked(state, tensor):
+            return func(*args, **kwargs)
+        if func in _RAW_ACCESS and not state.externals.knows_memory_of(tensor):
             return func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             return Handle.__deepcopy__(*args)
-        with session.below(func.__name__):
-            storage = session.locate(tensor)[0]
-            external = session.externals.by_id[id(tensor)]
+        with state.in_kernel(func.__name__):
+            storage = state.locate(tensor)[0]
+            external = state.externals.by_id[id(tensor)]
             if func in _RAW_ACCESS:
                 write_back.flush(storage, external)
         is_stale = storage.written or external.place is not external.origin
         if func not in _RAW_ACCESS and (
             is_stale or func in (Tensor.numpy, Tensor.__array__)
         ):
-            return session.on_host(tensor, func, *args[1:], **kwargs)
+            return state.on_host(tensor, func, *args[1:], **kwargs)
         return func(*args, **kwargs)
 
     def _with_snapshots(self, func: Any, args: Any, kwargs: Any) -> Any:
         def snapshot(item: Any) -> Any:
-            is_tracked = isinstance(item, Tensor) and _is_tracked(item)
-            return self.session.on_host(item, _itself) if is_tracked else item
+            is_tracked = isinstance(item, Tensor) and _is_tracked(self.state, item)
+            return self.state.on_host(item, _itself) if is_tracked else item
 
         def prepared(argument: Any, is_first: bool) -> Any:
             if func in _FROM_INDICES:
@@ -154,19 +173,21 @@ def _with_out_filled(func: Any, args: Any, kwargs: Any) -> Any:
     return result if out is None else out.copy_(func(*args, **{**kwargs, "out": None}))
 
 
-def _is_tracked(tensor: Tensor) -> bool:
+def _is_tracked(state: PassState, tensor: Tensor) -> bool:
+    if unwraps_above(tensor, state):
+        return False
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and not (is_opaque(tensor) or compat.is_transformed(tensor))
 
 
-def read(session: Session, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
+def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
     """Call `method` on a snapshot of the current value."""
     if method in (Tensor.data_ptr, Tensor.share_memory_):
         raise Unsupported(
             "a tensor inside the pass has no address. Wrap the code that needs one in a custom"
             " operator"
         )
-    value = session.read(tensor)
+    value = state.read(tensor)
     if type(value) is not Tensor or compat.is_transformed(value):
         return method(value, *args, **kwargs)
     with compat.silently():
@@ -175,8 +196,15 @@ def read(session: Session, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
     if method is Tensor.numpy or (
         method is Tensor.__array__ and result.base is not None
     ):
-        _keep_current(result, *session.locate(tensor))
+        _keep_current(result, *state.locate(tensor))
     return result
+
+
+def symbols_in(tensor: Tensor) -> Any:
+    """`tolist` where a tracer has no data."""
+    if tensor.dim() == 0:
+        return tensor.item()
+    return [symbols_in(tensor[index]) for index in range(tensor.shape[0])]
 
 
 def _keep_current(array: Any, storage: Storage, node: Node) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ... import compat
+from ...core.geometry import geometry_of
 from ..engine.handle import Handle
 
 _NAMES = (
@@ -45,7 +46,13 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
     handle = args[0] if args else None
     if type(handle) is not Handle or not _needs_moving(handle):
         return func(*args, **kwargs)
-    view = OUT_OF_PLACE[func](*args, **kwargs)
+    if (handle.is_conj() or handle.is_neg()) and not _acts_as_a_view(
+        func, args, kwargs
+    ):
+        return func(*args, **kwargs)
+    # Eager finds a view again by its strides, whichever mode changed those.
+    with torch.enable_grad():
+        view = OUT_OF_PLACE[func](*args, **kwargs)
     compat.swap_contents(handle, view)
     handle.place, view.place = view.place, handle.place
     if handle.external is not None:
@@ -55,9 +62,35 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _needs_moving(handle: Handle) -> bool:
     owner = handle.place[0].owner
-    if not (owner.is_active and owner.has_autograd_above and torch.is_grad_enabled()):
+    if not (owner.is_active and owner.has_autograd_above):
         return False
-    # Eager has its own way with a leaf, and with some of these on a conj or neg bit.
-    if (handle.requires_grad and handle.is_leaf) or handle.is_conj() or handle.is_neg():
-        return False
-    return not compat.is_solitary(handle)
+    if not torch.is_grad_enabled():
+        is_tracked = not torch.is_inference_mode_enabled() and compat.forward_ad_is_on()
+        return is_tracked and compat.is_ordinary_view(handle)
+    # Eager has its own way with a leaf.
+    is_parameter = handle.requires_grad and handle.is_leaf
+    return not (is_parameter or compat.is_solitary(handle))
+
+
+def _acts_as_a_view(func: Any, args: Any, kwargs: Any) -> bool:
+    """On a conj or neg bit, eager runs some of them on a copy, and the tensor stays as it is."""
+    with compat.silently(), compat.NoTorchFunction():
+        scratch = geometry_of(args[0]).scratch()
+        view = OUT_OF_PLACE[func](scratch, *args[1:], **kwargs)
+        try:
+            func(scratch, *args[1:], **kwargs)
+        except RuntimeError:
+            return False
+    return geometry_of(scratch).same_as(geometry_of(view))
+
+
+def window(func: Any, args: Any, kwargs: Any) -> Any:
+    """`as_strided`. Replayed from its argument, it would lose the gradient of what lies outside."""
+    view, given = func(*args, **kwargs), args[0] if args else kwargs["input"]
+    if type(view) is not Handle or not compat.is_ordinary_view(view):
+        return view
+    base, inner, outer = compat.base_of(view), geometry_of(view), geometry_of(given)
+    is_alike = geometry_of(base).key[3:] == inner.key[3:]
+    if base is given or not is_alike or outer.holds(inner):
+        return view
+    return base.as_strided(*inner.key[:3])

@@ -6,24 +6,22 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import compat
 from ..engine import values
-from ..engine.externals import External
+from ..engine.aliases import External
 from ..engine.handle import Handle, attributes_of
+from ..engine.state import PassState
 from . import escaped
-
-if TYPE_CHECKING:
-    from .session import Session
 
 aten = torch.ops.aten
 
 
-class _Export(torch.autograd.Function):
+class _TakeHistory(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, handle: Handle, boxed: list[Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -42,11 +40,11 @@ def has_history(handle: Handle) -> bool:
     return handle.grad_fn is not None or compat.has_tangent(handle)
 
 
-class Exports:
+class OutputHistories:
     """`reals` pairs each handle that leaves the pass with its data."""
 
-    def __init__(self, session: Session, reals: list[tuple[Handle, Tensor]]) -> None:
-        self._session = session
+    def __init__(self, state: PassState, reals: list[tuple[Handle, Tensor]]) -> None:
+        self._state = state
         self._reals = {id(handle): real for handle, real in reals}
         self._uses = Counter(handle.place[0] for handle, _ in reals)
         self._done: dict[int, Tensor] = {}
@@ -56,7 +54,7 @@ class Exports:
 
     def of(self, handle: Handle) -> Tensor:
         if id(handle) not in self._done:
-            self._done[id(handle)] = self._export(handle)
+            self._done[id(handle)] = self._with_history(handle)
         return self._done[id(handle)]
 
     def hand_back(self, external: External) -> None:
@@ -71,23 +69,29 @@ class Exports:
         elif handle.requires_grad:
             tensor.requires_grad_()
             onwards = partial(torch.autograd.backward, tensor)
-            handle.register_hook(onwards)  # type: ignore[no-untyped-call]
+            handle.register_hook(onwards)
         vars(tensor).update(attributes_of(handle))
         self._done[id(handle)] = tensor
 
-    def _export(self, handle: Handle) -> Tensor:
+    def _with_history(self, handle: Handle) -> Tensor:
         if not has_history(handle) and not handle.requires_grad:
             return self._data(handle)
-        if self._session.is_private(handle.place[0]) and not compat.has_tangent(handle):
+        if self._state.is_private(handle.place[0]) and not compat.has_tangent(handle):
+            if compat.is_view_without_grad(handle):
+                return self._taken_again(handle, with_grad=False)
             if handle.is_leaf:
                 # Other outputs send their gradients here, so it has to stay itself.
                 return handle
             if self._is_alias(handle) and self._can_take_again(handle):
-                base = compat.base_of(handle)
-                ours = type(base) is Handle and base.place[0].owner is self._session
-                with torch.enable_grad():
-                    return compat.take_again(handle, self.of(base) if ours else base)
+                return self._taken_again(handle, with_grad=True)
         return self._through_function(handle)
+
+    def _taken_again(self, view: Handle, with_grad: bool) -> Tensor:
+        base = compat.base_of(view)
+        if type(base) is Handle and base.place[0].owner is self._state:
+            base = self.of(base)
+        with torch.set_grad_enabled(with_grad):
+            return compat.take_again(view, base)
 
     def _data(self, handle: Handle) -> Tensor:
         real = self._reals.get(id(handle))
@@ -104,22 +108,22 @@ class Exports:
 
     def _can_take_again(self, handle: Handle) -> bool:
         """Whether nothing but views lies between it and its base, in the backward pass."""
-        return compat.is_ordinary_view(handle) and not self._session.has_hooks
+        return compat.is_ordinary_view(handle) and not self._state.has_hooks
 
     def _through_function(self, handle: Handle) -> Tensor:
-        session, real = self._session, self._data(handle)
-        is_private = session.is_private(handle.place[0])
+        state, real = self._state, self._data(handle)
+        is_private = state.is_private(handle.place[0])
         # A new object, because the old one is reachable from the history that this one gets.
         with escaped.value_keys(tracks_views=is_private):
             if not is_private:
-                plain = values.repacked(real) if session.copies else aten.alias(real)
+                plain = values.repacked(real) if state.copies else aten.alias(real)
             elif self._is_alias(handle) and compat.is_view(handle):
                 # Its history is not tied to its base's. Autograd refuses writes to such a view.
                 plain = aten.alias(real)
             else:
-                plain = escaped.twin(real)
+                plain = escaped.detached(real)
         with torch.enable_grad():
-            result: Tensor = _Export.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
+            result: Tensor = _TakeHistory.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
         if handle.retains_grad:
             retain = partial(_retain, weakref.ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]

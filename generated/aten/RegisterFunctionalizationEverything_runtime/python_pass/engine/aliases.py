@@ -3,48 +3,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from itertools import pairwise, takewhile
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from ... import compat
-from ...core.geometry import Geometry
-from .steps import Step
+from ...compat import surely
+from ...core.geometry import Geometry, geometry_of
+from ...core.geometry_index import GeometryIndex
+from . import values
+from .nodes import Newer
+from .nodes import Node as Node
+from .steps import WINDOW, Step
 
-if TYPE_CHECKING:
-    from .externals import External
-    from .state import State
+aten = torch.ops.aten
 
 
-class Node:
-    """A root, or a view of `parent`.
+class Owner(Protocol):
+    """What a storage, and a tensor on it, ask of the pass that made them."""
 
-    `stamp` counts the changes of `value`, and `source` is the parent's stamp that the value
-    agrees with. `seen` is the storage's generation at which the value was last current.
-    """
+    is_active: bool
+    is_observed: bool
+    runs_on_memory: bool
+    has_autograd_above: bool
+    serial: int
 
-    __slots__ = ("geometry", "parent", "seen", "source", "stamp", "step", "value")
+    def take(self, step: Step, base: Tensor) -> Tensor: ...
 
-    def __init__(
-        self,
-        geometry: Geometry,
-        value: Any,
-        parent: Node | None = None,
-        step: Step | None = None,
-    ) -> None:
-        self.geometry, self.parent = geometry, parent
-        self.value: torch.Tensor = value
-        self.step: Any = step
-        self.stamp, self.source, self.seen = 0, -1, -1
+    def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor: ...
 
-    def path(self) -> list[Node]:
-        """From the root down to this node."""
-        path = [self]
-        while (parent := path[-1].parent) is not None:
-            path.append(parent)
-        path.reverse()
-        return path
+    def is_differentiated_below(self, value: Tensor) -> bool: ...
+
+    def dispatch_outside(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
+
+    def on_host(
+        self, tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def change_view(self, method: Any, args: Any, kwargs: Any) -> Any: ...
+
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None: ...
+
+    def real_of(self, place: Place) -> Tensor: ...
 
 
 class Storage:
@@ -55,6 +59,18 @@ class Storage:
     """
 
     generation = 0
+    # Whether it is kept equal to real memory throughout, and whether it has written to that.
+    follows_memory = has_written_through = False
+    _nbytes: int | None = None
+    # The roots that have been written to, and the nodes whose values are behind.
+    written: Set[Node] = frozenset()
+    pending: dict[Node, Newer] = {}  # noqa: RUF012 (the first write gives it its own)
+    # One root in one dimension, for the views that are reached by index.
+    flat: Node | None = None
+    # The roots by their place, once there are many.
+    index: GeometryIndex[Node] | None = None
+    # Whether the program named a position in it, as as_strided and resize_ do.
+    is_addressed = False
     # For memory that exists outside the pass: one tensor on it, and which nodes to write back.
     external: External | None = None
     sinks: dict[Node, External]
@@ -66,12 +82,8 @@ class Storage:
     reals: dict[Node, torch.Tensor] | None = None
     version: int | None = None
 
-    def __init__(self, owner: State, device: torch.device, roots: list[Node]) -> None:
+    def __init__(self, owner: Owner, device: torch.device, roots: list[Node]) -> None:
         self.owner, self.device, self.roots = owner, device, roots
-        # For each node that is behind, the child that holds the newer part.
-        self.pending: dict[Node, Node] = {}
-        self.written: tuple[Node, ...] = ()
-        self._nbytes: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -100,29 +112,64 @@ class Storage:
         node.source, node.seen = parent.stamp, self.generation
         return node
 
+    def read_for(self, parent: Node, step: Step) -> torch.Tensor:
+        """The parent's value, current at least where that view of it lies."""
+        newer = self.pending.get(parent)
+        # A graph stays easier to put in place again if each new view has the latest base.
+        if newer and self.owner.runs_on_memory and newer.leave_alone(step):
+            return parent.value
+        return self.read(parent)
+
     def write(self, path: list[Node], value: torch.Tensor) -> None:
         """Every step of the path must be invertible."""
         node, pending = path[-1], self.pending
         if node.parent is not None:
+            if not pending:
+                pending = self.pending = {}
             if node.seen != self.generation:
                 self._refresh(path[:-1])
-                if pending.get(node.parent, node) is not node:
-                    self._fold(node.parent)
-            for child in path[1:]:
-                pending[child.parent] = child  # type: ignore[index]
-        below = pending.pop(node, None)
-        while below is not None:
-            below.source = -1
-            below = pending.pop(below, None)
+                self._make_way(node.parent, node)
+            for parent, child in pairwise(path):
+                if parent not in pending:
+                    pending[parent] = Newer()
+                pending[parent].add(child)
+            if node.step.is_whole and self._saves_memory(node):
+                for link in takewhile(lambda link: link.step.is_whole, path[:0:-1]):
+                    link.parent.drop_value()  # type: ignore[union-attr]
+        if node in pending:
+            for behind in self._behind(node):
+                for child in pending.pop(behind).in_order:
+                    child.source = -1
         self.generation = node.seen = self.generation + 1
         node.value = value
         node.stamp += 1
+        node.writes += 1
         if path[0] not in self.written:
-            self.written += (path[0],)
+            self.mark_written(path[0], True)
         if self.mirror is not None:
             self.drop_mirror()
         for watcher in self.watchers:
             watcher()
+
+    def _saves_memory(self, node: Node) -> bool:
+        """Whether to drop values that can be made again, which nobody below would see."""
+        owner, geometry = self.owner, node.geometry
+        return owner.runs_on_memory and not owner.is_observed and geometry.is_large
+
+    def forget(self, views: list[Node]) -> None:
+        """Free their values. Autograd keeps every tensor of a chain of views alive."""
+        self.generation += 1
+        for node in reversed(views):
+            newer = self.pending.get(node.parent)  # type: ignore[arg-type]
+            if node in self.pending or (newer and newer.by_step.get(node.step) is node):
+                return
+            node.drop_value()
+            node.source = -1
+
+    def mark_written(self, root: Node, is_written: bool) -> None:
+        if not isinstance(self.written, set):
+            self.written = set(self.written)
+        (self.written.add if is_written else self.written.discard)(root)
 
     def drop_mirror(self) -> None:
         """Without memory, a kernel that reads it raises instead of seeing old values."""
@@ -132,27 +179,111 @@ class Storage:
 
     def _refresh(self, path: list[Node]) -> None:
         """Make the last node current, but for what is pending below it."""
-        parent = path[0]
-        for node in path[1:]:
-            ahead = self.pending.get(parent)
-            if ahead is not node:
-                if ahead is not None:
-                    self._fold(parent)
-                if node.source != parent.stamp:
-                    node.value = self.owner.take(node.step, parent.value)
-                    node.source = parent.stamp
-                    node.stamp += 1
-            parent = node
+        for parent, node in pairwise(path):
+            is_newer = self._make_way(parent, node)
+            if not is_newer and node.source != parent.stamp:
+                node.value = self.owner.take(node.step, parent.value)
+                node.source = parent.stamp
+                node.stamp += 1
+                node.retakes += node.writes > 0
+
+    def _make_way(self, parent: Node, node: Node) -> bool:
+        """Fold in the siblings that may overlap `node`. Whether it is newer than `parent`."""
+        newer = self.pending.get(parent)
+        if newer is None:
+            return False
+        if newer.by_step.get(node.step) is node:
+            return True
+        if not newer.leave_alone(node.step):
+            self._fold(parent)
+        return False
+
+    def _behind(self, top: Node) -> list[Node]:
+        """The nodes from `top` down that have newer views, parents first."""
+        behind = [top]
+        for node in behind:
+            behind += [c for c in self.pending[node].in_order if c in self.pending]
+        return behind
 
     def _fold(self, top: Node) -> None:
-        chain = [top]
-        while chain[-1] in self.pending:
-            chain.append(self.pending[chain[-1]])
-        for parent, child in zip(chain[-2::-1], chain[:0:-1], strict=True):
-            parent.value = self.owner.put_back(child.step, parent.value, child.value)
+        for parent in reversed(self._behind(top)):
+            views = self.pending[parent].in_order
+            parent.value = self.owner.put_back_all(parent.value, views)
             parent.stamp += 1
-            child.source = parent.stamp
+            for view in views:
+                view.source = parent.stamp
             del self.pending[parent]
+            if views[0].step.is_whole and self._saves_memory(parent):
+                self.forget(views)
 
 
 Place = tuple[Storage, Node]
+
+
+class External:
+    """`real` keeps its data and, as far as anything below sees, its metadata until the end.
+
+    The program holds `handle` instead, if there is one. `place` is where the tensor stands
+    now, and `origin` where it stood at first.
+    """
+
+    origin: Place
+    place: Place
+
+    def __init__(self, tensor: torch.Tensor, real: torch.Tensor) -> None:
+        self.tensor, self.real = tensor, real
+        self.geometry = geometry_of(real)
+        self.is_addressable = not compat.is_wrapped_below(real)
+        self.nbytes = self.geometry.span[1]
+        # Where they are equal, the span is the one that a tracer can work out from sizes.
+        if self.is_addressable and not surely(
+            real.untyped_storage().nbytes() == self.nbytes
+        ):
+            self.nbytes = real.untyped_storage().nbytes()
+        self.handle: Any = None
+        # In-place views so far, for a tensor that cannot be given strides directly.
+        self.replay: list[Step] | None = []
+        self._undisguised: torch.Tensor | None = None
+
+    def disguise(self, geometry: Geometry) -> None:
+        """Show the program other metadata on the real tensor, unseen by any tracer."""
+        if geometry.same_as(geometry_of(self.tensor)):
+            return
+        root = self.origin[1]
+        if self._undisguised is None and root.value is self.real:
+            root.value = values.restrided(values.repacked(self.real), root.geometry)
+        with compat.without_modes():
+            if self._undisguised is None:
+                self._undisguised = self.tensor.data
+            size = geometry.offset + geometry.extent
+            flat = self.tensor.new_empty(size, dtype=geometry.dtype)
+            shaped = flat.as_strided(geometry.size, geometry.stride, geometry.offset)
+            compat.set_data(self.tensor, geometry.with_bits(shaped))
+
+    def undisguise(self) -> None:
+        if self._undisguised is not None:
+            compat.set_data(self.tensor, self._undisguised)
+            self._undisguised = None
+
+    @contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        if self._undisguised is None:
+            yield
+            return
+        with compat.without_modes():
+            disguise = self.tensor.data
+        compat.set_data(self.tensor, self._undisguised)
+        try:
+            yield
+        finally:
+            compat.set_data(self.tensor, disguise)
+
+    def whole_storage(self) -> Any:
+        count = self.nbytes // self.geometry.dtype.itemsize
+        with self._as_it_was():
+            # A copying operator would resolve a bit first, and so lose the rest of the storage.
+            real = aten._conj.default(self.real) if self.geometry.conj else self.real
+            real = aten._neg_view.default(real) if self.geometry.neg else real
+            flat = WINDOW.copy(real, [count], [1], 0)
+        flat = aten.conj_physical.default(flat) if self.geometry.conj else flat
+        return aten.neg.default(flat) if self.geometry.neg else flat

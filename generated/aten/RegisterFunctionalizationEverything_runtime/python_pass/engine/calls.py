@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from ... import compat
+from ...compat import Overload
 from ...core.arguments import tensors_in
+from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
+from ...core.library import signature_of
 from . import strides, values
 from .externals import is_opaque
-from .handle import (
-    Handle,
-)
-from .state import State, map_items
+from .handle import Handle
+from .kernel_table import has_aliases
+from .state import PassState, map_items
 
 aten = torch.ops.aten
 
@@ -25,108 +27,190 @@ aten = torch.ops.aten
 _MAY_HOLD_TENSORS = (Tensor, list)
 
 
-class Calls(State):
-    def call(self, op: compat.Overload, /, *args: Any, **kwargs: Any) -> Any:
-        """Run an operator that mutates nothing. Takes and returns tensors of the program."""
-        if op in self.decompositions:
-            result = self.decomposed(op, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return self.run(op, args, kwargs)
+def call(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator that mutates nothing. Takes and returns tensors of the program."""
+    if op in state.decompositions:
+        result = decomposed(state, op, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return run(state, op, args, kwargs)
 
-    def compute(self, op: compat.Overload, /, *args: Any, **kwargs: Any) -> Any:
-        """`call` for a result that only `write` will see: it returns bare values."""
-        read = self.read
-        if self.decompositions and op in self.decompositions:
-            return read(self.call(op, *args, **kwargs))
-        for name, argument in kwargs.items():
-            if isinstance(argument, _MAY_HOLD_TENSORS):
-                kwargs[name] = read(argument)
-        return op(*[read(argument) for argument in args], **kwargs)
 
-    def run(self, op: compat.Overload, args: Any, kwargs: Any) -> Any:
-        if op.namespace == "aten":
-            return self.run_aten(op, args, kwargs)
-        # Nothing says how a custom kernel treats strides, so it gets eager's.
-        read = self._read_restrided
-        args, kwargs = [*map(read, args)], read(kwargs or {})
-        with compat.with_callers_autocast(op):
-            result = op(*args, **kwargs)
-        return self._wrap(result, None)
+def compute(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any) -> Any:
+    """`call` for a result that only `write` will see: it returns bare values."""
+    read = state.read
+    if state.decompositions and op in state.decompositions:
+        return read(call(state, op, *args, **kwargs))
+    for name, argument in kwargs.items():
+        if isinstance(argument, _MAY_HOLD_TENSORS):
+            kwargs[name] = read(argument)
+    return op(*map(read, args), **kwargs)
 
-    def run_aten(self, op: compat.Overload, args: Any, kwargs: Any) -> Any:
-        is_contiguous = True
-        operands = []
-        for argument in args:
-            if type(argument) is Handle:
-                is_contiguous = is_contiguous and argument.place[1].geometry.contiguous
-                argument = self.read(argument)
-            elif isinstance(argument, _MAY_HOLD_TENSORS):
-                is_contiguous = is_contiguous and self._all_contiguous(argument)
-                argument = self.read(argument)
-            operands.append(argument)
-        call = compat.direct_call(op)
-        result = call(*operands, **self.read(kwargs)) if kwargs else call(*operands)
-        if is_contiguous or self._has_eagers_order(args):
-            return (
-                self.fresh(result)
-                if type(result) is Tensor
-                else self._wrap(result, None)
+
+def run(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
+    if op.namespace == "aten":
+        return run_aten(state, op, args, kwargs)
+    # Nothing says how a custom kernel treats strides, so it gets eager's.
+    read = state.read_restrided
+    args, kwargs = [*map(read, args)], read(kwargs or {})
+    with compat.with_callers_autocast(op):
+        result = op(*args, **kwargs)
+    return _wrap(state, result, None)
+
+
+def run_aten(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
+    is_plain = True
+    operands = []
+    for argument in args:
+        if type(argument) is Handle:
+            is_plain = is_plain and argument.place[1].geometry.is_plain
+            argument = state.read(argument)
+        elif isinstance(argument, _MAY_HOLD_TENSORS):
+            is_plain = is_plain and all(
+                g.is_plain for g in _geometries(state, argument)
             )
-        geometries = strides.eager_geometries(op, (args, kwargs or {}), self._geometry)
-        return self._wrap(result, geometries and geometries[::-1])
+            argument = state.read(argument)
+        operands.append(argument)
+    has_format = not is_plain and _follows_memory_format(state, op, args, kwargs)
+    if has_format:
+        operands = [_read_in_format(state, argument) for argument in args]
+    call = compat.direct_call(op)
+    result = call(*operands, **state.read(kwargs)) if kwargs else call(*operands)
+    if is_plain or has_format or _has_eagers_order(state, args):
+        if type(result) is Tensor:
+            return state.fresh(result)
+        return _wrap(state, result, None)
+    geometries = strides.eager_geometries(op, (args, kwargs or {}), state.geometry_of)
+    return _wrap(state, result, geometries and geometries[::-1])
 
-    def _geometry(self, tensor: Tensor) -> Geometry:
-        return (
-            geometry_of(tensor)
-            if is_opaque(tensor)
-            else self.locate(tensor)[1].geometry
+
+def run_sized_by_data(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
+    """An operator whose results may have sizes that depend on its arguments' values."""
+    result = run_aten(state, op, args, kwargs)
+    if not (state.runs_on_memory or state.has_sizes_from_data):
+        # A list of indices decides sizes only if it holds a mask.
+        indices = [t for a in args if type(a) is list for t in tensors_in(a)]
+        is_decided = not indices or any(t.dtype.itemsize == 1 for t in indices)
+        is_real = all(type(v) is Tensor for v in state.read(tensors_in(result)))
+        state.has_sizes_from_data = is_decided and is_real
+    return result
+
+
+def _geometries(state: PassState, argument: Any) -> list[Geometry]:
+    return [state.geometry_of(t) for t in tensors_in(argument) if not is_opaque(t)]
+
+
+def _follows_memory_format(
+    state: PassState, op: Overload, args: Any, kwargs: Any
+) -> bool:
+    """A device's kernel may do so where the Meta kernel does not, as convolution's does."""
+    if torch.Tag.pointwise in op.tags or (kwargs and "memory_format" in kwargs):
+        return False
+    geometries = _geometries(state, args)
+    return any(g.is_channels_last for g in geometries) and not any(
+        g.may_overlap_itself for g in geometries
+    )
+
+
+def _read_in_format(state: PassState, argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return map_items(lambda item: _read_in_format(state, item), argument)
+    value = state.read(argument)
+    if is_opaque(value):
+        return value
+    return values.in_format(value, state.geometry_of(argument))
+
+
+def _has_eagers_order(state: PassState, args: Sequence[Any]) -> bool:
+    """Whether the values' strides lead to the same result strides as eager's would."""
+    nodes = [state.locate(t)[1] for t in tensors_in(args) if not is_opaque(t)]
+    if all(values.has_strides(node.value, node.geometry) for node in nodes):
+        return True
+    return all(n.geometry.row_major and geometry_of(n.value).row_major for n in nodes)
+
+
+def _wrap(state: PassState, result: Any, geometries: list[Geometry] | None) -> Any:
+    """`geometries` are eager's for the tensors in `result`, the first one last."""
+    if not isinstance(result, Tensor):
+        return map_items(lambda item: _wrap(state, item, geometries), result)
+    geometry = geometries.pop() if geometries else None
+    fits = (
+        geometry
+        and geometry.dtype is result.dtype
+        and same_sizes(geometry.size, result.shape)
+    )
+    return state.fresh(result, geometry if fits else None)
+
+
+def copy(
+    state: PassState,
+    op: compat.Overload,
+    target: Tensor,
+    source: Any,
+    non_blocking: bool,
+) -> Any:
+    """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
+    old, new = state.read(target), state.read(source)
+    if not (isinstance(source, Tensor) and state.may_differentiate(target, source)):
+        return op(old, new, non_blocking)
+    if new.dtype is not old.dtype or new.device != old.device:
+        new = aten._to_copy.default(new, dtype=old.dtype, device=old.device)
+    always = aten.scalar_tensor.default(True, dtype=torch.bool, device=old.device)
+    return aten.where.self(always, new, old)
+
+
+def decomposed(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
+    """NotImplemented if the decomposition declines, or is the one calling."""
+    if op in state.decomposing:
+        return NotImplemented
+    state.decomposing.add(op)
+    try:
+        result = state.inline(state.decompositions[op], *args, **kwargs)
+    finally:
+        state.decomposing.remove(op)
+    if result is NotImplemented or has_aliases(op) or compat.composite_kernel(op):
+        return result
+    taken = {state.locate(t)[0] for t in tensors_in([*args, *kwargs.values()])}
+
+    def unaliased(item: Any) -> Any:
+        # The operator promises fresh results, whatever its decomposition returns.
+        if not isinstance(item, Tensor):
+            return item
+        storage = state.locate(item)[0]
+        if storage in taken or storage.external is not None:
+            return run(state, torch.ops.aten.clone.default, (item,), None)
+        taken.add(storage)
+        return item
+
+    return compat.tree_map(unaliased, result)
+
+
+def run_unknown(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
+    """Decompose a composite. Anything else must be functional to do without a kernel."""
+    composite, aliases = compat.composite_kernel(op), has_aliases(op)
+    if composite is not None:
+        devices = [tensor.device for tensor in tensors_in(args)[:1]]
+        if aliases or not any(compat.has_backend_kernel(op, d) for d in devices):
+            is_tracked = state.decomposing or compat.has_kernel(op, "ADInplaceOrView")
+            with state.in_program(tracks_views=not is_tracked):
+                return composite(*args, **kwargs)
+    if not aliases:
+        return run(state, op, args, kwargs)
+    # The decompositions of torch._decomp call prims, which are written in aten.
+    if op.namespace == "prims" and (default := compat.default_kernel(op)):
+        return state.inline(default, *args, **kwargs)
+    if op.namespace == "aten":
+        raise Unsupported(
+            "this module has no kernel that fits it. Generate one for this PyTorch, with"
+            " --aten and without --ops"
         )
+    raise Unsupported(
+        "it mutates or aliases its arguments, and no generated module has a kernel for it."
+        " Generate one from its schema with gen-functionalization, and pass it in"
+        " `libraries=`"
+    )
 
-    def _all_contiguous(self, argument: Any) -> bool:
-        return all(
-            is_opaque(t) or self._geometry(t).contiguous for t in tensors_in(argument)
-        )
 
-    def _has_eagers_order(self, args: Sequence[Any]) -> bool:
-        """Whether the values' strides lead to the same result strides as eager's would."""
-        nodes = [self.locate(t)[1] for t in tensors_in(args) if not is_opaque(t)]
-        if all(values.has_strides(node.value, node.geometry) for node in nodes):
-            return True
-        return all(
-            n.geometry.row_major and geometry_of(n.value).row_major for n in nodes
-        )
-
-    def _read_restrided(self, argument: Any) -> Any:
-        if not isinstance(argument, Tensor):
-            return map_items(self._read_restrided, argument)
-        value = self.read(argument)
-        return (
-            value
-            if is_opaque(value)
-            else values.restrided(value, self._geometry(argument))
-        )
-
-    def _wrap(self, result: Any, geometries: list[Geometry] | None) -> Any:
-        """`layouts` are eager's for the tensors in `result`, the first one last."""
-        if not isinstance(result, Tensor):
-            return map_items(lambda item: self._wrap(item, geometries), result)
-        geometry = geometries.pop() if geometries else None
-        fits = (
-            geometry
-            and geometry.dtype is result.dtype
-            and same_sizes(geometry.size, result.shape)
-        )
-        return self.fresh(result, geometry if fits else None)
-
-    def copy(
-        self, op: compat.Overload, target: Tensor, source: Any, non_blocking: bool
-    ) -> Any:
-        """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
-        old, new = self.read(target), self.read(source)
-        if not (isinstance(source, Tensor) and self.may_differentiate(target, source)):
-            return op(old, new, non_blocking)
-        if new.dtype is not old.dtype or new.device != old.device:
-            new = aten._to_copy.default(new, dtype=old.dtype, device=old.device)
-        always = aten.scalar_tensor.default(True, dtype=torch.bool, device=old.device)
-        return aten.where.self(always, new, old)
+def decompose(state: PassState, op: compat.Overload, *args: Any) -> Any:
+    positional, keywords = signature_of(op).split(args)
+    return run_unknown(state, op, positional, keywords)

@@ -3,9 +3,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,110 +11,42 @@ from ... import compat
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
-from . import positions, steps, values
-from .aliases import Node, Place, Storage
+from . import positions
+from .aliases import External, Owner, Storage
 from .handle import Handle
-
-if TYPE_CHECKING:
-    from .state import State
+from .nodes import Node
+from .subclasses import UnwrapFirst, inner_tensors, unwraps_above
 
 aten = torch.ops.aten
 
 _FOREIGN = "foreign memory"
 
 
-class External:
-    """`real` keeps its data and, as far as anything below sees, its metadata until the end.
-
-    The program holds `handle` instead, if there is one. `place` is where the tensor stands
-    now, and `origin` where it stood at first.
-    """
-
-    origin: Place
-    place: Place
-
-    def __init__(self, tensor: torch.Tensor, real: torch.Tensor) -> None:
-        self.tensor, self.real = tensor, real
-        self.geometry = geometry_of(real)
-        self.is_addressable = not is_wrapped_below(real)
-        self.nbytes = self.geometry.span[1]
-        # Where they are equal, the span is the one that a tracer can work out from sizes.
-        if self.is_addressable and not surely(
-            real.untyped_storage().nbytes() == self.nbytes
-        ):
-            self.nbytes = real.untyped_storage().nbytes()
-        self.handle: Handle | None = None
-        # In-place views so far, for a tensor that cannot be given strides directly.
-        self.replay: list[steps.Step] | None = []
-        self._undisguised: torch.Tensor | None = None
-
-    def disguise(self, geometry: Geometry) -> None:
-        """Show the program other metadata on the real tensor, unseen by any tracer."""
-        if geometry.same_as(geometry_of(self.tensor)):
-            return
-        root = self.origin[1]
-        if self._undisguised is None and root.value is self.real:
-            root.value = values.restrided(values.repacked(self.real), root.geometry)
-        with compat.without_modes():
-            if self._undisguised is None:
-                self._undisguised = self.tensor.data
-            size = geometry.offset + geometry.extent
-            flat = self.tensor.new_empty(size, dtype=geometry.dtype)
-            shaped = flat.as_strided(geometry.size, geometry.stride, geometry.offset)
-            compat.set_data(self.tensor, geometry.with_bits(shaped))
-
-    def undisguise(self) -> None:
-        if self._undisguised is not None:
-            compat.set_data(self.tensor, self._undisguised)
-            self._undisguised = None
-
-    @contextmanager
-    def _as_it_was(self) -> Iterator[None]:
-        if self._undisguised is None:
-            yield
-            return
-        with compat.without_modes():
-            disguise = self.tensor.data
-        compat.set_data(self.tensor, self._undisguised)
-        try:
-            yield
-        finally:
-            compat.set_data(self.tensor, disguise)
-
-    def whole_storage(self) -> Any:
-        count = self.nbytes // self.geometry.dtype.itemsize
-        with self._as_it_was():
-            # A copying operator would resolve a bit first, and so lose the rest of the storage.
-            real = aten._conj.default(self.real) if self.geometry.conj else self.real
-            real = aten._neg_view.default(real) if self.geometry.neg else real
-            flat = steps.WINDOW.copy(real, [count], [1], 0)
-        flat = aten.conj_physical.default(flat) if self.geometry.conj else flat
-        return aten.neg.default(flat) if self.geometry.neg else flat
-
-
 class Externals:
     """Finds the storage and the node of each outside tensor that the program touches."""
 
-    def __init__(self, owner: State) -> None:
+    def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self.by_id: dict[int, External] = {}
         self.storages: dict[Any, Storage] = {}
         # Storages that are one memory, though the pass cannot relate their elements.
         self._entangled: dict[Any, list[Storage]] = {}
 
-    def add(self, tensor: torch.Tensor) -> External:
+    def add(self, tensor: torch.Tensor, kind: type[Storage] = Storage) -> External:
+        if type(tensor) is not torch.Tensor and unwraps_above(tensor, self._owner):
+            raise UnwrapFirst(tensor)
         check_supported(tensor)
         real = compat.unwrap_if_dead(tensor)
         while type(real) is Handle and not real.place[0].owner.is_active:
-            real = real.place[0].owner.real_of(real)
+            real = real.place[0].owner.real_of(real.place)
         external = External(tensor, real)
         if compat.has_python_key(real):
             self._owner.is_observed = True
         key = _memory_key(compat.layers_of(real)[-1])
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:
-            root = Node(external.geometry, self._owner.initial_value(real))
-            storage = Storage(self._owner, real.device, [root])
+            root = Node(external.geometry, real)
+            storage = kind(self._owner, real.device, [root])
             storage.external, storage.nbytes = external, external.nbytes
             storage.sinks = {root: external}
             self.storages[key if external.is_addressable else id(tensor)] = storage
@@ -128,11 +58,15 @@ class Externals:
         self.by_id[id(tensor)] = external
         return external
 
+    def knows_memory_of(self, tensor: torch.Tensor) -> bool:
+        with compat.NoTorchFunction():
+            return id(tensor) in self.by_id or _memory_key(tensor) in self.storages
+
     def _root_in(self, storage: Storage, external: External) -> Node:
-        for root in storage.roots:
+        for root in positions.roots_near(storage, external.geometry):
             if root.geometry.same_as(external.geometry):
                 return root
-        root = Node(external.geometry, self._owner.initial_value(external.real))
+        root = Node(external.geometry, external.real)
         storage.sinks[root] = external
         positions.add_root(storage, root)
         return root
@@ -140,23 +74,29 @@ class Externals:
     def check_independent(self) -> None:
         """Refuse writes to inputs that alias each other behind a wrapper."""
         for group in self._entangled.values():
-            for written in (s for s in group if s.written and len(group) > 1):
-                if any(s is not written and _share_memory(written, s) for s in group):
+            for lagging in (
+                s for s in group if len(group) > 1 and not s.follows_memory
+            ):
+                if any(_one_misses_a_write(lagging, other) for other in group):
                     raise NotImplementedError(
                         "functionalize: the program writes to a tensor that shares memory with"
                         " another one, through a functorch transform, a lazy device or a NumPy"
                         " array. That is not supported: clone one of them, or pass their base."
+                    )
+        for external in self.by_id.values():
+            for slot in inner_tensors(external.real):
+                part = self.storages.get(_memory_key(getattr(*slot)))
+                if part and (part.written or external.origin[0].written):
+                    raise NotImplementedError(
+                        f"functionalize: the program uses a {type(external.real).__name__} and"
+                        " its inner tensor, and writes to one of them. Pass the inner tensor"
+                        " as the input, and wrap it inside the function."
                     )
 
     def clear(self) -> None:
         self.by_id.clear()
         self.storages.clear()
         self._entangled.clear()
-
-
-def is_wrapped_below(tensor: torch.Tensor) -> bool:
-    """Whether functorch or PyTorch's own pass hides its storage, and needs its own keys."""
-    return compat.is_transformed(tensor) or compat.is_functional_wrapper(tensor)
 
 
 def is_opaque(tensor: torch.Tensor) -> bool:
@@ -186,7 +126,7 @@ def _memory_key(tensor: torch.Tensor) -> Any:
 
 def _is_foreign_memory(tensor: torch.Tensor) -> bool:
     """Several storages may lie on one NumPy array."""
-    is_plain = type(tensor) is torch.Tensor and not is_wrapped_below(tensor)
+    is_plain = type(tensor) is torch.Tensor and not compat.is_wrapped_below(tensor)
     return is_plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
@@ -196,6 +136,11 @@ def _addressed(tensor: torch.Tensor) -> Geometry:
     return geometry.reshaped(
         geometry.size, geometry.stride, tensor.data_ptr() // geometry.dtype.itemsize
     )
+
+
+def _one_misses_a_write(lagging: Storage, other: Storage) -> bool:
+    is_written = lagging.written or other.written or other.has_written_through
+    return other is not lagging and bool(is_written) and _share_memory(lagging, other)
 
 
 def _share_memory(a: Storage, b: Storage) -> bool:

@@ -5,15 +5,13 @@ from __future__ import annotations
 
 import copy
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ... import compat
-from .aliases import Node, Place, Storage
-
-if TYPE_CHECKING:
-    from .externals import External
+from .aliases import External, Place, Storage
+from .nodes import Node
 
 _MIRROR_LIMIT = 1 << 16
 
@@ -24,8 +22,10 @@ class Handle(torch.Tensor):
     place: Place
     # The outside tensor that this one stands in for.
     external: External | None = None
-    # Under a transform: how far it is cut off from its base's gradient.
-    cut: int = 0
+    # Under a transform: how it is cut off from its base's gradient.
+    cut: Any = None
+    # How many views autograd would replay to reach it from its base.
+    depth: int = 0
 
     __torch_function__ = compat.disabled_torch_function
 
@@ -44,9 +44,9 @@ class Handle(torch.Tensor):
 
     def as_strided_(self, *args: Any, **kwargs: Any) -> Any:
         """The Autograd kernel of a custom in-place view calls this, unseen by HostMode."""
-        from ..boundary.in_place_views import apply
-
-        return apply(torch.Tensor.as_strided_, (self, *args), kwargs)
+        return self.place[0].owner.change_view(
+            torch.Tensor.as_strided_, (self, *args), kwargs
+        )
 
     def tolist(self) -> Any:
         return self._on_host(torch.Tensor.tolist)
@@ -135,7 +135,9 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
     if nbytes is None:
         handle = compat.make_wrapper(
             Handle,
-            *geometry.key[:3],
+            geometry.size,
+            geometry.stride,
+            geometry.offset,
             None,
             geometry.dtype,
             torch.strided,
@@ -152,30 +154,34 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
     if geometry.conj or geometry.neg:
         geometry.with_bits(handle)
     compat.forbid_raw_access(handle)
-    return _placed(handle, storage, node)
+    handle.place = storage, node
+    return handle
 
 
-def make_alias_handle(base: torch.Tensor, storage: Storage, node: Node) -> Handle:
+def make_alias_handle(
+    base: torch.Tensor, storage: Storage, node: Node, silence: Any
+) -> Handle:
     """On the storage object of `base`, as `is_alias_of` expects, unless that has grown."""
     geometry = node.geometry
     if base.is_cpu and geometry.is_concrete and base.dtype is geometry.dtype:
         try:
-            with compat.silently():
+            with silence:
                 view = base.as_strided(geometry.size, geometry.stride, geometry.offset)
-                handle = compat.make_subclass(Handle, view)
+                handle: Handle = compat.make_subclass(Handle, view)
         except RuntimeError:
             pass  # The base has symbolic sizes, or too little storage.
         else:
             if geometry.conj or geometry.neg or base.is_conj() or base.is_neg():
                 compat.set_conj(handle, geometry.conj)
                 compat.set_neg(handle, geometry.neg)
-            return _placed(handle, storage, node)
+            handle.place = storage, node
+            return handle
     memory = base.untyped_storage()
     if not compat.surely(geometry.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
     handle = make_handle(storage, node)
     compat.put_on_storage(handle, memory)
-    return _placed(handle, storage, node)
+    return handle
 
 
 def make_zero_handle(storage: Storage, node: Node) -> Handle:

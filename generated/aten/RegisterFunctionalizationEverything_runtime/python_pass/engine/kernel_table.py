@@ -4,55 +4,87 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
+import torch
+
 from ... import compat
-from ...core.library import Library, Signature
+from ...core.library import Kernel, Library, Signature
 
 Handler = Callable[[Any, Any, Any], Any]
 
 
 class KernelTable(dict[compat.Overload, Handler]):
-    """A handler takes `ctx`, and the arguments as the dispatcher passes them."""
+    """A handler takes `ctx`, and the arguments as the dispatcher passes them.
 
-    def __init__(self, libraries: tuple[Library, ...]) -> None:
+    `special` gives the handlers that come before any library's.
+    """
+
+    def __init__(
+        self, libraries: tuple[Library, ...], special: Callable[[Any], Handler | None]
+    ) -> None:
+        self._special = special
         self._libraries = [
             (library, library.foreign) for library in reversed(libraries)
         ]
 
     def __missing__(self, op: compat.Overload) -> Handler:
-        handler = self[op] = self._bind(op)
+        handler = self[op] = self._special(op) or self._bind(op)
         return handler
 
-    def _bind(self, op: compat.Overload) -> Handler:
+    def kernel_of(self, op: compat.Overload) -> Kernel | None:
         name = compat.name_of(op)
         for library, foreign in self._libraries:
-            kernel = library.kernels.get(name)
-            if kernel is None or name in foreign:
-                continue
+            if name in library.kernels and name not in foreign:
+                return library.kernels[name]
+        return None
+
+    def _bind(self, op: compat.Overload) -> Handler:
+        name, kernel = compat.name_of(op), self.kernel_of(op)
+        if kernel is not None:
             if not compat.is_defined_as(name, kernel.schema):
                 raise RuntimeError(
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
                     f" `{op._schema}`. Correct the YAML and generate again."
                 )
-            return _with_flat_arguments(kernel.function, Signature(op).flatten)
+            function = _counting_writes(op, kernel.function)
+            return _with_flat_arguments(function, Signature(op))
         if has_aliases(op) or compat.composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
+        if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:
+            return lambda ctx, args, kwargs: ctx.run_sized_by_data(op, args, kwargs)
         if op.namespace == "aten":
             return lambda ctx, args, kwargs: ctx.run_aten(op, args, kwargs)
         return lambda ctx, args, kwargs: ctx.run(op, args, kwargs)
 
 
-def _with_flat_arguments(
-    function: Callable[..., Any], flatten: Callable[..., Any]
-) -> Handler:
-    return lambda ctx, args, kwargs: function(ctx, *flatten(args, kwargs))
+def _counting_writes(op: compat.Overload, kernel: Callable[..., Any]) -> Any:
+    """An operator over one list leaves it to its device's kernel to count its writes."""
+    arguments = op._schema.arguments
+    written = [i for i, argument in enumerate(arguments) if argument.is_write]
+    is_list = len(written) == 1 and arguments[written[0]].type.kind() == "ListType"
+    if (
+        op.namespace != "aten"
+        or not is_list
+        or compat.has_kernel(op, "ADInplaceOrView")
+    ):
+        return kernel
+
+    def counting(ctx: Any, *values: Any) -> Any:
+        result = kernel(ctx, *values)
+        torch.autograd.graph.increment_version(values[written[0]])
+        return result
+
+    return counting
 
 
-@lru_cache(maxsize=32)
-def table_for(libraries: tuple[Library, ...]) -> KernelTable:
-    return KernelTable(libraries)
+def _with_flat_arguments(function: Callable[..., Any], signature: Signature) -> Handler:
+    count, flatten = signature.count, signature.flatten
+
+    def handler(ctx: Any, args: Any, kwargs: Any) -> Any:
+        return function(ctx, *(args if len(args) == count else flatten(args, kwargs)))
+
+    return handler
 
 
 def has_aliases(op: compat.Overload) -> bool:

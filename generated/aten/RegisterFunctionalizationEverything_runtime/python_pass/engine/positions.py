@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,35 +11,78 @@ import torch
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, make_geometry
+from ...core.geometry_index import GeometryIndex
 from ...core.library import View
 from . import steps
-from .aliases import Node, Storage
+from .aliases import Storage
+from .nodes import Node
+from .view_plans import plan_steps
 
 aten = torch.ops.aten
 
 
-def write(storage: Storage, node: Node, value: torch.Tensor) -> None:
-    """Write through the chain of views if each has an inverse, and by position if not."""
+_MANY_ROOTS = 8
+
+
+def write(
+    storage: Storage, node: Node, value: torch.Tensor, is_uniform: bool = False
+) -> None:
+    """Write through the chain of views if each has an inverse, and by position if not.
+
+    `is_uniform` says that all elements of `value` are equal.
+    """
     if len(storage.roots) > 1:
         _join_overlapping_roots(storage, node.path()[0])
-    path = [node] if node.parent is None else node.path()
-    for link in path:
+    path, geometry = [node] if node.parent is None else node.path(), node.geometry
+    # A size that is 0 now may be another when a graph runs.
+    is_empty = surely(geometry.numel == 0)
+    if is_empty and (storage.owner.runs_on_memory):
+        return
+    is_indexed = type(node.step) is steps.IndexedStep
+    for link in path[:-1] if is_indexed and is_uniform else path:
         if link.geometry.overlaps_itself or not (
             link.parent is None or link.step.invertible
         ):
             break
     else:
-        if not surely(node.geometry.numel == 0):
-            storage.write(path, value)
+        if node.retakes and len(path) > 2 and not is_indexed:
+            path = _shortened(storage, path)
+        storage.write(path, value)
         return
-    if surely(node.geometry.numel == 0):
+    if is_empty:
         return
-    twin = node_at(storage, node.geometry)
-    if node.geometry.overlaps_itself:
-        _write_overlapping(storage, twin, value)
-    else:
-        _become(storage, node, twin)
-        storage.write(node.path(), value)
+    if not geometry.overlaps_itself:
+        _become(storage, node, node_at(storage, geometry))
+    elif not (is_uniform and _hang_by_index(storage, node)):
+        _write_overlapping(storage, node_at(storage, geometry), value)
+        return
+    storage.write(node.path(), value)
+
+
+def _shortened(storage: Storage, path: list[Node]) -> list[Node]:
+    """Views that overlap and are written in turn would go down and up their chains each time."""
+    node = path[-1]
+    is_wanted = node.geometry.is_concrete and not storage.owner.runs_on_memory
+    is_settled = node not in storage.pending and node.parent not in storage.pending
+    if is_wanted and is_settled and _hang_by_index(storage, node):
+        return node.path()
+    return path
+
+
+def _hang_by_index(storage: Storage, node: Node) -> bool:
+    """Whether that was possible."""
+    geometry = node.geometry
+    host = _host_of(storage, [geometry]) if node.parent is not None else None
+    if host is None or host.geometry.key[3:] != geometry.key[3:]:
+        return False
+    if storage.owner.is_differentiated_below(host.value):
+        return False
+    if storage.flat is None or storage.flat.path()[0] is not host:
+        storage.flat = _flat(storage, host)
+    flat = storage.flat
+    step = steps.IndexedStep(flat.geometry, geometry, storage.device)
+    _become(storage, node, Node(geometry, None, flat, step))
+    return True
 
 
 def node_at(storage: Storage, geometry: Geometry) -> Node:
@@ -55,9 +99,7 @@ def node_at(storage: Storage, geometry: Geometry) -> Node:
             f" size of {geometry.span[1]} are out of bounds for storage of size {storage.nbytes}"
         )
     if len(storage.roots) > 1:
-        for root in [r for r in storage.roots if r.geometry.shares_elements(geometry)][
-            :1
-        ]:
+        for root in _overlapping_roots(storage, geometry)[:1]:
             _join_overlapping_roots(storage, root)
     host = _host_of(storage, [geometry])
     if host is None:
@@ -69,8 +111,28 @@ def node_at(storage: Storage, geometry: Geometry) -> Node:
 def add_root(storage: Storage, root: Node) -> None:
     """Another tensor from outside on this storage. It joins the others once that matters."""
     storage.roots.append(root)
-    if any(other.geometry.shares_elements(root.geometry) for other in storage.written):
+    if storage.index is not None:
+        storage.index.add(root.geometry, root)
+    if storage.written and any(
+        other in storage.written for other in _overlapping_roots(storage, root.geometry)
+    ):
         _join_overlapping_roots(storage, root)
+
+
+def roots_near(storage: Storage, geometry: Geometry) -> list[Node]:
+    """All roots that overlap `geometry`, and a few more."""
+    if len(storage.roots) < _MANY_ROOTS:
+        return storage.roots
+    if storage.index is None:
+        storage.index = GeometryIndex()
+        for root in storage.roots:
+            storage.index.add(root.geometry, root)
+    return [root for root in storage.index.near(geometry) if root.parent is None]
+
+
+def _overlapping_roots(storage: Storage, geometry: Geometry) -> list[Node]:
+    near = roots_near(storage, geometry)
+    return [root for root in near if root.geometry.shares_elements(geometry)]
 
 
 def flatten(storage: Storage, nbytes: int) -> Node:
@@ -94,7 +156,7 @@ def flatten(storage: Storage, nbytes: int) -> Node:
         value = aten.zeros.default([count], dtype=key[0], device=storage.device)
     flat, others = Node(geometry, value), storage.roots
     storage.nbytes = nbytes
-    storage.roots = [flat, *others]
+    storage.roots, storage.index = [flat, *others], None
     if external is not None and reads_memory:
         storage.sinks[flat] = external
     for root in others:
@@ -108,7 +170,7 @@ def _check_reachable(storage: Storage, geometry: Geometry) -> None:
     external = storage.external
     if external is None or external.is_addressable:
         return
-    if not storage.roots[0].geometry.covers(geometry):
+    if not storage.roots[0].geometry.holds(geometry):
         raise Unsupported(
             "it reaches outside an input whose storage the pass cannot see. Pass the base"
             " tensor as the input instead"
@@ -116,8 +178,8 @@ def _check_reachable(storage: Storage, geometry: Geometry) -> None:
 
 
 def _host_of(storage: Storage, geometries: list[Geometry]) -> Node | None:
-    """A root without gaps that holds all of `layouts`, at whole elements."""
-    for root in storage.roots:
+    """A root without gaps that holds all of `geometries`, at whole elements."""
+    for root in roots_near(storage, geometries[0]):
         if root.geometry.dense and all(
             root.geometry.covers(each) for each in geometries
         ):
@@ -133,13 +195,13 @@ def _fits(host: Geometry, geometry: Geometry, start: int) -> bool:
 
 
 def _join_overlapping_roots(storage: Storage, root: Node) -> None:
-    group = [root]
+    group, members = [root], {root}
     for member in group:
-        group += [
-            other
-            for other in storage.roots
-            if other not in group and other.geometry.shares_elements(member.geometry)
-        ]
+        if len(group) == len(storage.roots):
+            break
+        found = _overlapping_roots(storage, member.geometry)
+        group += [other for other in found if other not in members]
+        members.update(found)
     if len(group) == 1:
         return
     host = _host_of(storage, [member.geometry for member in group])
@@ -158,31 +220,46 @@ def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
         return
     value = None if is_current else storage.read(root)
     was_written = root in storage.written
-    storage.written = tuple(node for node in storage.written if node is not root)
+    storage.mark_written(root, False)
     if storage.external is not None and storage.external.is_addressable:
         storage.sinks.pop(root, None)
     _become(storage, root, _window(storage, host, root.geometry))
     if value is not None:
-        written = storage.written
+        was_written = was_written or host in storage.written
         storage.write(root.path(), value)
         if root.geometry.overlaps_itself:
             storage.read(host)
-        if not was_written:
-            storage.written = written
+        storage.mark_written(host, was_written)
 
 
-def _become(storage: Storage, node: Node, twin: Node) -> None:
-    """Hang `node` where `twin` hangs, with the views that were taken from it."""
-    node.parent, node.step = twin.parent, twin.step
+def _become(storage: Storage, node: Node, window: Node) -> None:
+    """Hang `node` where `window` hangs, with the views that were taken from it."""
+    node.parent, node.step = window.parent, window.step
     node.source = node.seen = -1
     storage.generation += 1
 
 
+def _view(storage: Storage, node: Node, record: View, *others: Any) -> Node:
+    planned = plan_steps(record, others, node.geometry, storage.device)
+    assert planned is not None
+    return Node(planned[0].geometry, None, node, planned[0])
+
+
+def _flat(storage: Storage, host: Node) -> Node:
+    """A node without gaps, as one dimension in the order of its memory."""
+    node = host
+    if not node.geometry.contiguous:
+        node = _view(storage, node, steps.PERMUTE, node.geometry.order)
+    if node.geometry.stride != (1,):
+        flat = node.geometry.reshaped([node.geometry.numel], (1,), node.geometry.offset)
+        node = Node(
+            flat, None, node, steps.Step(steps.VIEW, ([-1],), node.geometry, flat)
+        )
+    return node
+
+
 def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
-    def view(node: Node, record: View, *others: Any) -> Node:
-        planned = steps.plan_steps(record, others, node.geometry, storage.device)
-        assert planned is not None
-        return Node(planned[0].geometry, None, node, planned[0])
+    view = partial(_view, storage)
 
     def sliced(node: Node, start: int, end: int) -> Node:
         width, (first, last) = node.geometry.dtype.itemsize, node.geometry.span
@@ -196,16 +273,10 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         return view(node, steps.NEG) if node.geometry.neg != neg else node
 
     is_direct = host.geometry.contiguous and host.geometry.key[3:] == geometry.key[3:]
+    is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
     if is_direct and storage.owner.runs_on_memory and not geometry.overlaps_itself:
         return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
-    node = host
-    if not node.geometry.contiguous:
-        node = view(node, steps.PERMUTE, node.geometry.order)
-    if node.geometry.stride != (1,):
-        flat = node.geometry.reshaped([node.geometry.numel], (1,), node.geometry.offset)
-        node = Node(
-            flat, None, node, steps.Step(steps.VIEW, ([-1],), node.geometry, flat)
-        )
+    node = _flat(storage, host)
     start, end = geometry.span
     if node.geometry.dtype is not geometry.dtype:
         if storage.owner.is_differentiated_below(host.value):

@@ -3,16 +3,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import compat
-from ...core.checks import Unsupported
-from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
+from ...core.geometry import Geometry, geometry_of
 from ...core.library import Op, View
-from . import values
+from . import bounds, values
 
 aten = torch.ops.aten
 
@@ -38,12 +38,45 @@ SELECT = _record("select.int", "scatter", "select_scatter")
 SLICE = _record("slice.Tensor", "scatter", "slice_scatter")
 VIEW = _record("view", "reshape", layout="contiguous")
 RETYPE = _record("view.dtype", "reinterpret", layout="contiguous")
+SQUEEZE = _record("squeeze.dim", "reshape")
+UNSQUEEZE = _record("unsqueeze", "reshape")
 PERMUTE = _record("permute", "unpermute")
 CONJ = _record("_conj", "view", "_conj")
 NEG = _record("_neg_view", "view", "_neg_view")
 WINDOW = _record("as_strided", "window", may_overlap=True)
 
+_WHOLE = ("identity", "detach", "reshape", "unpermute", "view")
 _NO_INVERSE = ("elements", "storage", "none")
+
+
+class Cut(NamedTuple):
+    """The indices `start <= i < stop` of a dimension, whatever its size.
+
+    `axis` is the dimension and a step. With a step, they are remainders of indices.
+    """
+
+    axis: tuple[int, int]
+    start: int
+    stop: Any
+
+
+def _cut_of(view: View, others: Sequence[Any], base: Geometry) -> Cut | None:
+    if view.name == SELECT.name:
+        dim, start = others
+        stop, step = start + 1, 1
+    elif view.name == SLICE.name:
+        dim, start, stop, step = others
+        start = 0 if start is None else start
+    else:
+        return None
+    if type(start) is not int or type(step) is not int or start < 0:
+        return None
+    axis = dim % len(base.size), step
+    if step > 1:
+        return Cut(axis, start % step, start % step + 1)
+    if type(stop) is not int or stop < 0:
+        stop = math.inf
+    return Cut(axis, start, stop) if start < stop else None
 
 
 class Step:
@@ -53,9 +86,11 @@ class Step:
         "_takes_any_value",
         "base",
         "by_geometry",
+        "cut",
         "geometry",
         "index",
         "invertible",
+        "is_whole",
         "others",
         "view",
     )
@@ -74,6 +109,9 @@ class Step:
         self._takes_any_value = view.layout == "any" or (
             base.contiguous and base.dtype is geometry.dtype
         )
+        self.cut = _cut_of(view, others, base)
+        # Whether its value alone gives that of its base.
+        self.is_whole = view.inverse in _WHOLE
         self.invertible = view.inverse not in _NO_INVERSE
         # A view that nobody described may reach outside its base.
         self.by_geometry = view.inverse == "storage" or (
@@ -81,20 +119,47 @@ class Step:
             and not (geometry.numel == 0 or base.covers(geometry))
         )
 
+    @property
+    def infers_a_size(self) -> bool:
+        """Whether it fits bases of other sizes, while `inverse` would name this one's."""
+        view = self.view
+        is_reshape = view.inverse == "reshape" and view.layout == "contiguous"
+        return (
+            is_reshape
+            and len(self.base.size) > 1
+            and -1 in compat.tree_leaves(self.others)
+        )
+
+    def with_sizes_of(self, value: torch.Tensor) -> Step:
+        """A tracer makes up symbols for sizes that it cannot work out. They are the ones."""
+        old = self.geometry
+        new = old.reshaped(value.shape, old.stride, old.offset)
+        new.overlaps_itself = old.overlaps_itself
+        return Step(self.view, self.others, self.base, new, self.index)
+
     def outputs(self, base: torch.Tensor, copies: bool) -> Any:
         view = self.view
         if not self._takes_any_value:
             base = self._as_the_view_needs(base)
         op = (view.copy if copies or view.in_place else view.op).call
+        if (
+            copies
+            and view.name in (SELECT.name, SLICE.name)
+            and bounds.depend_on_data(self.base, self.others)
+        ):
+            return op(base, *bounds.normalized(self.base, *self.others))
         if view.base == 0:
             return op(base, *self.others)
         return op(*self.others[: view.base], base, *self.others[view.base :])
 
     def forward(self, base: torch.Tensor, copies: bool) -> torch.Tensor:
         outputs = self.outputs(base, copies)
-        return values.conformed(
-            outputs if self.index is None else outputs[self.index], self.geometry
-        )
+        value = outputs if self.index is None else outputs[self.index]
+        return values.conformed(value, self.geometry)
+
+    def alias_of(self, base: torch.Tensor) -> torch.Tensor:
+        """The real view, of a base that has eager's strides."""
+        return self.forward(base, False)
 
     def _as_the_view_needs(self, base: torch.Tensor) -> torch.Tensor:
         if self.view.layout == "strides":
@@ -128,9 +193,7 @@ class Step:
                 view, *self.others
             )
         if method == "reshape":
-            if copies:
-                return VIEW.copy(view, self.base.size)
-            return VIEW.op(values.contiguous(view), self.base.size)
+            return self._reshaped(view, copies)
         if method == "reinterpret":
             return _form(RETYPE, copies)(view, self.base.dtype)
         if method == "unpermute":
@@ -141,6 +204,25 @@ class Step:
         if method == "window":
             return _put_window(base, view, self.geometry)
         return view
+
+    def _reshaped(self, view: torch.Tensor, copies: bool) -> Any:
+        """With no size in a graph where it can do without, as a size may come from data."""
+        size = self.base.size
+        # Those that take any layout only add or drop the dimensions that they name.
+        if self.view.layout == "any" and self.others:
+            (dims,) = self.others
+            if len(self.geometry.size) > len(size):
+                return _form(SQUEEZE, copies)(view, dims)
+            named = dims if isinstance(dims, list | tuple) else [dims]
+            for dim in sorted(dim % len(size) for dim in named if size):
+                if compat.surely(size[dim] == 1):
+                    view = _form(UNSQUEEZE, copies)(view, dim)
+            if view.dim() == len(size):
+                return view
+        size = [-1] if len(size) == 1 else size
+        return (
+            VIEW.copy(view, size) if copies else VIEW.op(values.contiguous(view), size)
+        )
 
 
 class StridedStep(Step):
@@ -167,20 +249,42 @@ class StridedStep(Step):
         )
 
 
+class IndexedStep(Step):
+    """Any geometry within a flat base, in one operator each way, and fit for graphs."""
+
+    __slots__ = ("_positions",)
+
+    def __init__(
+        self, base: Geometry, geometry: Geometry, device: torch.device
+    ) -> None:
+        super().__init__(WINDOW, (), base, geometry)
+        self._positions = positions_of(geometry, device, geometry.offset - base.offset)
+
+    def outputs(self, base: torch.Tensor, copies: bool) -> Any:
+        return aten.index.Tensor(base, [self._positions])
+
+    def alias_of(self, base: torch.Tensor) -> Any:
+        rest = SLICE.op(base, 0, self.geometry.offset - self.base.offset, None, 1)
+        return WINDOW.op(rest, self.geometry.size, self.geometry.stride, None)
+
+    def _inverse(self, base: torch.Tensor, view: torch.Tensor, copies: bool) -> Any:
+        return aten.index_put.default(base, [self._positions], view)
+
+
 def _form(view: View, copies: bool) -> Op:
     return view.copy if copies else view.op
 
 
-def _positions(flat: torch.Tensor, geometry: Geometry) -> Any:
-    everything = aten.arange.default(
-        geometry.extent, dtype=torch.int64, device=flat.device
-    )
+def positions_of(geometry: Geometry, device: torch.device, start: Any = 0) -> Any:
+    """For each element, its index in a flat base where the first one is at `start`."""
+    end = start + geometry.extent
+    everything = aten.arange.start(start, end, dtype=torch.int64, device=device)
     return WINDOW.copy(everything, geometry.size, geometry.stride, None)
 
 
 def _put_window(flat: torch.Tensor, window: torch.Tensor, geometry: Geometry) -> Any:
     # as_strided_scatter addresses real storage, which vmap and lazy tensors do not have.
-    return aten.index_put.default(flat, [_positions(flat, geometry)], window)
+    return aten.index_put.default(flat, [positions_of(geometry, flat.device)], window)
 
 
 def put_by_index(step: Step, base: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
@@ -206,95 +310,7 @@ def merge_overlapping(
     nobody = aten.full.default(
         [geometry.extent], -1, dtype=torch.int64, device=flat.device
     )
-    positions = VIEW.copy(_positions(flat, geometry), [count])
+    positions = VIEW.copy(positions_of(geometry, flat.device), [count])
     winner = aten.scatter_reduce.two(nobody, 0, positions, rank, "amax")
     written = aten.index.Tensor(new, [aten.remainder.Scalar(winner, count)])
     return aten.where.self(aten.ge.Scalar(winner, 0), written, flat)
-
-
-def plan_steps(
-    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
-) -> list[Step] | None:
-    """A step for each output, or None if eager returns a copy for this geometry."""
-    key: Any = (view, *others)
-    if list in map(type, others):
-        key = (view, *[tuple(a) if type(a) is list else a for a in others])
-    try:
-        return base.views[key]  # type: ignore[no-any-return]
-    except TypeError:
-        key = None
-    except KeyError:
-        if any(isinstance(leaf, torch.Tensor) for leaf in compat.tree_leaves(others)):
-            key = None
-    steps = _plan_steps(view, others, base, device)
-    if key is not None and len(base.views) < CACHE_LIMIT:
-        base.views[key] = steps
-    return steps
-
-
-def _plan_steps(
-    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
-) -> list[Step] | None:
-    if view.inverse == "none":
-        raise Unsupported("views of sparse and nested tensors are not supported")
-    if view.inverse == "identity":
-        # Forward AD's views only work with autograd around them, and that has run.
-        return [Step(ALIAS, (), base, base)]
-    with compat.silently():
-        try:
-            metas = compat.tree_map(_on_meta, others)
-            outputs, aliases = _probe(view, base.scratch(), metas)
-        except (RuntimeError, TypeError):
-            # A custom view may have no Meta kernel, or read the values of an argument.
-            if view.name.startswith("aten::") or not base.is_concrete:
-                raise
-            outputs, aliases = _probe(view, base.scratch(device), others)
-    if outputs and not any(aliases):
-        return None
-    if not all(aliases):
-        raise Unsupported(
-            "only some of its outputs are views here. Give it a `decomposition` rule"
-        )
-    geometries = [geometry_of(output) for output in outputs]
-    if view.outputs == "one":
-        return [Step(view, others, base, geometries[0])]
-    if view.inverse in ("select_piece", "slice_piece"):
-        return _pieces(view, others, base, geometries)
-    return [Step(view, others, base, each, i) for i, each in enumerate(geometries)]
-
-
-def _on_meta(argument: Any) -> Any:
-    return (
-        geometry_of(argument).scratch()
-        if isinstance(argument, torch.Tensor)
-        else argument
-    )
-
-
-def _probe(
-    view: View, base: torch.Tensor, others: Sequence[Any]
-) -> tuple[list[torch.Tensor], list[bool]]:
-    result = view.op(*others[: view.base], base, *others[view.base :])
-    if view.in_place:
-        result = base
-    outputs = [result] if view.outputs == "one" else list(result)
-    # Python's Meta kernels for aten do not all keep the storage.
-    is_known = view.name.startswith("aten::")
-    return outputs, [is_known or compat.is_alias_of(out, base) for out in outputs]
-
-
-def _pieces(
-    view: View, others: Sequence[Any], base: Geometry, geometries: list[Geometry]
-) -> list[Step]:
-    """Each output as a view of its own, so that replaying one costs one operator."""
-    names = [argument.name for argument in view.op.overload._schema.arguments]
-    del names[view.base]
-    dim = others[names.index("dim")]
-    if view.inverse == "select_piece":
-        return [Step(SELECT, (dim, i), base, each) for i, each in enumerate(geometries)]
-    steps, start = [], 0
-    for geometry in geometries:
-        end = start + geometry.size[dim]
-        steps.append(Step(SLICE, (dim, start, end, 1), base, geometry))
-        start = end
-    return steps

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,26 +15,31 @@ from ...core.checks import Unsupported
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 from ...core.library import signature_of
 from . import positions
-from .aliases import Node, Storage
-
-if TYPE_CHECKING:
-    from .state import State
+from .aliases import Storage
+from .handle import Handle
+from .nodes import Node
+from .state import PassState
+from .write_back import SharedStorage
 
 aten = torch.ops.aten
 
 
-def resize_for(ctx: State, out: Tensor, result: Geometry) -> None:
+def resize_for(state: PassState, out: Tensor, result: Geometry) -> None:
     """Give `out` the shape of a result. Like eager's, it takes the result's strides too."""
-    old = ctx.locate(out)[1].geometry
+    old = state.locate(out)[1].geometry
     stride = result.stride if result.dense else contiguous_strides(result.size)
-    _place(ctx, out, ctx.locate(out)[0], old.reshaped(result.size, stride, old.offset))
+    _place(
+        state, out, state.locate(out)[0], old.reshaped(result.size, stride, old.offset)
+    )
 
 
-def _place(ctx: State, tensor: Tensor, storage: Storage, geometry: Geometry) -> None:
+def _place(
+    state: PassState, tensor: Tensor, storage: Storage, geometry: Geometry
+) -> None:
     """Put `tensor` on `storage`, which grows if it must."""
-    needed = geometry.span[1]
+    needed, storage.is_addressed = geometry.span[1], True
     if surely(geometry.numel == 0) or surely(needed <= storage.nbytes):
-        ctx.move(tensor, (storage, positions.node_at(storage, geometry)))
+        state.move(tensor, (storage, positions.node_at(storage, geometry)))
         return
     external = storage.external
     if surely(storage.nbytes == 0) and geometry.dense and surely(geometry.offset == 0):
@@ -43,10 +48,10 @@ def _place(ctx: State, tensor: Tensor, storage: Storage, geometry: Geometry) -> 
             geometry.size, geometry.stride, dtype=geometry.dtype, device=storage.device
         )
         root = Node(geometry, blank)
-        storage.roots, storage.nbytes, storage.written = [root], needed, (root,)
+        storage.roots, storage.nbytes, storage.written = [root], needed, {root}
         if external is not None:
             storage.sinks = {root: external}
-        ctx.move(tensor, (storage, root))
+        state.move(tensor, (storage, root))
         return
     if external is not None and not external.is_addressable:
         raise Unsupported(
@@ -54,59 +59,70 @@ def _place(ctx: State, tensor: Tensor, storage: Storage, geometry: Geometry) -> 
         )
     flat = positions.flatten(storage, needed)
     storage.write([flat], storage.read(flat))
-    ctx.move(tensor, (storage, positions.node_at(storage, geometry)))
+    state.move(tensor, (storage, positions.node_at(storage, geometry)))
 
 
 def _resize(
-    ctx: State, op: Overload, tensor: Tensor, size: Sequence[int], memory_format: Any
+    state: PassState,
+    op: Overload,
+    tensor: Tensor,
+    size: Sequence[int],
+    memory_format: Any,
 ) -> Tensor:
-    storage, node = ctx.locate(tensor)
+    storage, node = state.locate(tensor)
     if memory_format is None and same_sizes(size, node.geometry.size):
         return tensor
     with compat.silently():
         stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
     _place(
-        ctx, tensor, storage, node.geometry.reshaped(size, stride, node.geometry.offset)
+        state,
+        tensor,
+        storage,
+        node.geometry.reshaped(size, stride, node.geometry.offset),
     )
     return tensor
 
 
 def _resize_as(
-    ctx: State, op: Overload, tensor: Tensor, template: Tensor, memory_format: Any
+    state: PassState, op: Overload, tensor: Tensor, template: Tensor, memory_format: Any
 ) -> Tensor:
     if memory_format == torch.preserve_format:
-        geometry = ctx.locate(template)[1].geometry
+        geometry = state.locate(template)[1].geometry
         formats = (torch.channels_last, torch.channels_last_3d)
         fitting = [f for f in formats if template.is_contiguous(memory_format=f)]
         memory_format = torch.contiguous_format
         if fitting and not geometry.contiguous:
             memory_format = fitting[0]
-    return _resize(ctx, op, tensor, template.shape, memory_format)
+    return _resize(state, op, tensor, template.shape, memory_format)
 
 
-def _set_empty(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
-    ctx.locate(tensor)
+def _set_empty(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
+    state.locate(tensor)
     empty = aten.zeros.default([0], dtype=tensor.dtype, device=tensor.device)
-    ctx.move(tensor, ctx.locate(ctx.fresh(empty)))
+    state.move(tensor, state.locate(state.fresh(empty)))
     return tensor
 
 
-def _set_tensor(ctx: State, op: Overload, tensor: Tensor, source: Tensor) -> Tensor:
+def _set_tensor(
+    state: PassState, op: Overload, tensor: Tensor, source: Tensor
+) -> Tensor:
     if (tensor.dtype, tensor.device) != (source.dtype, source.device):
         raise RuntimeError(
             f"Could not set a tensor of {tensor.dtype} on {tensor.device} to a tensor of"
             f" {source.dtype} on {source.device}"
         )
-    own, (storage, node) = ctx.locate(tensor)[1].geometry, ctx.locate(source)
+    own, (storage, node) = state.locate(tensor)[1].geometry, state.locate(source)
     # The conj and neg bits stay with the tensor.
     geometry = own.reshaped(*node.geometry.key[:3])
     same = geometry.same_as(node.geometry)
-    ctx.move(tensor, (storage, node if same else positions.node_at(storage, geometry)))
+    state.move(
+        tensor, (storage, node if same else positions.node_at(storage, geometry))
+    )
     return tensor
 
 
 def _set_storage(
-    ctx: State,
+    state: PassState,
     op: Overload,
     tensor: Tensor,
     source: Any,
@@ -114,23 +130,30 @@ def _set_storage(
     size: Sequence[int] | None = None,
     stride: Sequence[int] = (),
 ) -> Tensor:
-    own, storage = ctx.locate(tensor)[1].geometry, _storage_behind(ctx, source, tensor)
+    own, storage = state.locate(tensor)[1].geometry, _storage_behind(
+        state, source, tensor
+    )
     if size is None:
         size = [storage.nbytes // own.dtype.itemsize]
     geometry = own.reshaped(size, stride or contiguous_strides(size), offset)
-    _place(ctx, tensor, storage, geometry)
+    _place(state, tensor, storage, geometry)
+    if type(tensor) is Handle and storage.external is not None and state.runs_on_memory:
+        # torch.load takes the storage back from the tensor, and drops the tensor.
+        compat.set_data(
+            tensor, state.handle_like(storage.external.tensor, tensor.place)
+        )
     return tensor
 
 
-def _storage_behind(ctx: State, source: Any, like: Tensor) -> Storage:
+def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
     key = compat.storage_key(source)
-    holders: list[Any] = [ref() for ref in ctx.handles]
-    holders += [external.tensor for external in ctx.externals.by_id.values()]
+    holders: list[Any] = [ref() for ref in state.handles]
+    holders += [external.tensor for external in state.externals.by_id.values()]
     for holder in holders:
         if holder is None or compat.is_transformed(holder):
             continue
         if compat.storage_key(holder.untyped_storage()) == key:
-            return ctx.locate(holder)[0]
+            return state.locate(holder)[0]
     with compat.silently():
         whole = torch.empty(0, dtype=like.dtype, device=source.device).set_(source)
         if whole.numel() and not whole.data_ptr():
@@ -138,29 +161,31 @@ def _storage_behind(ctx: State, source: Any, like: Tensor) -> Storage:
                 "the storage outlived its tensor, which the pass cannot follow. Pass the"
                 " tensor to set_ instead"
             )
-    return ctx.locate(whole)[0]
+    return state.locate(whole)[0]
 
 
-def _lift(ctx: State, op: Overload, tensor: Tensor) -> Tensor:
+def _lift(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
     # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
-    is_foreign = ctx.runs_on_memory and not tensor.untyped_storage().resizable()
+    is_foreign = state.runs_on_memory and not tensor.untyped_storage().resizable()
+    if is_foreign and not state.is_observed and id(tensor) not in state.externals.by_id:
+        state.externals.add(tensor, SharedStorage)
     if is_foreign or hasattr(tensor, "place"):
         return tensor
-    return ctx.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))
+    return state.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))
 
 
-def _through_default_kernel(ctx: State, op: Overload, *args: Any) -> Any:
+def _through_default_kernel(state: PassState, op: Overload, *args: Any) -> Any:
     """Above the pass, the default kernel sees eager's strides and storage."""
     positional, keywords = signature_of(op).split(args)
     kernel = compat.default_kernel(op)
     if kernel is not None:
-        return ctx.inline(kernel, *positional, **keywords)
+        return state.inline(kernel, *positional, **keywords)
     # is_set_to alone has none.
-    (storage, node), (other_storage, other) = map(ctx.locate, args)
+    (storage, node), (other_storage, other) = map(state.locate, args)
     return storage is other_storage and node.geometry.key[:3] == other.geometry.key[:3]
 
 
-BUILTINS: dict[str, Callable[..., Any]] = {
+_BUILTINS: dict[str, Callable[..., Any]] = {
     "resize": _resize,
     "resize_as": _resize_as,
     "set_empty": _set_empty,
@@ -171,3 +196,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "storage_scatter": _through_default_kernel,
     "layout_query": _through_default_kernel,
 }
+
+
+def builtin(state: PassState, name: str, op: Overload, *args: Any) -> Any:
+    return _BUILTINS[name](state, op, *args)

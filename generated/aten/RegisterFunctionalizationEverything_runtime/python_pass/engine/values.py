@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import torch
 
-from ...core.geometry import Geometry, contiguous_strides, same_sizes
+from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 
 aten = torch.ops.aten
 
@@ -19,6 +19,15 @@ def repacked(value: torch.Tensor) -> torch.Tensor:
 
 def contiguous(value: torch.Tensor) -> torch.Tensor:
     return value if value.is_contiguous() else repacked(value)
+
+
+def without_history(value: torch.Tensor, copies: bool) -> torch.Tensor:
+    """`detach` for a graph that may be differentiated, which `detach_copy` does not allow."""
+    if not copies:
+        return value.detach()
+    plain = repacked(value) if value.is_conj() or value.is_neg() else value
+    result: torch.Tensor = aten.view_copy.dtype(plain, value.dtype)
+    return result
 
 
 def conformed(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
@@ -54,4 +63,15 @@ def restrided(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     )
     # Unlike aten.copy, this has derivatives. It keeps the strides of its first argument.
     result: torch.Tensor = aten.slice_scatter.default(blank, value)
+    return result
+
+
+def in_format(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """With strides from which a kernel takes the memory format that it does in eager."""
+    if not geometry.is_channels_last:
+        return restrided(value, geometry)
+    if geometry_of(value).is_channels_last:
+        return value
+    last = torch.channels_last if value.dim() == 4 else torch.channels_last_3d
+    result: torch.Tensor = aten.clone.default(value, memory_format=last)
     return result

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from ... import compat
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
-from .aliases import Node, Storage
-from .externals import External
+from .aliases import External, Storage
+from .nodes import Node
+from .steps import Step
 
 aten = torch.ops.aten
 
@@ -54,8 +56,38 @@ def flush(storage: Storage, external: External) -> None:
         write_data(update)
         update.node.value = update.external.real
         update.node.stamp += 1
-    storage.written = ()
+    storage.written = frozenset()
     storage.generation += 1
+
+
+class SharedStorage(Storage):
+    """Memory that the program also reaches as a NumPy array, where nothing is observing."""
+
+    follows_memory = True
+
+    def read(self, node: Node) -> Tensor:
+        value = super().read(node)
+        self._forget_views()
+        return value
+
+    def child(self, parent: Node, step: Step, value: Tensor) -> Node:
+        node = super().child(parent, step, value)
+        self._forget_views()
+        return node
+
+    def write(self, path: list[Node], value: Tensor) -> None:
+        super().write(path, value)
+        # A tensor with other metadata than its memory's has to wait for the end.
+        with suppress(Unsupported):
+            if self.external is not None:
+                flush(self, self.external)
+                self.has_written_through = True
+
+    def _forget_views(self) -> None:
+        if not self.written:
+            self.generation += 1
+            for root in self.roots:
+                root.stamp += 1
 
 
 def give_geometry(real: Tensor, geometry: Geometry) -> None:
@@ -99,6 +131,8 @@ def write_metadata(external: External, source: Tensor | None) -> None:
                 "it resizes an input whose storage the pass cannot see. Resize a clone()"
             )
         for step in external.replay:
-            base, dot, overload = step.view.name.partition(".")
-            name = step.view.name if step.view.in_place else f"{base}_{dot}{overload}"
-            compat.find(name)(real, *step.others)
+            packet = step.view.name.partition(".")[0]
+            if step.view.in_place:
+                compat.find(step.view.name)(real, *step.others)
+            else:
+                getattr(aten, f"{packet.removeprefix('aten::')}_")(real, *step.others)

@@ -6,10 +6,8 @@ PyTorch has no hook for `Function.apply`, so one is put in place while such a pa
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,33 +15,17 @@ from torch import Tensor
 from ... import compat
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
-from ..boundary.session import Mode, Session
+from ..boundary.running import RunningPass
+from ..engine.state import Mode
 
-if TYPE_CHECKING:
-    from .session import TransformedSession
-
-_lock = threading.Lock()
-_hooks: list[Any] = []
-
-
-@contextmanager
-def intercepted() -> Iterator[None]:
-    with _lock:
-        if not _hooks:
-            compat.hook_function_apply(_apply)
-        _hooks.append(None)
-    try:
-        yield
-    finally:
-        with _lock:
-            _hooks.pop()
-            if not _hooks:
-                compat.hook_function_apply(None)
+intercepted = compat.SharedSwitch(
+    lambda is_on: compat.hook_function_apply(_apply if is_on else None)
+)
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    sessions = [mode.session for mode in compat.mode_stack() if isinstance(mode, Mode)]
-    lower = getattr(sessions[-1], "lower_function", None) if sessions else None
+    states = [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
+    lower = getattr(states[-1], "lower_function", None) if states else None
     # A transform inside the program peels off its own level first, and then comes back.
     is_custom = issubclass(function, torch.autograd.Function)
     if lower and is_custom and not compat.transforms_depth():
@@ -70,30 +52,32 @@ class _WithoutDirty:
 
 
 def lower(
-    session: TransformedSession, function: Any, args: tuple[Any, ...], kwargs: Any
+    state: RunningPass,
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: Any,
+    run: Callable[..., Any],
 ) -> Any:
     """NotImplemented where no gradient is taken below, so that plain `apply` is right."""
-    with session.below(function.__name__):
-        values, keywords = session.read(args), session.read(kwargs)
+    with state.in_kernel(function.__name__):
+        values, keywords = state.read(args), state.read(kwargs)
         operands = tensors_in([values, list(keywords.values())])
-        if not any(map(session.is_differentiated_below, operands)):
+        if not any(map(state.is_differentiated_below, operands)):
             return NotImplemented
         dirty: dict[int, int] = {}
-        result = _pure_form(session, function, dirty).apply(*values, **keywords)
+        result = _pure_form(run, function, dirty).apply(*values, **keywords)
         outputs = list(result) if isinstance(result, tuple) else [result]
         for position, output in enumerate(outputs):
             if position in dirty:
                 outputs[position] = args[dirty[position]]
-                session.write(outputs[position], output, "same")
+                state.write(outputs[position], output, "same")
             elif isinstance(output, Tensor):
-                outputs[position] = session.fresh(output)
+                outputs[position] = state.fresh(output)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 
-def _pure_form(session: Session, function: Any, dirty: dict[int, int]) -> Any:
+def _pure_form(run: Callable[..., Any], function: Any, dirty: dict[int, int]) -> Any:
     """`function` with a forward that mutates nothing. It fills `dirty`: output -> input."""
-    from ..functionalize import run
-
     takes_ctx = function.setup_context is torch.autograd.Function.setup_context
 
     def on_clones(*args: Any, **kwargs: Any) -> Any:
@@ -111,8 +95,7 @@ def _pure_form(session: Session, function: Any, dirty: dict[int, int]) -> Any:
         return result
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        settings = session.kernels, session.copies, session.decompositions
-        return run(settings, on_clones, args, kwargs)
+        return run(on_clones, args, kwargs)
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         outputs, current = output if isinstance(output, tuple) else (output,), list(

@@ -4,24 +4,16 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
-
-import torch
 
 from ... import compat
 from ...compat import Overload
-from ..boundary.session import Mode
+from ...core.arguments import tensors_in
 
 Table = dict[Overload, Callable[..., Any]]
 
-_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMeta", "AutogradPrivateUse1")
-
-_lock = threading.Lock()
-_users: Counter[Overload] = Counter()
-_libraries: dict[Overload, Any] = {}
 _calling = threading.local()
 
 
@@ -42,49 +34,44 @@ def as_table(decompositions: Mapping[Any, Callable[..., Any]] | None) -> Table:
     return table
 
 
-def composites_in(table: Table) -> list[Overload]:
-    return [op for op in table if compat.composite_kernel(op) is not None]
+def composites_in(table: Table) -> Table:
+    return {
+        op: partial(_decompose, op, function)
+        for op, function in table.items()
+        if compat.composite_kernel(op) is not None
+    }
 
 
-@contextmanager
-def ahead_of_autograd(composites: list[Overload]) -> Iterator[None]:
-    """Autograd runs a composite's own kernel before any mode sees the call."""
-    with _lock:
-        for op in composites:
-            if not _users[op]:
-                _libraries[op] = _override(op)
-            _users[op] += 1
+def _decompose(op: Overload, function: Any, state: Any, args: Any, kwargs: Any) -> Any:
+    calling = vars(_calling).setdefault("ops", set())
+    if op in calling:
+        return NotImplemented
     try:
-        yield
-    finally:
-        with _lock:
-            for op in composites:
-                _users[op] -= 1
-                if not _users[op]:
-                    compat.destroy(_libraries.pop(op))
-
-
-def _override(op: Overload) -> Any:
-    own = compat.composite_kernel(op)
-    assert own is not None
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        sessions = [m.session for m in compat.mode_stack() if isinstance(m, Mode)]
-        function = sessions[-1].decompositions.get(op) if sessions else None
-        calling = vars(_calling).setdefault("ops", set())
-        if function is None or op in calling:
-            return own(*args, **kwargs)
         calling.add(op)
-        try:
-            result = function(*args, **kwargs)
-        finally:
-            calling.remove(op)
-        return own(*args, **kwargs) if result is NotImplemented else result
+        return function(*args, **kwargs)
+    finally:
+        calling.discard(op)
 
-    library = torch.library.Library(op.namespace, "IMPL")
-    for key in _AUTOGRAD_KEYS:
-        backend = key.removeprefix("Autograd")
-        is_taken = any(compat.has_kernel(op, k) for k in (key, backend, "Autograd"))
-        if not is_taken:
-            library.impl(op, kernel, key)
-    return library
+
+def meet_ahead_of_autograd(op: Overload) -> None:
+    """Autograd runs a composite's own kernel before any mode sees the call."""
+
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The innermost pass, which may be another module's.
+        states = [getattr(mode, "state", None) for mode in compat.mode_stack()]
+        state: Any = next((s for s in states[::-1] if hasattr(s, "settings")), None)
+        serve = state and state.settings.composites.get(op)
+        if serve and _is_taken_apart_next(op, keys, args):
+            result = serve(state, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return compat.go_on(op, keys, args, kwargs)
+
+    compat.run_ahead_of_autograd(op, kernel)
+
+
+def _is_taken_apart_next(op: Overload, keys: Any, args: Any) -> bool:
+    if compat.transforms_depth() or compat.is_cast_next(op, keys):
+        return False
+    devices = [tensor.device for tensor in tensors_in(args)[:1]]
+    return not any(compat.has_backend_kernel(op, device) for device in devices)

@@ -118,15 +118,9 @@ class StridedWrapper : public Wrapper {
   bool is_strides_like_custom(c10::MemoryFormat format) const final {
     return impl_of(stand_in()).is_strides_like(format);
   }
-#if GEN_FUNCTIONALIZATION_TORCH >= 210
   c10::SymBool sym_is_non_overlapping_and_dense_custom() const final {
     return impl_of(stand_in()).sym_is_non_overlapping_and_dense();
   }
-#else
-  bool is_non_overlapping_and_dense_custom() const final {
-    return stand_in().is_non_overlapping_and_dense();
-  }
-#endif
 
  private:
   virtual const Tensor& stand_in() const = 0;

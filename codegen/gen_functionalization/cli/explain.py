@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from textwrap import indent
 
 from ..analysis.plan import Operator, Plan
-from ..config import Config
+from ..config import Config, Language
 from ..describe.facts import facts_of
 from ..diagnostics import Diagnostics, GenerationError, split_lines, suggest
 from ..emit import kernel_text
-from ..emit.options import Language
 from ..pipeline import make_plan, template_faults_reported
 from ..schema.model import ATEN, Name
 from . import console

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..analysis.plan import Operator, Plan
+from ..config import EmitOptions, Language
 from .environment import TemplateFailure, make_environment, template_failures
-from .options import EmitOptions, Language
 
 __all__ = ["TemplateFailure", "kernel_text", "render"]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import jinja2
 
+from ..config import EmitOptions
 from ..diagnostics import Position
 from ..resources import resource_dir
-from .options import EmitOptions
 
 BUILT_IN_PREFIX = "built-in"
 

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from ..analysis.plan import Operator, Plan
+from ..config import EmitOptions
 from .environment import TemplateFailure
-from .options import EmitOptions
 from .python_kernels import KernelBuilder
 from .python_names import Names
 from .python_records import copy_function, variant_record, view_record

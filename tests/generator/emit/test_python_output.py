@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gen_functionalization.analysis import analyze
+from gen_functionalization.config import DEFAULT_NAME, EmitOptions
 from gen_functionalization.diagnostics import Diagnostics
 from gen_functionalization.emit import kernel_text, render
-from gen_functionalization.emit.options import DEFAULT_NAME, EmitOptions
 from gen_functionalization.reader import read_inputs
 
 ONE_OF_EACH_KIND = [

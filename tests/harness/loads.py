@@ -94,6 +94,23 @@ def fills_of_an_expanded_row(x):
         x.add_(1)
 
 
+def fills_of_each_window(x):
+    windows = x.unfold(1, 3, 1)
+    for i in range(ROUNDS):
+        windows[:, i % 6].fill_(i)
+
+
+def fills_of_a_sliding_window(x):
+    for i in range(ROUNDS):
+        x.as_strided((4, 3), (1, 1), i).fill_(i)
+
+
+def writes_to_expanded_rows(x):
+    rows = x[0].expand(3, 8, 8)
+    for i in range(ROUNDS):
+        rows[i % 3].add_(1)
+
+
 def _in_turn(first, second):
     for _ in range(ROUNDS):
         first.add_(1)
@@ -136,6 +153,9 @@ REPETITIVE = [
     fills_of_one_window,
     fills_of_new_windows,
     fills_of_an_expanded_row,
+    fills_of_each_window,
+    fills_of_a_sliding_window,
+    writes_to_expanded_rows,
     deep_siblings,
     siblings_of_equal_views,
     even_and_odd_siblings,

@@ -64,7 +64,7 @@ class Storage:
     # The roots that have been written to, and the nodes whose values are behind.
     written: Set[Node] = frozenset()
     pending: dict[Node, Newer] = {}  # noqa: RUF012 (the first write gives it its own)
-    # One root in one dimension, for the views that are reached by index.
+    # One root in one dimension, for the views that are reached by position.
     flat: Node | None = None
     # The roots by their place, once there are many.
     index: GeometryIndex[Node] | None = None

@@ -35,7 +35,7 @@ def write(
     path, geometry = [node] if node.parent is None else node.path(), node.geometry
     # A size that is 0 now may be another when a graph runs.
     is_empty = surely(geometry.numel == 0)
-    if is_empty and (storage.owner.runs_on_memory):
+    if is_empty and storage.owner.runs_on_memory:
         return
     is_indexed = type(node.step) is steps.IndexedStep
     for link in path[:-1] if is_indexed and is_uniform else path:
@@ -70,18 +70,33 @@ def _shortened(storage: Storage, path: list[Node]) -> list[Node]:
 
 def _hang_by_index(storage: Storage, node: Node) -> bool:
     """Whether that was possible."""
-    geometry = node.geometry
-    host = _host_of(storage, [geometry]) if node.parent is not None else None
+    indexed = None if node.parent is None else _indexed(storage, node.geometry)
+    if indexed is not None:
+        _become(storage, node, indexed)
+    return indexed is not None
+
+
+def _indexed(storage: Storage, geometry: Geometry) -> Node | None:
+    host = _host_of(storage, [geometry])
     if host is None or host.geometry.key[3:] != geometry.key[3:]:
-        return False
+        return None
     if storage.owner.is_differentiated_below(host.value):
-        return False
-    if storage.flat is None or storage.flat.path()[0] is not host:
-        storage.flat = _flat(storage, host)
-    flat = storage.flat
+        return None
+    flat = _flat(storage, host)
     step = steps.IndexedStep(flat.geometry, geometry, storage.device)
-    _become(storage, node, Node(geometry, None, flat, step))
-    return True
+    return Node(geometry, None, flat, step)
+
+
+def is_being_written(storage: Storage) -> bool:
+    """Whether a graph's last write to it went by position, as the next is likely to."""
+    is_traced = not storage.owner.runs_on_memory
+    return is_traced and storage.flat is not None and storage.flat in storage.pending
+
+
+def node_to_write(storage: Storage, geometry: Geometry) -> Node:
+    """`node_at`, with the fewest operators there and back."""
+    is_short = geometry.contiguous or not geometry.is_concrete
+    return (not is_short and _indexed(storage, geometry)) or node_at(storage, geometry)
 
 
 def node_at(storage: Storage, geometry: Geometry) -> Node:
@@ -246,6 +261,8 @@ def _view(storage: Storage, node: Node, record: View, *others: Any) -> Node:
 
 def _flat(storage: Storage, host: Node) -> Node:
     """A node without gaps, as one dimension in the order of its memory."""
+    if storage.flat is not None and storage.flat.path()[0] is host:
+        return storage.flat
     node = host
     if not node.geometry.contiguous:
         node = _view(storage, node, steps.PERMUTE, node.geometry.order)
@@ -254,6 +271,7 @@ def _flat(storage: Storage, host: Node) -> Node:
         node = Node(
             flat, None, node, steps.Step(steps.VIEW, ([-1],), node.geometry, flat)
         )
+    storage.flat = node
     return node
 
 
@@ -289,6 +307,8 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         )
         node = view(node, steps.RETYPE, geometry.dtype)
     node = with_bits(sliced(node, start, end), geometry.conj, geometry.neg)
+    if node is not storage.flat and node.geometry is geometry:
+        return node
     if geometry.contiguous:
         step = steps.Step(steps.VIEW, (list(geometry.size),), node.geometry, geometry)
     elif geometry.dense:

@@ -85,11 +85,12 @@ libraries: $(READY) build/consumers/.ready
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/libraries fbgemm-gpu-cpu==1.8.0
 	PYTHONPATH=$(CURDIR)/build/libraries:$(CURDIR)/build/consumers $(BIN)/pytest tests/libraries
 
-# Random programs through torch.compile and export, with our entries and without.
+# Random programs through torch.compile and export, with our entries and without; then reinplace.
 graphs: $(READY)
 	$(GENERATE) --aten --lang python -o build/graphs
 	$(HARNESS) harness.graph_programs python:build/graphs stock --count 300
 	$(HARNESS) harness.graph_programs python:build/graphs stock --gradients --count 100
+	$(HARNESS) harness.reinplaced_programs python:build/graphs --count 1000
 
 # Architectures of transformers through both entries: forward, training and decoding.
 models: $(READY) build/transformers/.ready

@@ -37,6 +37,8 @@ BENCHMARKS = {
     "python-memory": ("loads", "memory"),
     "python-nodes": ("loads", "nodes"),
     "python-transformers": ("transformers_tracing", "python"),
+    "decode-reinplaced": ("decoding", "reinplaced"),
+    "decode-compiled": ("decoding", "compiled"),
 }
 
 

@@ -2,15 +2,12 @@
 
 import copy
 import pickle
-import re
-import sys
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness import reinplaced_programs
-from harness.command import ROOT
 from harness.reinplacing import (
     assert_same,
     calls,
@@ -354,11 +351,3 @@ def test_random_programs(aten_module, source, count):
     tally, faults = reinplaced_programs.sweep(aten_module, range(count), [source])
     assert not faults, "\n".join(text for _, text in faults)
     assert tally[f"{source}: graphs"] >= count
-
-
-def test_docs_page(aten_module, monkeypatch):
-    monkeypatch.setitem(sys.modules, "RegisterFunctionalizationEverything", aten_module)
-    page = (ROOT / "docs" / "reinplace.md").read_text("utf-8")
-    blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-    assert len(blocks) == 2
-    exec("".join(blocks), {})

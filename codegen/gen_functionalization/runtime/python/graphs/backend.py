@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -124,7 +125,7 @@ class Program:
             self._wrappers and (self._varying or self._floats)
         )
         if plan is not None and not (self._flattened or self._is_always_special):
-            self._make_usual = lambda real: Call(plan, self._compiler, fake_mode, real)
+            self._make_usual = functools.partial(Call, plan, self._compiler, fake_mode)
             # A guard that a compiler adds on sizes only counts while Dynamo is waiting.
             if self._varying or self._floats or not self._groups(inputs):
                 self._usual = self._make_usual(inputs)
@@ -167,7 +168,9 @@ class Program:
                 " clone(), or take the views inside."
             )
 
-    def _call_special(self, arguments: list[Any], groups: list[list[int]]) -> Any:
+    def _call_special(
+        self, arguments: list[Any], groups: list[list[int]]
+    ) -> tuple[Any, ...]:
         inputs = list(arguments)
         links: list[Link] = []
         for group in groups:
@@ -182,7 +185,7 @@ class Program:
         if key not in self._special:
             if len(self._special) >= _special_limit():
                 _warn_of_limit()
-                return self._graph(*arguments)
+                return tuple(self._graph(*arguments))
             self._special[key] = self._trace_special_call(inputs, links)
         return self._special[key](inputs)
 

@@ -92,7 +92,7 @@ class Capture:
         tidying.attribute_write_backs(graph, libraries)
         placeholders = graph.find_nodes(op="placeholder")
         slots = dict(zip(placeholders, self._slots, strict=True))
-        returned = list(graph.output_node().args[0])  # type: ignore[arg-type]
+        returned = tidying.results_of(graph)
         results = dict(zip(edges.values, returned, strict=False))
 
         training = None

@@ -7,6 +7,7 @@ on `known`, a list of the call's inputs, the graph's results, and what earlier s
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,8 @@ def _resolved(window: Window, known: list[Any]) -> Window:
     return window.with_numbers(lambda n: known[n.place] if type(n) is Symbol else n)
 
 
-class Write(NamedTuple):
+@dataclass
+class Write:
     """A write that autograd does not record. `is_counted` bumps the version."""
 
     target: int
@@ -43,14 +45,16 @@ class Write(NamedTuple):
         target.copy_(value.detach())
 
 
-class CountWrite(NamedTuple):
+@dataclass
+class CountWrite:
     target: int
 
     def __call__(self, known: list[Any]) -> None:
         torch.autograd.graph.increment_version(known[self.target])
 
 
-class WriteWithHistory(NamedTuple):
+@dataclass
+class WriteWithHistory:
     target: int
     value: int
 
@@ -59,7 +63,8 @@ class WriteWithHistory(NamedTuple):
             known[self.target].copy_(known[self.value])
 
 
-class Restride(NamedTuple):
+@dataclass
+class Restride:
     """A compiler may choose other strides, and views of the value rely on the traced ones."""
 
     value: int
@@ -74,7 +79,8 @@ class Restride(NamedTuple):
                 known[self.value] = blank.copy_(value)
 
 
-class Detach(NamedTuple):
+@dataclass
+class Detach:
     result: int
     source: int
 
@@ -82,7 +88,8 @@ class Detach(NamedTuple):
         known[self.result] = known[self.source].detach()
 
 
-class TakeView(NamedTuple):
+@dataclass
+class TakeView:
     result: int
     source: int
     window: Window
@@ -94,7 +101,8 @@ class TakeView(NamedTuple):
             known[self.result] = view_at(known[self.source], window)
 
 
-class GiveHistory(NamedTuple):
+@dataclass
+class GiveHistory:
     result: int
     memory: int
     value: int
@@ -104,7 +112,8 @@ class GiveHistory(NamedTuple):
         known[self.result] = with_history(memory, known[self.value])
 
 
-class Move(NamedTuple):
+@dataclass
+class Move:
     """An in-place view of an input, or `set_`. `source` lies where it is to be."""
 
     target: int

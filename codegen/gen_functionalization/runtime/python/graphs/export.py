@@ -57,7 +57,7 @@ def export(
     _restore_placeholders(placeholders, source)
     if torch.is_grad_enabled():
         written = [placeholders[slot] for slot in traced.written]
-        updates = zip(written, graph.output_node().args[0], strict=False)  # type: ignore[arg-type]
+        updates = zip(written, tidying.results_of(graph), strict=False)
         clone_what_is_saved(graph, dict(updates))
     _lift_constants(module, specs, constants)
     _sort_placeholders(graph, specs)
@@ -74,13 +74,13 @@ def export(
         for spec in source.graph_signature.output_specs
         if spec.kind not in _MUTATIONS.values()
     ]
-    returned = graph.output_node().args[0]
+    returned = tidying.results_of(graph)
     result = ExportedProgram(
         root=module,
         graph=module.graph,
         graph_signature=ExportGraphSignature(
             [specs[node] for node in module.graph.find_nodes(op="placeholder")],
-            [_naming(*pair) for pair in zip(outputs, returned, strict=True)],  # type: ignore[arg-type]
+            [_naming(*pair) for pair in zip(outputs, returned, strict=True)],
         ),
         state_dict={**source.state_dict},
         range_constraints=compat.updated_ranges(module, source.range_constraints),

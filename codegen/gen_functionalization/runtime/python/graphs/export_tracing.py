@@ -98,7 +98,8 @@ class ExportTrace:
             inputs[slot] = inputs[host] if is_same else view_at(inputs[host], window)
 
         signatures = [call.signature for call in self._source.module_call_graph]
-        renamed = {a.name: None for s in signatures if s for a in s.inputs + s.outputs}
+        names = [a.name for s in signatures if s for a in s.inputs + s.outputs]
+        renamed: dict[str, Any] = dict.fromkeys(names)
         replay = _Replay(self._source.graph_module, recording, renamed)
         outputs = self._with_mutations_made(replay.run(*inputs), inputs)
         self.renamed: dict[str, fx.Node] = {k: v for k, v in renamed.items() if v}

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .. import compat
 from .capture import Plan
 from .epilogue import Write
-from .tidying import is_view
+from .tidying import is_view, results_of
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ def with_writes_handed_on(plan: Plan) -> Plan:
     graph = plan.graph.graph
     output = graph.output_node()
     inputs = dict(zip(plan.inputs, graph.find_nodes(op="placeholder"), strict=True))
-    results = dict(zip(plan.results, output.args[0], strict=True))  # type: ignore[arg-type]
+    results = dict(zip(plan.results, results_of(graph), strict=True))
     writes, steps = {}, []
     for step in plan.steps:
         if type(step) is Write and step.is_counted and _has_size(inputs, results, step):

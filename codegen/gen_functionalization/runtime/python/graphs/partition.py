@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .tidying import has_effect, is_random, is_view, remove_dead_nodes
+from .tidying import has_effect, is_random, is_view, remove_dead_nodes, results_of
 from .tracing import SYMBOLS
 
 
@@ -78,7 +78,7 @@ def without_tangents(
     Zeros would stand for those, but zero times an infinite derivative is NaN.
     """
     inputs = backward.graph.find_nodes(op="placeholder")
-    outputs: Any = backward.graph.output_node().args[0]
+    outputs = results_of(backward.graph)
     calls = {node for node in backward.graph.nodes if node.op != "output"}
     module = extract(backward, inputs, outputs, calls)
     graph = module.graph

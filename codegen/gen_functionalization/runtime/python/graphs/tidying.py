@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,6 +17,11 @@ _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "cus
 def graphs_in(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """Itself, and the bodies of its higher-order operators."""
     return (each for each in module.modules() if isinstance(each, fx.GraphModule))
+
+
+def results_of(graph: fx.Graph) -> list[Any]:
+    results: Any = graph.output_node().args[0]
+    return list(results)
 
 
 def name_of_target(node: fx.Node) -> str:

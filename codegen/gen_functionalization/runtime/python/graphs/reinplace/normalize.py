@@ -138,7 +138,7 @@ def _take_pieces_singly(node: Node, view: Any, table: Table) -> None:
     if compat.has_data_dependent_symbols(example(bounds[-1])):
         return
     for user in list(node.users):
-        index = user.args[1] % len(node.meta["val"])  # type: ignore[operator]
+        index = example(user.args[1]) % len(node.meta["val"])
         where = (index,) if is_select else (bounds[index], bounds[index + 1], 1)
         value = node.meta["val"][index]
         _replace(user, _insert(node, op, (base, dim, *where), value))

@@ -127,9 +127,8 @@ class Placement:
             value = None if minds_strides else self._on_other_strides(node, operands)
             if value is None:
                 operands = {n: self.as_traced(n, n in at_start) for n in operands}
-        args, kwargs = torch.fx.node.map_arg(
-            (node.args, node.kwargs), operands.__getitem__
-        )
+        args: Any = torch.fx.node.map_arg(node.args, operands.__getitem__)
+        kwargs = torch.fx.node.map_arg(node.kwargs, operands.__getitem__)
         if node.target is operator.getitem and isinstance(args[0].value, list | tuple):
             value = args[0].value[args[1]]
         value = self.traced(node) if value is None else value

@@ -97,7 +97,7 @@ class View(NamedTuple):
     """A view, its copying form and its inverse, in one record.
 
     `copy` takes the arguments of `schema`. With `in_place`, `schema` is an in-place view
-    with no out-of-place twin, so `copy` serves in both modes. With `may_overlap`, an output
+    with no out-of-place form, so `copy` serves in both modes. With `may_overlap`, an output
     may hold one element of the base several times.
     """
 

@@ -25,8 +25,10 @@ def writes(
     others = [each for each in snapshots if each.name not in allowed]
     for each in others:
         if each.has_moved() and all(each.tensor is not t.tensor for t in targets):
-            twins = [other.name for other in others if other.tensor is each.tensor]
-            yield Wrote(_distinct(twins), False)
+            same_tensor = [
+                other.name for other in others if other.tensor is each.tensor
+            ]
+            yield Wrote(_distinct(same_tensor), False)
         elif each.has_changed(apart_from=targets):
             rivals = [o for o in others if o.name != each.name and o.overlaps(each)]
             is_certain = not rivals or each.has_changed(apart_from=targets + rivals)

@@ -5,6 +5,8 @@ PINNED_TORCH := 2.13.0
 TORCH ?= $(PINNED_TORCH)
 PYTHON ?= python3
 JOBS ?= 2
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(TORCH),$(PINNED_TORCH))
 VENV := .venv

@@ -62,6 +62,8 @@ def test_same_functional_forms(ours, theirs):
                 got[name] = kernel.functional.name.local
                 want[name] = str(group.functional.func.name)
     assert len(got) > 1200
+    # Eager adds to what `out` holds, which torchgen's partner never sees.
+    want["_compute_linear_combination.out"] += "_functional.out"
     assert got == want
 
 

@@ -3,6 +3,8 @@
 import re
 import runpy
 
+import pytest
+
 from gen_functionalization import Config, generate
 from gen_functionalization.reader.declarations import Rule
 from harness.command import ROOT, python
@@ -50,6 +52,14 @@ def test_python_example(aten_dir, monkeypatch):
     monkeypatch.chdir(aten_dir)
     (example,) = blocks("python.md", "python")
     assert python("-c", example + "print('done')").stdout == "done\n"
+
+
+@pytest.mark.slow
+def test_readme_example(aten_dir, tmp_path):
+    (tmp_path / "generated").symlink_to(aten_dir)
+    (example,) = blocks("../README.md", "python")
+    printed = python("-c", example + "print(program.graph)", cwd=tmp_path).stdout
+    assert "select_scatter" in printed and "add_." not in printed
 
 
 def test_links_lead_somewhere():

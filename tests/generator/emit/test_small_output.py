@@ -50,4 +50,14 @@ def test_it_passes_ruff_and_black(package):
 
 @pytest.mark.slow
 def test_it_passes_mypy_inside_a_package(package):
-    run(sys.executable, "-m", "mypy", "package", cwd=package.parent)
+    # Under the project's settings, torch is in the cache of `make types`. The output gets
+    # mypy's defaults, or stricter.
+    settings = package.parent / "mypy.ini"
+    settings.write_text(
+        f"[mypy]\nstrict = true\nuntyped_calls_exclude = torch\n"
+        f"cache_dir = {ROOT / '.mypy_cache'}\n"
+        "[mypy-package.*]\nallow_untyped_defs = true\nallow_untyped_calls = true\n"
+        "allow_untyped_decorators = true\ncheck_untyped_defs = false\n"
+        "implicit_reexport = true\nwarn_unused_ignores = false\n"
+    )
+    run(sys.executable, "-m", "mypy", package, "--config-file", settings, cwd=ROOT)

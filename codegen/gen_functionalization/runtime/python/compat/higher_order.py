@@ -56,7 +56,7 @@ def indexing_by_scalars() -> Any:
     """Within flex_attention's functions, `table[index]` does not read `index` on the host."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
-    return TransformGetItemToIndex()  # type: ignore[no-untyped-call]
+    return TransformGetItemToIndex()
 
 
 def run_ahead_of_autograd(op: Overload, kernel: Callable[..., Any]) -> None:

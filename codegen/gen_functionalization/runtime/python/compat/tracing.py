@@ -60,7 +60,7 @@ def trace_apart(function: Callable[..., Any], values: Sequence[Any]) -> Any:
     with disable_proxy_modes_tracing():
         with torch.no_grad():
             copies = [v.clone() if isinstance(v, Tensor) else v for v in values]
-        graph = _maybe_reenter_make_fx(function)(*copies)  # type: ignore[no-untyped-call]
+        graph = _maybe_reenter_make_fx(function)(*copies)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph

@@ -24,6 +24,12 @@ def _fresh_dynamo():
 
 
 @pytest.fixture
+def remove():
+    """The harder one. A test where the two differ is parametrized by both."""
+    return "mutations_and_views"
+
+
+@pytest.fixture
 def compiler(remove):
     return StrictCompiler(remove)
 

@@ -10,11 +10,6 @@ def ramp(*shape):
     return torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape).clone()
 
 
-@pytest.fixture
-def remove():
-    return "mutations_and_views"
-
-
 def update(a, b):
     a.mul_(2)
     return b + 1
@@ -41,7 +36,7 @@ def test_inputs_may_alias_otherwise_in_each_call(agrees, compiler):
         lambda x: (x[1:], x[0].expand(3, 4)[:, 1:]),
         lambda x: (x[1], x.view(torch.int32)),
         lambda x: (x.view(torch.int16)[1, 1::2], x.view(torch.int64)),
-        lambda x: (torch.view_as_complex(x.view(2, 4, 2)).conj(), x),
+        lambda x: (torch.view_as_complex(x.view(2, 4, 2)).data.conj(), x),
         lambda x: (x.data, x[1]),
     ],
 )

@@ -9,6 +9,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing._internal.two_tensor import TwoTensor
 
 from harness.graph_checks import calls_in, targets_in
+from harness.implementations import MODES
 from harness.models import decode_step
 from harness.tensors import difference, storage_id
 
@@ -46,6 +47,7 @@ def test_the_compiler_may_be_built_on_aot_autograd(aten_module, compiler, dynami
     assert w.grad[:, 0].tolist() == [1, 3, 5]
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_symbolic_sizes_need_one_graph(agrees, compiler):
     def fn(x, count):
         x.view(-1).narrow(0, 1, count).add_(1)
@@ -73,6 +75,7 @@ def test_floats_that_vary(aten_module, name):
         assert torch.equal(compiled(x[:3], x[1:], factor), fn(y[:3], y[1:], factor))
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_sizes_that_depend_on_data(agrees):
     def fn(x, w):
         picked = (x * w)[x > 2]
@@ -138,6 +141,7 @@ def test_preserve_and_decompositions(compile, compiler):
     assert "aten.silu.default" not in targets
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_custom_operators_that_write_and_alias(agrees, whole_library):
     ops = torch.ops.whole
 
@@ -165,7 +169,7 @@ advance.register_fake(lambda state, x: x.new_empty(()))
 
 def test_a_custom_op_that_writes_needs_no_library(agrees, export, same_effects):
     def fn(x):
-        return advance(x[:, 1], x[0]), x * 2
+        return advance(x[:, 1], x[:, 0]), x * 2
 
     agrees(fn, lambda fn: [fn(x := ramp(2, 2)), x], fullgraph=True)
     same_effects(export(fn, (ramp(2, 2),)).module(), fn, ramp(2, 2))

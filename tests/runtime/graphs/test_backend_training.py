@@ -17,11 +17,6 @@ def ramp(*shape):
     return torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape) / 4
 
 
-@pytest.fixture
-def remove():
-    return "mutations_and_views"
-
-
 def trained(make_inputs, sizes=(4,)):
     """`make_inputs` takes views of a tensor that has a history."""
 

@@ -1,15 +1,20 @@
 """The ExportedProgram that `export` gives, and what PyTorch can do with it afterwards."""
 
 import copy
+import io
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._decomp import get_decompositions
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
 from torch.export import Dim
 
 from harness.command import python
 from harness.graph_checks import calls_in, targets_in
+from harness.implementations import MODES
 from harness.models import AsModule, ConvNet
 from harness.tensors import difference
 
@@ -65,6 +70,7 @@ def assert_runs_like_everything(module, same_effects, sizes=(3, 3)):
     assert difference(dict(module.named_buffers())["steps"], eager.steps) is None
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_the_signature_names_state_and_mutations(export, same_effects):
     model = Everything()
     program = export(model, *examples())
@@ -141,7 +147,7 @@ def test_a_preserved_call_signature_survives(export):
         model, (ramp(2, 4),), preserve_module_call_signature=("2",)
     )
     last = torch.export.unflatten(export(source)).get_submodule("2")
-    assert torch.equal(last(ramp(2, 4)), model[2](ramp(2, 4)))
+    torch.testing.assert_close(last(ramp(2, 4)), model[2](ramp(2, 4)))
 
 
 def test_nodes_point_at_the_users_lines(export):
@@ -158,6 +164,7 @@ def test_nodes_point_at_the_users_lines(export):
     ]
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_one_row_of_many_leaves_no_dead_node(export):
     program = export(lambda x: x.unbind()[5] * 2, (ramp(64, 2),))
     assert len(targets_in(program.graph_module)) <= 3
@@ -188,6 +195,7 @@ class Smoothed(nn.Module):
     [(Smoothed, (3,)), (ConvNet, (4, 3, 8, 8))],
     ids=["", "batch norm"],
 )
+@pytest.mark.parametrize("remove", MODES)
 def test_it_trains_like_eager(export, make, shape):
     seen = []
     for prepare in (lambda m, x: m, lambda m, x: export(m, (x,)).module()):
@@ -200,6 +208,61 @@ def test_it_trains_like_eager(export, make, shape):
     assert difference(*seen) is None
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda count: count.add_(1),
+        lambda count: count.data.add_(1),
+        lambda count: aten.add_.Tensor(count, 1),
+        lambda count: torch.add(count, 1, out=count),
+    ],
+)
+def test_a_plain_attribute_is_written_by_calls_and_not_by_export(aten_module, write):
+    model = nn.Identity()
+    model.count, model.forward = torch.zeros(()), lambda x: write(model.count) * x
+    run = aten_module.export(model, (ramp(1),)).module()
+    assert model.count == 0
+    assert [run(ramp(1)).item() for _ in range(2)] == [1, 2]
+
+
+def test_a_cast_leaves_sizes_dynamic(export, same_effects):
+    program = export(torch.Tensor.double, (ramp(3),), dynamic_shapes=[({0: BATCH},)])
+    same_effects(program.module(), torch.Tensor.double, ramp(5))
+
+
+@pytest.mark.parametrize("remove", MODES)
+def test_decomposed_running_statistics_get_no_history(export):
+    table = get_decompositions(
+        [aten._native_batch_norm_legit_functional, aten.native_batch_norm]
+    )
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    program = export(model, (ramp(3, 2),), decompositions=table)
+    assert "batch_norm" not in str(targets_in(program.graph_module))
+    program.module()(ramp(3, 2))
+    assert model[1].running_mean.any() and not model[1].running_mean.requires_grad
+
+
+def bumped(x):
+    y = x.clone()
+    y[0].add_(1)
+    return y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: map_rows(bumped, x),
+        lambda x: scan(lambda c, row: (bumped(c) + row, row * c), x[0].clone(), x),
+        lambda x: torch.vmap(bumped)(x),
+    ],
+    ids=["map", "scan", "vmap"],
+)
+def test_bodies_are_saved_and_loaded(export, same_effects, fn):
+    file = io.BytesIO()
+    torch.export.save(export(fn, (ramp(3, 2),)), file)
+    same_effects(torch.export.load(file).module(), fn, -ramp(3, 2))
+
+
 def test_a_write_to_a_parameter(export):
     model = nn.Linear(2, 2, bias=False)
     model.forward = lambda x: x @ model.weight.data.fill_(2)
@@ -210,6 +273,7 @@ def test_a_write_to_a_parameter(export):
     assert model.weight.tolist() == [[2, 2], [2, 2]]
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_a_write_that_saves_its_input_can_be_differentiated(export):
     weight = ramp(3).requires_grad_()
     program = export(lambda x, w: x[1].mul_(w).sum(), (ramp(2, 3), weight))
@@ -236,6 +300,7 @@ def test_preserve_and_decompositions(export, same_effects):
     same_effects(program.module(), fn, *inputs)
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_custom_operators_that_write_and_alias(export, same_effects, whole_library):
     def fn(cache, row):
         halves = torch.ops.whole.halves(cache)

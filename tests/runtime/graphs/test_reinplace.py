@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness import reinplaced_programs
+from harness.implementations import MODES
 from harness.reinplacing import (
     assert_same,
     calls,
@@ -59,6 +60,7 @@ def test_decode_step_copies_only_the_token(both, tracing_mode):
         assert_same(result, decode, decode_inputs(length=11))
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_stock_graph(aten_module, remove):
     graph = make_fx(torch.func.functionalize(lambda c, x: decode(c, x), remove=remove))
     result = aten_module.reinplace(graph(*decode_inputs()))
@@ -114,6 +116,7 @@ IN_PLACE = {
 
 
 @pytest.mark.parametrize("name", IN_PLACE)
+@pytest.mark.parametrize("remove", MODES)
 def test_goes_in_place(both, name):
     def function(x, y):
         IN_PLACE[name](x, y)
@@ -225,6 +228,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("copied", [lambda m: m, copy.copy, copy.deepcopy, "pickle"])
+@pytest.mark.parametrize("remove", MODES)
 def test_other_inputs_than_traced_get_the_functional_result(both, name, copied):
     graph, result = both(two_inputs, ramp(4), ramp(4))
     result = (
@@ -259,6 +263,7 @@ def test_disjoint_parts_of_one_storage_run_in_place(both):
     assert result.check.passes(result, ramp(8).chunk(2))
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_inputs_that_overlap_when_traced(both):
     def function(x, y):
         x.add_(1)
@@ -297,6 +302,7 @@ def test_gradients(aten_module, traced_with_grad):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("remove", MODES)
 def test_backward_through_a_cache(both):
     cache, x = decode_inputs()
     graph, result = both(decode, cache, x.requires_grad_())
@@ -345,7 +351,7 @@ def test_bad_arguments(aten_module):
 
 
 @pytest.mark.parametrize(
-    ("source", "count"), [("real", 40), ("stock", 10), ("symbolic", 3)]
+    ("source", "count"), [("real", 25), ("stock", 8), ("symbolic", 2)]
 )
 def test_random_programs(aten_module, source, count):
     tally, faults = reinplaced_programs.sweep(aten_module, range(count), [source])

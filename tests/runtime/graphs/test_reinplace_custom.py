@@ -9,6 +9,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from gen_functionalization import Config, generate
+from harness.implementations import MODES
 from harness.reinplacing import assert_same, calls, copies_in, ramp
 
 KERNELS = {
@@ -70,6 +71,7 @@ def traced(aten_module, library, function, remove, inputs):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("remove", MODES)
 def test_own_operator_comes_back(aten_module, library, remove, name):
     inputs = ramp(4, 3), ramp(4, 3)
     graph = traced(aten_module, library, PROGRAMS[name], remove, inputs)

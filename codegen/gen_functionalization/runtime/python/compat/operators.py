@@ -130,6 +130,9 @@ def composite_kernel(op: Overload) -> Callable[..., Any] | None:
 
 def default_kernel(op: Overload) -> Callable[..., Any] | None:
     """The kernel that serves backends without their own."""
+    if op is torch.ops.aten._assert_tensor_metadata.default:
+        # It makes the same checks, and leaves symbolic sizes symbolic.
+        return lambda *args, **kwargs: op._op_dk(DispatchKey.Meta, *args, **kwargs)
     for key in (
         DispatchKey.CompositeExplicitAutogradNonFunctional,
         DispatchKey.CompositeExplicitAutograd,

@@ -84,7 +84,10 @@ def is_being_recorded(tensor: Tensor) -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
     mode = get_proxy_mode()
-    return mode is not None and has_proxy_slot(tensor, mode.tracer)
+    if mode is None:
+        return False
+    # A real tensor becomes a constant of the graph on its first use.
+    return type(tensor) is Tensor or has_proxy_slot(tensor, mode.tracer)
 
 
 def node_of(value: Any) -> Any:

@@ -132,7 +132,10 @@ class Program:
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         inputs = [*arguments, *self._attributes]
-        if (groups := self._groups(inputs)) or self._is_always_special:
+        groups = self._groups(inputs)
+        if self._wrappers:
+            self._check_wrappers(inputs, groups)
+        if groups or self._is_always_special:
             return self._call_special(inputs, groups)
         if self._usual is None:
             self._usual = self._make_usual(inputs)
@@ -150,8 +153,6 @@ class Program:
             ]
             alone = self._flattened.union(moved).difference(*groups)
             groups += [[slot] for slot in sorted(alone)]
-        if self._wrappers:
-            self._check_wrappers(inputs, groups)
         return groups
 
     def _check_wrappers(self, inputs: list[Any], groups: list[list[int]]) -> None:

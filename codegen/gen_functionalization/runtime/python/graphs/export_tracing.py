@@ -51,6 +51,7 @@ class _Replay(Replay):
 class ExportTrace:
     """`module` returns the new value of each `written` input, and then the user's results.
 
+    `without_history` are the positions of new values that do not require grad in eager.
     `renamed` has the new node for each name in a preserved call signature.
     """
 
@@ -120,6 +121,9 @@ class ExportTrace:
             ):
                 updates[slot] = inputs[slot].clone()
         self.written = sorted(updates)
+        self.without_history = [
+            i for i, slot in enumerate(self.written) if not updates[slot].requires_grad
+        ]
         return recording.value_of([*(updates[s] for s in self.written), *outputs])  # type: ignore[no-any-return]
 
     def _with_mutations_made(self, outputs: Any, inputs: list[Any]) -> list[Any]:

@@ -9,7 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from .tidying import has_effect, is_random, is_view, remove_dead_nodes, results_of
+from .tidying import (
+    has_effect,
+    is_random,
+    is_view,
+    remove_dead_nodes,
+    results_of,
+    take_origin,
+)
 from .tracing import SYMBOLS
 
 
@@ -96,11 +103,13 @@ def without_tangents(
 def _zeros_like(node: fx.Node) -> fx.Node:
     value, graph = node.meta["val"], node.graph
     options = {"dtype": value.dtype, "device": value.device}
-    with graph.inserting_before(min(node.users)):
+    user = min(node.users)
+    with graph.inserting_before(user):
         zeros = graph.call_function(
             torch.ops.aten.zeros.default, ([*value.shape],), options
         )
-    zeros.meta.update(node.meta, val=value.new_empty(value.shape))
+    zeros.meta["val"] = value.new_empty(value.shape)
+    take_origin(zeros, user if node.op == "placeholder" else node)
     return zeros
 
 

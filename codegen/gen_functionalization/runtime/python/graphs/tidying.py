@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from .. import compat
+from ..core.geometry import geometry_of
 from ..core.library import Library
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
@@ -89,9 +90,18 @@ def remove_aliases(graph: fx.Graph, libraries: Sequence[Library]) -> None:
         for name in (view.name, view.copy.name)
     }
     for node in graph.nodes:
-        if name_of_target(node) in names:
+        # The pass spells `detach` as a view with the same dtype, where it removes views.
+        is_retyped = node.target is torch.ops.aten.view_copy.dtype
+        if (is_retyped or name_of_target(node) in names) and _lies_as_operand(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def _lies_as_operand(node: fx.Node) -> bool:
+    own, operand = node.meta["val"], node.all_input_nodes[0].meta["val"]
+    if own.layout is not torch.strided:
+        return True
+    return geometry_of(own).same_as(geometry_of(operand))
 
 
 def attribute_write_backs(graph: fx.Graph, libraries: Sequence[Library]) -> None:
@@ -113,19 +123,19 @@ def attribute_write_backs(graph: fx.Graph, libraries: Sequence[Library]) -> None
         )
         operands = [n for n in node.all_input_nodes if n.meta.get("from_node")]
         if is_late and operands:
-            _take_origin(node, max(operands))
+            take_origin(node, max(operands))
             max(node.all_input_nodes).append(node)
     for node in reversed(calls):
         users = [user for user in node.users if user.op == "call_function"]
         if users and not node.meta.get("from_node"):
-            _take_origin(node, min(users))
+            take_origin(node, min(users))
     placed = [node for node in calls if node.meta.get("from_node")]
     for node in calls if placed else ():
         if not node.meta.get("from_node"):
-            _take_origin(node, max((n for n in placed if n < node), default=placed[0]))
+            take_origin(node, max((n for n in placed if n < node), default=placed[0]))
 
 
-def _take_origin(node: fx.Node, source: fx.Node) -> None:
+def take_origin(node: fx.Node, source: fx.Node) -> None:
     for key in (*_ORIGIN, "from_node"):
         if key in source.meta:
             node.meta[key] = source.meta[key]

@@ -92,14 +92,16 @@ def _follow_copies(graph: Graph, table: Table) -> None:
             recent.add(node)
         elif target in recent and _repeats(node, target, table):
             _replace(node, target)
-        elif node.op != "get_attr" and node.is_impure():
+        elif node.op == "call_module" or (node.op != "get_attr" and node.is_impure()):
             recent.clear()
 
 
 def _repeats(second: Node, first: Node, table: Table) -> bool:
-    """The pass copies a clone of the same value again, to give an input its history."""
+    """The pass copies the same value again, to give an input its history."""
     value: Any = first.args[1]
-    cloned = _operands(second.args[1], aten.clone.default)
+    cloned = _operands(second.args[1], aten.clone.default, aten.alias.default)
+    if cloned is not None and cloned[0] is first:
+        return True
     if cloned is None or cloned[0] is not value:
         return False
     while view := table.views.get(name_of(value)):

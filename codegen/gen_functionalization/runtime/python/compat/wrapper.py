@@ -104,11 +104,11 @@ is_base_wrapper: Callable[[Tensor], bool] = torch._is_functional_tensor_base
 
 
 def replace_value(wrapper: Tensor, value: Tensor) -> None:
+    """The write reaches the base when `from_functional_wrapper` next reads an alias."""
     if value.device.type == "xla":
         torch._propagate_xla_data(torch._from_functional_tensor(wrapper), value)
     torch._functionalize_replace(wrapper, value)
     torch._functionalize_commit_update(wrapper)
-    torch._functionalize_sync(wrapper)
 
 
 def count_recorded_write(tensor: Tensor) -> None:

@@ -69,7 +69,14 @@ class WrapperContext:
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        for target, value in paired(targets, values):
+        is_unrecorded = (
+            not torch.is_grad_enabled() and compat.under_func_functionalize()
+        )
+        pairs = [
+            (t, v, is_unrecorded and has_history(_read(t)))
+            for t, v in paired(targets, values)
+        ]
+        for target, value, keeps_history in pairs:
             if not compat.is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
@@ -81,10 +88,12 @@ class WrapperContext:
             if (value.dtype, value.device) != (target.dtype, target.device):
                 with compat.below_functionalization():
                     value = value.to(target.device, target.dtype)
-            if torch.is_grad_enabled() or not compat.under_func_functionalize():
-                compat.replace_value(target, value)
-            else:
+            if keeps_history and value.shape == target.shape:
                 _replace_keeping_history(target, value)
+            else:
+                compat.replace_value(target, value)
+        for target, *_ in pairs:
+            _read(target)
 
     def assign(
         self, targets: Any, results: Any, dtype: str, resizes: bool = False
@@ -152,13 +161,9 @@ def _read_restrided(tensor: Tensor) -> Tensor:
 
 def _replace_keeping_history(target: Tensor, value: Tensor) -> None:
     """In eager, a write under no_grad leaves the tensor's history as it was."""
-    old = _read(target)
-    if not has_history(old) or old.shape != value.shape:
-        return compat.replace_value(target, value)
-    with torch.enable_grad():
-        with compat.below_functionalization():
-            value = with_history_of(old, value)
-        compat.replace_value(target, value)
+    with torch.enable_grad(), compat.below_functionalization():
+        compat.replace_value(target, with_history_of(_read(target), value))
+        _read(target)
 
 
 def _wrap(value: Tensor) -> Tensor:

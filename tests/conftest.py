@@ -57,22 +57,12 @@ def aten_library():
 
 
 @pytest.fixture(scope="session")
-def compiled():
-    """Builds a custom library, unoptimised to save time."""
-
-    def compiled(name, schemas):
-        with mock.patch.dict(os.environ, CXXFLAGS="-O0"):
-            return build_shared(name.lower(), yaml=schemas, name=name)
-
-    return compiled
-
-
-@pytest.fixture(scope="session")
-def shapes_library(compiled):
-    """The C++ of custom_ops/shapes.yaml."""
-    return compiled(
-        "Shapes", [ROOT / "tests" / "runtime" / "custom_ops" / "shapes.yaml"]
-    )
+def shapes_library():
+    """The C++ of the schemas in custom_ops/, in one unoptimised build to save time."""
+    folder = ROOT / "tests" / "runtime" / "custom_ops"
+    schemas = [folder / f"{name}.yaml" for name in ("shapes", "habits", "results")]
+    with mock.patch.dict(os.environ, CXXFLAGS="-O0"):
+        return build_shared("shapes", yaml=schemas, name="Shapes")
 
 
 @pytest.fixture(params=["mutations", "mutations_and_views"])

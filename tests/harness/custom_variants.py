@@ -56,8 +56,15 @@ SAMPLES = {name: functools.partial(_sample, name) for name in _ARGUMENTS}
 _OPAQUE = ("norm_functional", "shift_functional", "record_functional")
 
 
+# Tracing with dynamic shapes is slow, so one variant of each role stands for the others.
+_TRACED = ("step_functional", "heads_copy", "halves_scatter")
+_CHECKS = ("test_schema", "test_autograd_registration", "test_faketensor")
+
+
 def opcheck(name, with_gradients=True):
     needs_gradient = with_gradients and name not in _OPAQUE
     tensors = [tensor.requires_grad_(needs_gradient) for tensor in inputs()]
     arguments = _ARGUMENTS[name](*tensors)
-    return torch.library.opcheck(_overload(name), arguments, _KEYWORDS.get(name))
+    checks = [*_CHECKS, "test_aot_dispatch_dynamic"] if name in _TRACED else _CHECKS
+    op, keywords = _overload(name), _KEYWORDS.get(name)
+    return torch.library.opcheck(op, arguments, keywords, test_utils=checks)

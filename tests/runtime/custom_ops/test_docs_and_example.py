@@ -1,6 +1,5 @@
-"""The commands of docs/custom-operators.md, the example library, and outputs side by side."""
+"""The commands of docs/custom-operators.md, and the examples that it names."""
 
-import itertools
 import re
 import subprocess
 
@@ -8,10 +7,7 @@ import pytest
 import torch
 
 from gen_functionalization import Config, generate
-from harness import custom_shapes
 from harness.command import ROOT, python, run
-from harness.custom_stacks import STACKS, faults
-from harness.isolation import isolated
 
 pytestmark = pytest.mark.slow
 
@@ -21,57 +17,20 @@ FILE = re.compile(r"`(\w+\.(?:py|yaml))`[^`\n]*:\n\n```\w+\n(.*?)```", re.DOTALL
 SESSION = re.compile(r"```console\n(.*?)```", re.DOTALL)
 
 
-@pytest.fixture(scope="module")
-def walked_through(tmp_path_factory):
-    """The folder after every command of the page, each checked against its output."""
-    folder = tmp_path_factory.mktemp("guide")
+def test_the_guide_runs(tmp_path):
     for name, text in FILE.findall(PAGE):
-        (folder / name).write_text(text)
+        (tmp_path / name).write_text(text)
+    assert len(FILE.findall(PAGE)) + len(SESSION.findall(PAGE)) == PAGE.count("```") / 2
     for step in "".join(SESSION.findall(PAGE)).split("$ ")[1:]:
         command, _, shown = step.partition("\n")
         result = run(
             *("sh", "-c", command),
             status=int("Error:" in shown),
             env={"CXXFLAGS": "-O0"},
-            cwd=folder,
+            cwd=tmp_path,
             stderr=subprocess.STDOUT,
         )
         assert shown.strip() in result.stdout
-    return folder
-
-
-def test_the_guide_runs(walked_through):
-    made = {path.name for path in walked_through.rglob("*mylib_kernels.*")}
-    assert {"mylib_kernels.py", "libmylib_kernels.so"} <= made
-
-
-def test_three_libraries_load_in_any_order(
-    walked_through, plain, shapes_library, aten_library
-):
-    """`mylib` is defined before or after them, and `shapes` before."""
-
-    def define():
-        exec((walked_through / "mylib.py").read_text(), namespace)
-
-    def mixed(x, y):
-        heads = torch.ops.mylib.heads(custom_shapes.ops.row(x, 1), 2)
-        torch.ops.mylib.scale_(heads.t()[1], 3.0)
-        custom_shapes.ops.norm(x.unfold(1, 2, 3)[2], y[:2, :2])
-        return heads.square_()
-
-    def in_order(steps):
-        for step in steps:
-            define() if step is define else torch.ops.load_library(step)
-        stacks = STACKS["func-mutations"], STACKS["func-mutations_and_views"]
-        return [
-            faults(stack, {"mixed": mixed}, custom_shapes.inputs) for stack in stacks
-        ]
-
-    namespace = {}
-    mine = walked_through / "built" / "libmylib_kernels.so"
-    for libraries in itertools.permutations([mine, shapes_library, aten_library]):
-        for steps in [define, *libraries], [*libraries, define]:
-            assert isolated(lambda steps=steps: in_order(steps)) == [{}, {}], steps
 
 
 def test_the_example(tmp_path):

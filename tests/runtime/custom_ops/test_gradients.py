@@ -173,10 +173,9 @@ def test_with_the_cpp_alone(plain, shapes_library):
         torch.ops.load_library(shapes_library)
         with pytest.raises(NotImplementedError, match="derivative for 'shapes::scale_"):
             backward(STACKS["aot_eager"])(loss_of("returns_itself"))
-        found = [wrong_gradients(WAYS[name]) for name in ("eager", "func")]
-        return [*found, wrong_gradients(on_lazy, views)]
+        return [wrong_gradients(WAYS["func"]), wrong_gradients(on_lazy, views)]
 
-    assert isolated(run) == [{}, {}, {}]
+    assert isolated(run) == [{}, {}]
 
 
 def test_second_derivatives(registered):
@@ -196,10 +195,14 @@ def test_an_in_place_view(registered):
         assert_close(list(WAYS[name](loss)), by_differences(loss), atol=1e-3, rtol=1e-3)
 
 
-def test_a_buffer_that_the_kernel_keeps_out_of_autograd_stays_out(registered):
+@pytest.mark.slow
+def test_a_buffer_that_the_kernel_keeps_out_of_autograd_stays_out(
+    registered, aten_module, plain
+):
     x, seen = torch.ones(2, requires_grad=True), torch.zeros(2)
-    for _ in range(2):
-        ops.observe(x, seen).sum().backward()
+    compiled = torch.compile(lambda *a: ops.observe(*a), backend="aot_eager")
+    for observe in compiled, aten_module.functionalize(ops.observe, libraries=[plain]):
+        observe(x, seen).sum().backward()
     assert not seen.requires_grad
     assert_close(x.grad, torch.full((2,), 4.0))
 

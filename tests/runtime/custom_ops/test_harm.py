@@ -184,9 +184,42 @@ def test_each_shape_keeps_its_graph(decomposed, harm):
     assert right >= {program.__name__ for program in HABITS}
 
 
+ROWS = {
+    "Returns nothing": "returns_nothing",
+    "Returns fresh tensors": "returns_fresh",
+    "Several targets": "several",
+    "List of targets": "in_list",
+    "Optional target": "optional",
+    "Returns a fresh list": "returns_list",
+    "Returns itself": "returns_itself",
+    "Returns both": "returns_both",
+    "`out=`": "out",
+    "View": "view",
+    "Several views": "view_list",
+    "In-place view": "view_in_place",
+}
+
+
+@slow
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."), reason="the table is of that release"
+)
+def test_the_manual_says_what_pytorch_does_alone(plain):
+    def cells(program):
+        names = "functionalize", "aot_autograd", "export", "lazy"
+        found = [graphs_if_right(RECORDING[name], program) for name in names]
+        return ["PyTorch" if type(each) is list else "added" for each in found]
+
+    page = (ROOT / "docs" / "custom-operators.md").read_text("utf-8")
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines()]
+    table = {row[0]: row[2:] for row in rows if "added" in row}
+    assert table == isolated(lambda: {r: cells(PROGRAMS[p]) for r, p in ROWS.items()})
+
+
 def all_that_pytorch_wraps(x, y):
-    names = "returns_nothing returns_none returns_fresh several in_list"
-    programs = [PROGRAMS[name] for name in f"{names} on_view decomposed".split()]
+    names = "returns_nothing returns_none returns_fresh several on_view decomposed"
+    programs = [PROGRAMS[name] for name in names.split()]
+    programs.append(lambda x, y: torch.ops.shapes.add_to_all([x, y + 1], y))
     outputs = [write_row(x, y)]
     for number, program in enumerate([*programs, *HABITS], 2):
         tensors = x * number, y * number
@@ -219,12 +252,24 @@ def test_the_example_library(generated, monkeypatch):
         lambda x, y: example._ncf_view(x[:, 0], [4, 6], 1) + 0,
     ]
 
+    def both(x, y):
+        return cache_write(x, y), norm(y, x)
+
+    def every(x, y):
+        return both(x, y), [program(x, y) for program in others]
+
     def run():
         sys.path.append(str(ROOT / "examples" / "custom_ops"))
         __import__("example_ops")
         module = generated("Example", [ROOT / "yaml" / "native_functions.yaml"])
         programs = [cache_write, norm, *others]
-        return {n: compare(s, [module], programs) for n, s in RECORDING.items()}
+        right = {n: compare(s, [module], programs) for n, s in RECORDING.items()}
+        assert compare(through_inductor, [module], [both])
+        with module.register(export_variants=False):
+            for name in "functionalize", "aot_autograd", "export", "lazy":
+                stack = functools.partial(RECORDING[name], [])
+                assert fault(stack, every, inputs) is None, name
+        return right
 
     extensions = ROOT / "build" / f"test-example-{torch.__version__}"
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(extensions))
@@ -284,6 +329,16 @@ def test_training_with_kernels_that_autograd_does_not_see(harm, name):
     wanted = train()
     with harm.register():
         assert train() == wanted
+
+
+def test_that_training_in_the_python_pass(harm, aten_module):
+    def train(step):
+        weight, seen = inputs()[0].requires_grad_(), torch.zeros(())
+        step(weight, torch.tensor([1, 2]), seen).backward()
+        return weight.grad.tolist(), seen.item(), seen.grad_fn
+
+    functional = aten_module.functionalize(training_step, libraries=[harm])
+    assert train(functional) == train(training_step)
 
 
 @slow

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from harness.custom_shapes import FOLDER, inputs
 from harness.custom_stacks import STACKS, fault, traced
-from harness.isolation import isolated
+from harness.isolation import isolated, warm_up
 from harness.tensors import difference
 
 SCHEMAS = FOLDER / "habits.yaml"
@@ -96,9 +96,10 @@ def module(generated):
 @pytest.fixture(params=["register", pytest.param("cpp", marks=slow)])
 def served(request, module):
     """Calls `work` in a process that has the kernels of one language."""
+    warm_up()
     install = module.register
     if request.param == "cpp":
-        library = request.getfixturevalue("compiled")("Habits", [SCHEMAS])
+        library = request.getfixturevalue("shapes_library")
         install = functools.partial(torch.ops.load_library, library)
     return lambda work: isolated(lambda: (install(), work())[1])
 

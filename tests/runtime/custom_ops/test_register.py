@@ -143,6 +143,14 @@ def test_a_composite_is_decomposed_if_the_yaml_says_that_it_is_one(generated, li
     del library
 
 
+def test_a_refusal_reaches_a_lazy_device(plain):
+    def run():
+        with plain.register():
+            return fault(STACKS["lazy"], PROGRAMS["view_list"], inputs)
+
+    assert "shapes::halves cannot be functionalized" in isolated(run)
+
+
 def test_a_skipped_operator_is_left_alone(registered):
     assert "Functionalize" not in torch._C._dispatch_dump("shapes::skipped")
     assert not hasattr(ops, "skipped_functional")

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._functorch.aot_autograd import aot_function
 from torch.func import functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -104,3 +105,29 @@ def test_no_wrong_second_derivative_through_a_write_to_a_view(registered):
     first = functionalize(torch.func.grad(loss))
     with pytest.raises(RuntimeError, match="derivative for aten::copy"):
         torch.func.grad(lambda x: first(x).sum())(torch.ones(3))
+
+
+def test_the_graph_is_pytorchs_wherever_that_is_right(aten_module):
+    def program(x, y):
+        x[0] = y[1].double()
+        torch._foreach_mul_([x[0], x[1]], 2)
+        with torch.no_grad():
+            torch._foreach_add_([x[2], x[3]], 2)
+        torch.amax(x.relu_(), 0, out=y[0])
+        return torch.add(x, 1, out=x.new_empty(0))
+
+    def graphs():
+        found = [make_fx(functionalize(program))(*inputs()).code]
+        aot_function(program, lambda graph, _: (found.append(graph.code), graph)[1])(
+            *inputs()
+        )
+        return found
+
+    def run():
+        with aten_module.register() as registration:
+            ours = graphs()
+            registration.undo()
+            return ours, graphs()
+
+    ours, pytorchs = isolated(run)
+    assert ours == pytorchs

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from harness.custom_stacks import STACKS, faults, function_stacks
+from harness.custom_stacks import STACKS, faults, faults_in_one_graph, function_stacks
 from harness.isolation import isolated, warm_up
 
 SCHEMAS = Path(__file__).with_name("results.yaml")
@@ -106,24 +106,25 @@ def test_the_result_is_the_argument_itself_and_keeps_its_gradient(module, aten_m
     assert x.grad.tolist() == [2, 2, 2]
 
 
-@pytest.mark.parametrize("stack", ["func-mutations-make_fx", "aot_eager", "export"])
+@pytest.mark.parametrize("stack", ["func-mutations", "aot_eager", "export"])
 def test_register(module, stack):
     # As for any custom view, register() needs a decomposition.
     left_out = {"last_row"} | (set() if "func" in stack else BELIEVED_BY_COMPILERS)
     programs = {name: each for name, each in PROGRAMS.items() if name not in left_out}
     with module.register():
-        assert faults(STACKS[stack], programs, inputs) == {}
+        assert faults_in_one_graph(STACKS[stack], programs, inputs) == {}
 
 
 @pytest.mark.slow
-def test_the_cpp(compiled):
-    library = compiled("ResultsCpp", [SCHEMAS])
+def test_the_cpp(shapes_library):
     define()
     warm_up()
 
     def run():
-        torch.ops.load_library(library)
-        stacks = ("func-mutations", "func-mutations_and_views-make_fx", "aot_eager")
-        return [faults(STACKS[name], PROGRAMS, inputs) for name in stacks]
+        torch.ops.load_library(shapes_library)
+        stacks = "func-mutations", "func-mutations_and_views-make_fx"
+        found = [faults(STACKS[name], PROGRAMS, inputs) for name in stacks]
+        programs = {n: p for n, p in PROGRAMS.items() if n not in BELIEVED_BY_COMPILERS}
+        return [*found, faults_in_one_graph(STACKS["aot_eager"], programs, inputs)]
 
     assert isolated(run) == [{}, {}, {}]

@@ -31,6 +31,7 @@ BENCHMARKS = {
     "cpp-large": ("large_tensors", "cpp"),
     "python-large": ("large_tensors", "python"),
     "variant": ("variants", "cloned_bytes"),
+    "eager-calls": ("eager_calls", "eager_calls"),
     "cpp-models": ("tracing", "cpp"),
     "python-models": ("tracing", "python"),
     "python-growth": ("loads", "growth"),

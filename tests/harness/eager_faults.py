@@ -4,10 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from .stacks import GRADIENTS, TRACERS, Case, loss, on_inputs, run, run_in_eager
+from .stacks import (
+    FUNCTORCH,
+    GRADIENTS,
+    TRACED_START,
+    TRACERS,
+    Case,
+    loss,
+    on_inputs,
+    run,
+    run_in_eager,
+)
 from .tensors import scaled_difference
 
 # The program in double precision, without what stops a gradient on purpose.
@@ -65,6 +77,19 @@ def trace_without_the_pass(case: Case) -> bool:
 
 
 @eager_fault
+def guards_without_the_pass(case: Case) -> bool:
+    """a graph traced without the pass has guards that rule out the other sizes"""
+    if not case.has({"symbolic"}):
+        return False
+    program, grown = case.program, case.program.grown()
+    examples = program.make_inputs(program.make_bases(TRACED_START))
+    graph = make_fx(program.function(), tracing_mode="symbolic")(*examples)
+    fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    inputs = grown.make_inputs(grown.make_bases())
+    return not graph.shape_env.evaluate_guards_for_args(fakes, inputs)
+
+
+@eager_fault
 def unversioned_write(case: Case) -> bool:
     """a write through .data changes a tensor that autograd saved"""
     return case.has(GRADIENTS) and _eager_changes(case, r"\.data\b", ".detach()")
@@ -88,11 +113,36 @@ def vmap_is_no_loop(case: Case) -> bool:
 
 
 @eager_fault
+def transform_is_no_autograd(case: Case) -> bool:
+    """eager's torch.func.grad differs from autograd over a loop, as it does for foreach on
+    a view, for detach_ at two levels and for clamp_ under vmap"""
+    if not (case.has(GRADIENTS - {"jvp"}) and case.has(FUNCTORCH)):
+        return False
+    plain = {"grad": "plain_grad", "vmap": "loop", "vmap_last": "loop_last"}
+    stack = " ".join(plain.get(layer, layer) for layer in case.layers)
+    try:
+        want = run_in_eager(case._replace(stack=stack))
+    except RuntimeError as error:
+        return "modified by an inplace operation" in str(error)
+    return bool(scaled_difference(run_in_eager(case), want))
+
+
+@eager_fault
 def wrong_gradient(case: Case) -> bool:
     """eager's own gradient differs from finite differences, as it does for foreach over
     aliases, as_strided_ of a base, and as_strided outside its argument"""
     if not case.has(GRADIENTS):
         return False
+    # Eager may refuse the smooth spelling of a write that stops the gradient.
+    for spelling in case, _rewritten(
+        case, r"^\w+\.(detach\(\)|data)\.\w+_\(.*", "pass"
+    ):
+        with suppress(RuntimeError):
+            return _fails_gradcheck(spelling)
+    return False
+
+
+def _fails_gradcheck(case: Case) -> bool:
     for pattern, replacement in SMOOTH_SPELLINGS:
         case = _rewritten(case, pattern, replacement)
     program, rng = case.program, torch.Generator().manual_seed(0)
@@ -104,15 +154,13 @@ def wrong_gradient(case: Case) -> bool:
     leaves = [
         (b + torch.rand(b.shape, generator=rng) / 2).requires_grad_() for b in bases
     ]
-    try:
-        return not torch.autograd.gradcheck(
-            lambda *leaves: loss(fn(*(leaf.clone() for leaf in leaves)), False),
-            leaves,
-            atol=1e-3,
-            rtol=1e-4,
-            check_forward_ad=case.has({"jvp"}),
-            check_undefined_grad=False,
-            raise_exception=False,
-        )
-    except RuntimeError:
-        return False
+    return not torch.autograd.gradcheck(
+        lambda *leaves: loss(fn(*(leaf.clone() for leaf in leaves)), False),
+        leaves,
+        atol=1e-3,
+        rtol=1e-4,
+        check_forward_ad=case.has({"jvp"}),
+        check_backward_ad=not case.has({"jvp"}),
+        check_undefined_grad=False,
+        raise_exception=False,
+    )

@@ -28,7 +28,8 @@ MUTATION_KINDS = {
 }  # fmt: skip
 KINDS_IN_REACH = {
     "register": MUTATION_KINDS,
-    "cpp": MUTATION_KINDS | {"expand", "hidden_mutation", "leak", "unannotated_view", "unfold"},
+    "cpp": MUTATION_KINDS
+    | {"expand", "hidden_mutation", "leak", "unannotated_view", "unfold"},
 }
 OUT_OF_REACH = {
     "register": "their faults lie in PyTorch's wrapper or in its views and composites",

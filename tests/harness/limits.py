@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .program_generator import defined_part
-from .stacks import FUNCTORCH, GRADIENTS, TRACERS, Case
+from .stacks import FUNCTORCH, Case
 
 DEPENDS_ON_STRIDES = r"reshape|flatten|contiguous|stride|memory_format|resize_"
 VIEWS_THAT_PYTORCH_GETS_WRONG = "|".join(
@@ -51,15 +51,6 @@ class Limit(NamedTuple):
     explains: Callable[[Difference], bool]
 
 
-def _differentiates_a_graph(case: Case) -> bool:
-    layers = case.layers
-    return any(
-        not GRADIENTS.isdisjoint(layers[:depth])
-        for depth, layer in enumerate(layers)
-        if layer in TRACERS
-    )
-
-
 def _on_bases_of_their_own(inputs: tuple[str, ...]) -> tuple[str, ...]:
     taken = [text[:2] for text in inputs]
     return tuple(
@@ -89,10 +80,8 @@ OF_THE_PASS = [
     ),
     Limit(
         "python.md",
-        "that a write went through `detach()` or `.data`",
-        lambda d: _differentiates_a_graph(d.case)
-        and "wrong values" in d.detail
-        and d.uses(r"no_grad|\.detach|\.data\b|\.view\(torch\."),
+        "A write to a tensor after `detach_()`",
+        lambda d: d.uses(r"\.detach_\(") and "new_fn INTERNAL ASSERT" in d.detail,
     ),
 ]
 

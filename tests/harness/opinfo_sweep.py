@@ -36,6 +36,7 @@ UNDEFINED_VALUES = {
     "linalg.lstsq": "the gelsy driver reads an uninitialised pivot array",
 }
 
+
 class Result(NamedTuple):
     """One operator in one form and mode. `fault` is that of the first bad sample."""
 

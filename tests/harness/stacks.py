@@ -56,7 +56,7 @@ STACKS = {
     "inputs symbolic pass": 3,
 }
 PLAIN = "inputs pass"
-GRADIENTS = frozenset({"autograd", "leaves", "grad", "jvp"})
+GRADIENTS = frozenset({"autograd", "leaves", "grad", "plain_grad", "jvp"})
 FUNCTORCH = frozenset({"grad", "jvp", "vmap", "vmap_last"})
 TRACERS = {"trace": "real", "symbolic": "symbolic"}
 TRACED_START = 3  # of the ramps that a graph is traced with
@@ -191,6 +191,17 @@ def _grad(
     return [*results, *gradients]
 
 
+def _plain_grad(
+    fn: Function, is_differentiated: bool, *tensors: torch.Tensor
+) -> list[torch.Tensor]:
+    """What `_grad` stands for."""
+    leaves = [t if t.requires_grad else t.detach().requires_grad_() for t in tensors]
+    results = fn(*(leaf.clone() for leaf in leaves))
+    total = loss(results, is_differentiated) + 0 * loss(leaves, False)
+    gradients = torch.autograd.grad(total, leaves, create_graph=is_differentiated)
+    return [*results, *gradients]
+
+
 def _jvp(fn: Function, _: bool, *tensors: torch.Tensor) -> list[torch.Tensor]:
     directions = tuple(_weights(t.shape, i, t.dtype) for i, t in enumerate(tensors))
     results, tangents = torch.func.jvp(
@@ -205,6 +216,7 @@ DERIVATIVES = {
     "autograd": _autograd,
     "leaves": functools.partial(_autograd, copies=False),
     "grad": _grad,
+    "plain_grad": _plain_grad,
     "jvp": _jvp,
 }
 AROUND = {

@@ -122,6 +122,13 @@ def complex_views(x):
     return z[1:].abs() + z.real[:3]
 
 
+def parts_of_complex_numbers(x):
+    y = x * x
+    z = torch.view_as_complex(y.view(2, 2)).mul_(1j)
+    z.conj().imag[0].mul_(x[0])
+    return y * z.split(1)[1].abs()
+
+
 def custom_function(x):
     return Reversed.apply(x * x)[1:].mul(3)
 
@@ -182,6 +189,7 @@ TRANSFORMS = {
     "vmap": lambda fn: lambda x: vmap(fn)(torch.stack([x, x * 2])),
     "vmap_last": lambda fn: lambda x: vmap(fn, 1)(torch.stack([x, x * 2], 1)),
     "vmap_grad": lambda fn: lambda x: vmap(grad(total(fn)))(torch.stack([x, x * 2])),
+    "grad_vmap": lambda fn: lambda x: grad(total(vmap(fn)))(torch.stack([x, x * 2])),
     "jacrev": jacrev,
     "jacfwd": jacfwd,
     "hessian": lambda fn: hessian(total(fn)),
@@ -311,13 +319,46 @@ def test_captured_tensor_of_the_outer_transform(functionalize, name):
     torch.testing.assert_close(got, TRANSFORMS[name](outer(lambda fn: fn))(*vector()))
 
 
-def test_hooks_fire_in_a_backward_outside(agrees):
+@pytest.mark.parametrize("name", ["backward", "grad"])
+def test_hooks_fire_in_a_backward_outside(agrees, functionalize, name):
     def program(x):
         y = x * 2
-        y.register_hook(lambda gradient: gradient * 10)
-        return y.sin()
+        head = y[:2].mul_(3)
+        if y.requires_grad:
+            y.register_hook(lambda gradient: gradient * 10)
+        return y.sin() * head.sum()
 
-    agrees(program, vector, around=backward)
+    want = agrees(program, vector, around=TRANSFORMS[name])
+    nested = TRANSFORMS[name](functionalize(functionalize(program)))
+    torch.testing.assert_close(nested(*vector()), want)
+
+
+def test_input_that_is_saved_after_an_in_place_view(agrees):
+    def around(fn):
+        return grad(total(lambda x: fn(x.view(2, 2) * 1)))
+
+    agrees(lambda x: x.t_() * x[0], vector, around=around)
+
+
+def test_in_place_view_of_an_input_of_nested_passes(agrees, functionalize):
+    def around(fn):
+        def outer(x):
+            y = x.clone().t()
+            fn(y)
+            return y
+
+        return vmap(outer)
+
+    nested = functionalize(lambda y: y.unsqueeze_(1))
+    assert agrees(nested, lambda: (torch.ones(2, 3, 4),), around).shape == (2, 4, 1, 3)
+
+
+def test_assigning_data_under_a_gradient_transform_is_refused(functionalize):
+    def program(x):
+        x.data = torch.ones(4)
+
+    with pytest.raises(NotImplementedError, match="Use copy_"):
+        grad(functionalize(program))(*vector())
 
 
 def test_plain_input_joins_the_graph(functionalize):
@@ -348,12 +389,19 @@ def test_spoiling_a_saved_tensor_afterwards_is_an_error(functionalize, spoiled):
         output.sum().backward()
 
 
-def test_traced_graph_can_be_differentiated(traces):
-    def trainable():
-        return (vector()[0].requires_grad_(),)
-
-    for program in (assign_slice, write_pieces, write_window):
-        graph = traces(program, trainable)
-        torch.testing.assert_close(
-            backward(graph)(*vector()), backward(program)(*vector())
-        )
+@pytest.mark.parametrize(
+    "program",
+    [
+        assign_slice,
+        write_pieces,
+        write_window,
+        write_without_grad,
+        write_detached,
+        write_as_integers,
+        complex_views,
+        parts_of_complex_numbers,
+    ],
+)
+def test_traced_graph_can_be_differentiated(traces, program):
+    graph = traces(program, lambda: (vector()[0].requires_grad_(),))
+    torch.testing.assert_close(backward(graph)(*vector()), backward(program)(*vector()))

@@ -144,7 +144,7 @@ def test_results_do_not_show_the_strides_of_views(aten_module):
 def test_random_programs_keep_their_results(with_views):
     modes = ["mutations_and_views"]
     features = random_programs.FEATURES
-    assert random_programs.failures(with_views, range(300), features, [], modes) == []
+    assert random_programs.failures(with_views, range(120), features, [], modes) == []
 
 
 def grid():

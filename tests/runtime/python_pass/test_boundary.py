@@ -11,6 +11,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _python_dispatch
 
 from harness.tensors import difference
@@ -90,11 +91,17 @@ def test_conjugate_inputs_that_overlap(agrees):
     agrees(lambda a, b: (b.add_(1j), a + 0), inputs)
 
 
-def test_storages_on_one_array_are_refused(functionalize):
-    array = numpy.zeros(3)
-    inputs = torch.from_numpy(array), torch.from_numpy(array[1:])
+def test_storages_on_one_array(agrees, functionalize):
+    def inputs():
+        array = numpy.zeros(3)
+        return torch.from_numpy(array), torch.from_numpy(array[1:])
+
+    def program(a, b):
+        return a.add_(1).sum() + b
+
+    agrees(program, inputs)
     with pytest.raises(NotImplementedError, match="shares memory"):
-        functionalize(lambda a, b: a.add_(1).sum() + b)(*inputs)
+        make_fx(functionalize(program))(*inputs())
 
 
 def test_outputs_alias_as_in_eager(functionalize):
@@ -251,6 +258,22 @@ def test_array_follows_the_tensor_and_refuses_writes(functionalize):
     assert functionalize(program)(*matrix()) == [1, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize(
+    "round_trip", [torch.from_dlpack, lambda x: torch.from_numpy(x.numpy())]
+)
+def test_tensor_on_lent_memory_follows_and_refuses_writes(functionalize, round_trip):
+    def program(x):
+        row = round_trip(x)[0]
+        x.add_(1)
+        seen = row.tolist()
+        with pytest.raises(NotImplementedError, match="tensor that it came from"):
+            row.zero_()
+        return seen
+
+    assert functionalize(program)(*matrix()) == [1, 2, 3]
+
+
 def test_write_reaches_a_numpy_array(functionalize):
     array = numpy.zeros(2, dtype="float32")
     functionalize(lambda x: torch.from_numpy(array).add_(x))(torch.ones(2))
@@ -375,6 +398,11 @@ def test_nested_with_itself_and_with_pytorchs(agrees, traces, functionalize):
         agrees(other(program), matrix)
         agrees(program, matrix, around=other)
     traces(functionalize(program), matrix)
+
+
+def test_nested_pass_grows_an_input(agrees, functionalize):
+    grown = agrees(functionalize(lambda x: x.resize_(4, 4).fill_(7)), matrix)
+    assert grown.tolist() == [[7] * 4] * 4
 
 
 def test_aliased_inputs_of_a_nested_pass(agrees, functionalize):

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def is_interrupted(call, seen):
     return None
 
 
-def interrupt_everywhere(call):
+def interrupt_everywhere(call, functionalize):
     before, seen = thread_state(), set()
     call()
     while error := is_interrupted(call, seen):
@@ -58,6 +59,11 @@ def interrupt_everywhere(call):
     gc.collect()
     assert thread_state() == before
     assert len(seen) > 100
+    other = threading.Thread(target=functionalize(torch.neg), args=[torch.ones(1)])
+    other.daemon = True
+    other.start()
+    other.join(60)
+    assert not other.is_alive(), "an interrupt left a lock held"
 
 
 @pytest.fixture
@@ -81,7 +87,7 @@ def test_plain_call(functionalize):
             if captured.shape == (3, 2):
                 captured.t_()
 
-    interrupt_everywhere(call)
+    interrupt_everywhere(call, functionalize)
     assert captured.tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
@@ -89,7 +95,7 @@ def test_under_a_transform(functionalize):
     functional = functionalize(lambda x: x[0].add_(1).sum())
 
     def inside(x):
-        interrupt_everywhere(lambda: functional(x * 1))
+        interrupt_everywhere(lambda: functional(x * 1), functionalize)
         return functional(x * 2)
 
     assert torch.func.grad(inside)(torch.zeros(2)).tolist() == [2, 0]

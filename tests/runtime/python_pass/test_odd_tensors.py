@@ -170,6 +170,30 @@ def test_numpy_memory_is_shared_both_ways(agrees):
     agrees(program, tuple)
 
 
+@pytest.mark.parametrize(
+    "on", [torch.from_dlpack, lambda a: torch.frombuffer(a, dtype=torch.float32)]
+)
+def test_other_foreign_memory_is_shared_both_ways(agrees, on):
+    def program():
+        array = numpy.zeros(3, dtype=numpy.float32)
+        tail = on(array)[1:].add_(1)
+        array[2] += 4
+        return tail + 0, array.tolist()
+
+    agrees(program, tuple)
+
+
+def test_load_keeps_bits_and_parameters(agrees):
+    conjugate, saved = (ramp(2) * 1j).conj(), io.BytesIO()
+    torch.save([conjugate, conjugate.imag.clone(), torch.nn.Parameter(ramp(2))], saved)
+
+    def program():
+        first, second, parameter = torch.load(io.BytesIO(saved.getvalue()))
+        return first + second, first, parameter
+
+    agrees(program, tuple)
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_load_inside(agrees, zipped):
     base, saved = ramp(2, 3), io.BytesIO()

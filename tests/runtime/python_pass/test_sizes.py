@@ -43,6 +43,7 @@ MASKED = {
     "column": written(lambda x: (x > 0).nonzero(), lambda k: k[:, 0]),
     "row": written(lambda x: x[:, x[0] > 0], lambda k: k[0]),
     "piece": written(rows, lambda k: k.unbind(1)[1]),
+    "indices": written(lambda x: (x > 0).nonzero(), lambda k: k),
     "transpose": written(rows, lambda k: k.t_()),
     "dtype": written(kept, lambda k: k.view(torch.int32)),
 }
@@ -52,6 +53,10 @@ BOUNDED = {
     "from_the_end": written(torch.clone, lambda y: y[count(y) - 3 :]),
     "narrow": written(torch.clone, lambda y: y.narrow(0, 0, count(y))),
     "zeros": written(lambda x: torch.zeros(count(x), 3), lambda y: y[:, 1]),
+    "index": written(torch.clone, lambda y: y.select(1, count(y) - 4)),
+    "first_index": written(lambda x: (x > 0).nonzero(), lambda k: k[0]),
+    "out": lambda x: torch.nonzero(x > 0, out=torch.empty(0).long()) + 0,
+    "branch": lambda x: torch.cond(x.sum() < 0, BOUNDED["prefix"], torch.neg, (x,)),
     "twice": lambda x: x[: count(x)].mul_(x[: count(x)]),
 }
 
@@ -60,6 +65,27 @@ BOUNDED = {
 @pytest.mark.parametrize("name", MASKED)
 def test_a_real_trace_holds_for_other_masks(traces, name, traced):
     traces(MASKED[name], lambda: signs(traced), lambda: signs(3))
+
+
+def test_views_that_are_written_in_turn_name_no_positions(traces):
+    def program(x):
+        made = rows(x)
+        right, left = made[:, 1:][:, :2], made[:, :3][:, :2]
+        for _ in range(3):
+            right.add_(1)
+            left.mul_(2)
+        return made
+
+    traces(program, lambda: signs(2), lambda: signs(3))
+
+
+@pytest.mark.parametrize("tracing_mode", ["real", "symbolic"])
+def test_a_window_follows_the_offset_of_an_input(traces, tracing_mode):
+    def program(x):
+        return x.as_strided((x.size(1),), (1,)).add_(1) * 2
+
+    columns = [lambda i=i: (torch.arange(24.0).view(2, 3, 4)[..., i],) for i in (1, 3)]
+    traces(program, *columns, tracing_mode=tracing_mode)
 
 
 @pytest.mark.parametrize("name", [*MASKED, *BOUNDED])

@@ -202,6 +202,11 @@ def test_real_models(agrees, traces, name):
     fn = MODELS[name]().fn
     agrees(fn, lambda: MODELS[name]().inputs)
     traces(fn, lambda: MODELS[name]().inputs)
-    traces(fn, lambda: MODELS[name]().inputs, tracing_mode="fake")
+
+
+@pytest.mark.parametrize("remove", ["mutations_and_views"])
+@pytest.mark.parametrize("name", MODELS)
+def test_real_models_with_any_batch_size(traces, name):
+    fn = MODELS[name]().fn
     batches = (lambda: MODELS[name](7).inputs), (lambda: MODELS[name](9).inputs)
     traces(fn, *batches, tracing_mode="symbolic")

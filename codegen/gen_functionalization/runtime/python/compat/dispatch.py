@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -110,6 +110,13 @@ class SharedSwitch:
             if count <= 0:
                 del self._holds[threading.get_ident()]
             self._turn(bool(self._holds))
+
+    def reset(self, count: int) -> None:
+        """After an interrupt, which may have left this thread with the lock."""
+        with suppress(RuntimeError):
+            while True:
+                self._lock.release()
+        self.set_holds(count)
 
     def __enter__(self) -> None:
         self.set_holds(self.holds() + 1)

@@ -21,6 +21,8 @@ forbid_raw_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_dat
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"].__get__
 data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
+# The last call that unpickling makes on a tensor.
+end_of_loading: Any = vars(_C.TensorBase)["_backward_hooks"].__set__
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:

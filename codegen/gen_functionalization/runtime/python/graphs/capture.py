@@ -126,6 +126,7 @@ class Capture:
     # While the pass runs.
 
     def _run(self, recording: Recording, values: Sequence[Any]) -> list[Any]:
+        recording.holds_its_backward()
         inputs = self._inputs(recording, values)
         edges = self._edges = Edges(recording, inputs, self.passed)
         had_grad = torch.is_grad_enabled()

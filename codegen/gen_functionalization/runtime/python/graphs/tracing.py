@@ -82,6 +82,10 @@ class Recording:
         # Nodes that a backward pass computes again, instead of saving their results.
         self.checkpointed: set[fx.Node] = set()
 
+    def holds_its_backward(self) -> None:
+        """The graph then needs no nodes that only keep a later gradient right."""
+        self._state.is_differentiated_later = False
+
     def tensor_for(self, value: Tensor) -> Tensor:
         with self._state.in_kernel("functionalize"):
             return self._state.fresh(value)

@@ -80,7 +80,7 @@ class _Epilogue:
             handle = reference()
             if type(handle) is not Handle or not state.is_private(handle.place[0]):
                 continue
-            if handle not in histories or handle.external is not None:
+            if not histories.replaces(handle) or handle.external is not None:
                 escaped.make_plain(handle)
         return results
 

@@ -48,8 +48,8 @@ class OutputHistories:
         self._uses = Counter(handle.place[0] for handle, _ in reals)
         self._done: dict[int, Tensor] = {}
 
-    def __contains__(self, handle: Handle) -> bool:
-        return id(handle) in self._done
+    def replaces(self, handle: Handle) -> bool:
+        return self._done.get(id(handle), handle) is not handle
 
     def of(self, handle: Handle) -> Tensor:
         if id(handle) not in self._done:

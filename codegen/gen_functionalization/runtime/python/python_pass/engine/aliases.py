@@ -29,6 +29,7 @@ class Owner(Protocol):
     is_observed: bool
     runs_on_memory: bool
     has_autograd_above: bool
+    has_sizes_from_data: bool
     serial: int
 
     def take(self, step: Step, base: Tensor) -> Tensor: ...
@@ -277,12 +278,15 @@ class External:
         finally:
             compat.set_data(self.tensor, disguise)
 
-    def whole_storage(self) -> Any:
-        count = self.nbytes // self.geometry.dtype.itemsize
+    def flat_storage(self, offset: int, count: int) -> Any:
+        """`count` elements of its storage, or as many as there are."""
+        held = self.nbytes // self.geometry.dtype.itemsize - offset
+        start = None if surely(offset == self.geometry.offset) else offset
+        count = held if surely(held < count) else count
         with self._as_it_was():
             # A copying operator would resolve a bit first, and so lose the rest of the storage.
             real = aten._conj.default(self.real) if self.geometry.conj else self.real
             real = aten._neg_view.default(real) if self.geometry.neg else real
-            flat = WINDOW.copy(real, [count], [1], 0)
+            flat = WINDOW.copy(real, [count], [1], start)
         flat = aten.conj_physical.default(flat) if self.geometry.conj else flat
         return aten.neg.default(flat) if self.geometry.neg else flat

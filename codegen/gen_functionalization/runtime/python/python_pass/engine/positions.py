@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -77,6 +77,8 @@ def _hang_by_index(storage: Storage, node: Node) -> bool:
 
 
 def _indexed(storage: Storage, geometry: Geometry) -> Node | None:
+    if storage.owner.has_sizes_from_data:
+        return None
     host = _host_of(storage, [geometry])
     if host is None or host.geometry.key[3:] != geometry.key[3:]:
         return None
@@ -118,7 +120,7 @@ def node_at(storage: Storage, geometry: Geometry) -> Node:
     host = _host_of(storage, [geometry])
     if host is None:
         _check_reachable(storage, geometry)
-        host = flatten(storage, storage.nbytes)
+        host = flatten(storage, *_part_to_flatten(storage, geometry))
     return _window(storage, host, geometry)
 
 
@@ -149,27 +151,41 @@ def _overlapping_roots(storage: Storage, geometry: Geometry) -> list[Node]:
     return [root for root in near if root.geometry.shares_elements(geometry)]
 
 
-def flatten(storage: Storage, nbytes: int) -> Node:
-    """Put one flat root of `nbytes` over the whole storage."""
+def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
+    """In bytes. A graph's input may lie elsewhere when it runs, in a storage of another size."""
+    external, roots = storage.external, storage.roots
+    if external is None or not external.is_addressable or storage.owner.runs_on_memory:
+        return 0, storage.nbytes
+    own = external.geometry
+    is_alone = roots == [external.origin[1]] and wanted.dtype is own.dtype
+    is_relative = is_alone and surely(own.offset <= wanted.offset)
+    if not is_relative and isinstance(storage.nbytes, int):
+        return 0, storage.nbytes
+    ends = [wanted.span[1], *[root.geometry.span[1] for root in roots]]
+    end = reduce(lambda a, b: a if surely(a >= b) else torch.sym_max(a, b), ends)
+    return own.span[0] if is_relative else 0, end
+
+
+def flatten(storage: Storage, start: int, end: int) -> Node:
+    """Put one flat root over those bytes of the storage, which hold all other roots."""
     storage.drop_mirror()
     external = storage.external
     reads_memory = external is not None and external.is_addressable
     like = external.geometry if external else storage.roots[0].geometry
     key = like.key[3:] if reads_memory else (like.dtype, False, False)
     width = key[0].itemsize
-    count = (nbytes + width - 1) // width
-    geometry = make_geometry((torch.Size([count]), (1,), 0, *key))
+    offset, count = start // width, (end - start + width - 1) // width
+    geometry = make_geometry((torch.Size([count]), (1,), offset, *key))
     if external is not None and reads_memory:
-        value = external.whole_storage()
+        value = external.flat_storage(offset, count)
         if surely(value.shape[0] < count):
             rest = [count - value.shape[0]]
             padding = aten.zeros.default(rest, dtype=key[0], device=storage.device)
             value = aten.cat.default([value, padding])
-        geometry = geometry.reshaped(value.shape, (1,), 0)
+        geometry = geometry.reshaped(value.shape, (1,), offset)
     else:
         value = aten.zeros.default([count], dtype=key[0], device=storage.device)
     flat, others = Node(geometry, value), storage.roots
-    storage.nbytes = nbytes
     storage.roots, storage.index = [flat, *others], None
     if external is not None and reads_memory:
         storage.sinks[flat] = external
@@ -220,7 +236,7 @@ def _join_overlapping_roots(storage: Storage, root: Node) -> None:
         return
     host = _host_of(storage, [member.geometry for member in group])
     if host is None:
-        flatten(storage, storage.nbytes)
+        flatten(storage, *_part_to_flatten(storage, root.geometry))
         return
     for member in group:
         if member is not host:
@@ -230,6 +246,7 @@ def _join_overlapping_roots(storage: Storage, root: Node) -> None:
 def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
     """Make `root` a view of `host`. Unless `is_current`, the host lacks its values."""
     storage.roots.remove(root)
+    storage.flat = None
     if surely(root.geometry.numel == 0):
         return
     value = None if is_current else storage.read(root)
@@ -296,11 +313,6 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
     node = _flat(storage, host)
     start, end = geometry.span
     if node.geometry.dtype is not geometry.dtype:
-        if storage.owner.is_differentiated_below(host.value):
-            raise Unsupported(
-                "under a gradient transform, storage cannot be addressed as another dtype."
-                " Work on a clone()"
-            )
         wider = max(node.geometry.dtype.itemsize, geometry.dtype.itemsize)
         node = sliced(
             with_bits(node, False, False), start - start % wider, end + -end % wider

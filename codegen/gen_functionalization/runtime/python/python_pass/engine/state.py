@@ -103,6 +103,8 @@ class PassState(Owner):
     """Autograd runs above the pass, on the program's tensors, and is off below it."""
 
     has_autograd_above = True
+    # Whether autograd may run on a traced graph. It does not on one that holds its backward.
+    is_differentiated_later = True
     _off_below = compat.AUTOGRAD_KEYS | compat.VIEW_TRACKING_KEYS
 
     def __init__(self, settings: Settings) -> None:

@@ -18,7 +18,6 @@ from .aliases import Storage
 from .handle import Handle
 from .nodes import Node
 from .state import PassState
-from .write_back import SharedStorage
 
 aten = torch.ops.aten
 
@@ -56,7 +55,7 @@ def _place(
         raise Unsupported(
             "it grows an input whose storage the pass cannot see. Resize a clone() instead"
         )
-    flat = positions.flatten(storage, needed)
+    flat, storage.nbytes = positions.flatten(storage, 0, needed), needed
     storage.write([flat], storage.read(flat))
     state.move(tensor, (storage, positions.node_at(storage, geometry)))
 
@@ -166,8 +165,6 @@ def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
 def _lift(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
     # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
     is_foreign = state.runs_on_memory and not tensor.untyped_storage().resizable()
-    if is_foreign and not state.is_observed and id(tensor) not in state.externals.by_id:
-        state.externals.add(tensor, SharedStorage)
     if is_foreign or hasattr(tensor, "place"):
         return tensor
     return state.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))

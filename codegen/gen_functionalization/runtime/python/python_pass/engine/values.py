@@ -31,8 +31,15 @@ def without_history(value: torch.Tensor, copies: bool) -> torch.Tensor:
 
 def conformed(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """A value is contiguous where eager's tensor is, and has no bit that eager's lacks."""
+    # PyTorch's own test may ask a tracer about sizes that it does not know.
+    is_unknown = geometry.depends_on_data
     if (
-        (geometry.contiguous and not value.is_contiguous())
+        (
+            geometry.contiguous
+            and not (
+                geometry_of(value).contiguous if is_unknown else value.is_contiguous()
+            )
+        )
         or (value.is_conj() and not geometry.conj)
         or (value.is_neg() and not geometry.neg)
     ):

@@ -60,7 +60,7 @@ def flush(storage: Storage, external: External) -> None:
 
 
 class SharedStorage(Storage):
-    """Memory that the program also reaches as a NumPy array, where nothing is observing."""
+    """Memory that may also be an array, a buffer or a file, where nothing is observing."""
 
     follows_memory = True
 
@@ -115,6 +115,15 @@ def moves_storage(external: External) -> bool:
     return storage is not external.origin[0] or is_retyped
 
 
+def _is_replayed(external: External) -> bool:
+    """A pass that lies between this one and a transform cannot hand strides on to that."""
+    return (
+        bool(external.replay)
+        and not external.place[0].owner.has_autograd_above
+        and hasattr(external.real, "place")
+    )
+
+
 def write_metadata(external: External, source: Tensor | None) -> None:
     """`source` is the tensor to become, for one that `moves_storage`."""
     real, (storage, node) = external.real, external.place
@@ -122,7 +131,7 @@ def write_metadata(external: External, source: Tensor | None) -> None:
         compat.set_data(real, source)
     elif source is not None:
         aten.set_.source_Tensor(real, source)
-    elif external.is_addressable:
+    elif external.is_addressable and not _is_replayed(external):
         give_geometry(real, node.geometry)
     elif node not in storage.sinks and not node.geometry.same_as(external.geometry):
         if external.replay is None:

@@ -1,4 +1,4 @@
-"""Aliases that autograd does not connect, where it runs on values below the pass."""
+"""Aliases that autograd does not connect, where it runs on what the pass emits."""
 
 from __future__ import annotations
 
@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 
 from ...core.library import View
-from ..engine import positions
+from ..engine import positions, values
 from ..engine.aliases import Place, Storage
 from ..engine.nodes import Node
 
+aten = torch.ops.aten
+
+# The inverses of `detach` and `view(dtype)`.
+CUTTING = ("detach", "reinterpret")
+
 
 class Cut:
-    """Shared by what `detach` gave and its views, or else by views taken under no_grad.
+    """Shared by a cutting view and its views, or else by views taken under no_grad.
 
     A detached alias that takes values with a history has that history apart from its base.
     """
@@ -40,7 +45,7 @@ class Cut:
 def cut_of(record: View, base: Tensor, node: Node) -> Cut | None:
     """For a view of `base` that is being taken."""
     inherited: Cut | None = getattr(base, "cut", None)
-    if record.inverse == "detach":
+    if record.inverse in CUTTING:
         return Cut(True, node)
     if torch.is_grad_enabled() or (inherited and inherited.history is None):
         return inherited
@@ -70,4 +75,12 @@ class _KeepHistory(torch.autograd.Function):
 def keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
     """The values of `new`, with the gradient of `old`: a write that autograd did not see."""
     result: Tensor = _KeepHistory.apply(old, new, keeps_tangent)  # type: ignore[no-untyped-call, unused-ignore]
+    return result
+
+
+def with_gradient_of(old: Tensor, new: Tensor, copies: bool) -> Tensor:
+    """`keeping_history` in aten operators. No gradient passes where `old` is not finite."""
+    zero = aten.sub.Tensor(values.without_history(old, copies), old)
+    zero = aten.masked_fill.Scalar(zero, aten.ne.Scalar(zero, 0), 0)
+    result: Tensor = aten.sub.Tensor(values.without_history(new, copies), zero)
     return result

@@ -167,7 +167,7 @@ def _while_loop(
     additional: Sequence[Any],
     **_: Any,
 ) -> Any:
-    steps = []
+    steps: list[Sequence[Any]] = []
     is_stacked = op.name() != "while_loop"
     result = None
     while goes_on(*carry, *additional):

@@ -1,85 +1,125 @@
-"""The pass where what it emits is differentiated: in a graph, or under a transform."""
+"""The pass under a tracer. Its graph may be differentiated later, as it stands."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...compat import Overload
+from ... import compat
 from ...core.arguments import tensors_in
 from ...core.library import View
-from ..boundary.running import RunningPass
-from ..engine import calls, mutations, values, views
-from ..engine.aliases import Storage
+from ..engine import values, views
+from ..engine.aliases import Node, Storage
+from ..engine.state import Settings
 from ..engine.steps import Step
+from . import complex_views
+from .cuts import CUTTING, with_gradient_of
+from .differentiated import DifferentiatedPass
+from .hidden_bases import HiddenBases
 
-aten = torch.ops.aten
 
+class TracedPass(DifferentiatedPass):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._hidden: HiddenBases | None = None
+        self._has_gradients = False
+        self._with_history: weakref.WeakSet[Storage] = weakref.WeakSet()
+        # Aliases that autograd does not connect, of tensors with a history.
+        self._cuts: weakref.WeakSet[Node] = weakref.WeakSet()
 
-class TracedPass(RunningPass):
-    """Where the tensors require grad, it emits only what has a derivative."""
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with compat.NoTorchFunction():
+            hidden = HiddenBases(tensors_in(compat.tree_leaves((args, kwargs))))
+        self._hidden = hidden if hidden.by_id else None
+        return super().enter(args, kwargs)
 
-    _detaches_history = False
+    @contextmanager
+    def function_modes(self) -> Iterator[None]:
+        with super().function_modes(), self._hidden or nullcontext():
+            yield
+
+    def close(self) -> None:
+        self._hidden = None
+        super().close()
+
+    def _note(self, tensor: Any) -> None:
+        if self.is_differentiated_later and getattr(tensor, "requires_grad", False):
+            self._has_gradients = True
+            if not compat.owner_of(tensor).is_leaf:
+                self._with_history.add(self.locate(tensor)[0])
+
+    # Views.
 
     def view(self, record: View, *args: Any) -> Any:
-        if record.inverse == "detach" and self.may_differentiate(args[record.base]):
-            self._detaches_history = True
+        if self._hidden and id(args[record.base]) in self._hidden.by_id:
+            return self._hidden.view(self, record, args)
+        self._note(args[record.base])
         return views.view(self, record, *args)
 
     def take(self, step: Step, base: Tensor) -> Tensor:
-        if self._detaches_history and self.copies and step.view.inverse == "detach":
-            return values.without_history(base, copies=True)
-        return super().take(step, base)
+        if self._has_gradients and self.copies:
+            if step.view.inverse == "detach":
+                return values.without_history(base, copies=True)
+            if (value := complex_views.take(step, base)) is not None:
+                return value
+        return step.forward(base, self.copies)
 
-    def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        other = _WITH_DERIVATIVE.get(op)
-        if other is not None and self.may_differentiate(*tensors_in(args)):
-            return other(self, *args, **kwargs)
-        return calls.compute(self, op, *args, **kwargs)
+    def take_all(self, whole: Step, steps: list[Step], base: Tensor) -> list[Tensor]:
+        if self._has_gradients and self.copies and base.is_complex():
+            return [self.take(step, base) for step in steps]
+        return super().take_all(whole, steps, base)
+
+    def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
+        if self._has_gradients:
+            value = complex_views.put_back(step, base, view, self.copies)
+            if value is not None:
+                return value
+        return super().put_back(step, base, view)
+
+    def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor:
+        value = super().put_back_all(base, views)
+        if views[0] in self._cuts:
+            return with_gradient_of(base, value, self.copies)
+        return value
+
+    # Mutations.
 
     def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
-        mutations.check_overlap(self, policy, targets, inputs)
-        if torch.is_grad_enabled() and self.may_save(policy, targets, inputs):
-            for target in tensors_in(targets):
-                _shield(self.locate(target)[0])
+        super().check_overlap(policy, targets, inputs)
+        is_recorded = self.is_differentiated_later and torch.is_grad_enabled()
+        if is_recorded and any(tensor.requires_grad for tensor in tensors_in(inputs)):
+            self._has_gradients = True
+            written = [self.locate(tensor) for tensor in tensors_in(targets)]
+            self._with_history.update(s for s, n in written if not _cuts_above(n))
 
-    def may_save(self, policy: str, targets: list[Any], inputs: list[Any]) -> bool:
-        """Whether the derivative of a mutation may need the old value of its target."""
-        is_overwritten = policy in ("copy", "fill")
-        return not is_overwritten and self.may_differentiate(
-            *tensors_in([targets, inputs])
-        )
-
-
-def _shield(storage: Storage) -> None:
-    """Autograd may save an operand, and the write-back would then spoil it."""
-    if storage.external is None or storage.written:
-        return
-    for root in storage.roots:
-        root.value = aten.clone.default(root.value)
-        root.stamp += 1
-    storage.generation += 1
+    def store(
+        self, target: Tensor, storage: Storage, node: Node, value: Tensor
+    ) -> None:
+        self._note(target)
+        if storage in self._with_history:
+            self._cuts.update(_cuts_above(node))
+            if target.requires_grad and _is_in_no_grad():
+                value = with_gradient_of(storage.read(node), value, self.copies)
+        super().store(target, storage, node, value)
 
 
-def _zero(state: TracedPass, target: Tensor) -> Any:
-    if target.is_complex():
-        return calls.compute(state, aten.fill.Scalar, target, 0)
-    return calls.compute(state, aten.zero.default, target)
+def _cuts_above(node: Node) -> list[Node]:
+    return [
+        link
+        for parent, link in pairwise(node.path())
+        if link.step.view.inverse in CUTTING and _is_inexact(parent)
+    ]
 
 
-def _copy_each(
-    state: TracedPass, targets: Any, sources: Any, non_blocking: bool = False
-) -> Any:
-    pairs = zip(targets, sources, strict=True)
-    return [state.copy(aten.copy.default, *pair, non_blocking) for pair in pairs]
+def _is_inexact(node: Node) -> bool:
+    return node.geometry.dtype.is_floating_point or node.geometry.dtype.is_complex
 
 
-# PyTorch differentiates these in place, but not always out of place.
-_WITH_DERIVATIVE: dict[Overload, Callable[..., Any]] = {
-    aten.zero.default: _zero,
-    aten._foreach_zero.default: lambda state, ts: [_zero(state, t) for t in ts],
-    aten._foreach_copy.default: _copy_each,
-}
+def _is_in_no_grad() -> bool:
+    return not (torch.is_grad_enabled() or compat.is_inside_function_forward())

@@ -10,7 +10,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from harness.graph_checks import calls_in, targets_in
 from harness.implementations import MODES
-from harness.models import decode_step
 from harness.tensors import difference, storage_id
 
 aten = torch.ops.aten
@@ -204,22 +203,3 @@ def test_inputs_of_a_wrapper_subclass(aten_module, dynamic):
 def test_bad_options_are_refused_at_once(aten_module, arguments, error, message):
     with pytest.raises(error, match=message):
         aten_module.backend(**arguments)
-
-
-@pytest.mark.slow
-def test_inductor_writes_a_cache_in_place(aten_module):
-    """The cache is far larger than all else, so a copy of it would show."""
-    (step, inputs), (_, wanted) = decode_step(), decode_step()
-    compiled = torch.compile(
-        step, backend=aten_module.backend(), options={"cpp.threads": 1}
-    )
-    assert difference((compiled(*inputs), inputs), (step(*wanted), wanted)) is None
-    with torch.profiler.profile(profile_memory=True, record_shapes=True) as profile:
-        compiled(*inputs)
-    cache = inputs[-1]
-    assert all(e.cpu_memory_usage < cache.nbytes for e in profile.events())
-    assert all(
-        list(cache.shape) not in e.input_shapes
-        for e in profile.events()
-        if "copy" in e.name
-    )

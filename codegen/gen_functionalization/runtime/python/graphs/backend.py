@@ -35,7 +35,7 @@ def backend(compiler: str | Function, options: Options) -> Function:
     def functionalized(
         graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
     ) -> Function:
-        return Program(graph, example_inputs, Compiler(compiler, settings), options)
+        return Program(graph, example_inputs, Compiler(compiler, settings, options))
 
     return functionalized
 
@@ -48,13 +48,9 @@ class Program:
     """
 
     def __init__(
-        self,
-        graph: fx.GraphModule,
-        examples: Sequence[Any],
-        compiler: Compiler,
-        options: Options,
+        self, graph: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
     ) -> None:
-        self._compiler, self._options = compiler, options.for_program(graph)
+        self._compiler, self._options = compiler, compiler.options.for_program(graph)
         self._graph, self._attributes = _with_attributes_as_inputs(graph)
         inputs = [*examples, *self._attributes]
         self._tensors = [s for s, x in enumerate(inputs) if isinstance(x, Tensor)]

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import compat
-from ..core.geometry import Geometry
+from ..core.geometry import Geometry, geometry_of
 from ..custom_ops.module_library import ModuleLibrary
 from ..python_pass.engine.aliases import Node, Storage
 from ..python_pass.engine.state import Mode
@@ -221,3 +221,13 @@ def fake_at(geometry: Geometry, device: torch.device, fake_mode: Any) -> Tensor:
         size, stride, dtype = geometry.size, geometry.stride, geometry.dtype
         fake = torch.empty_strided(size, stride, dtype=dtype, device=device)
         return geometry.with_bits(fake)
+
+
+def fake_like(value: Any, fake_mode: Any) -> Any:
+    """For what a placeholder was traced with."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return value
+    fake = fake_at(geometry_of(value), value.device, fake_mode)
+    if isinstance(number := compat.number_in(value), torch.SymFloat):
+        compat.put_number_in(fake, number)
+    return fake

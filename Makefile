@@ -21,7 +21,7 @@ EXAMPLE := --yaml yaml/native_functions.yaml -o generated/example
 LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
 HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
 
-.PHONY: demo setup generate test quick lint types drift format library libraries sweep fuzz graphs models consumers rules bench clean
+.PHONY: demo setup generate test quick lint types drift format library libraries sweep fuzz graphs models consumers matrix xla rules bench clean
 
 demo: generate
 	@$(BIN)/python examples/demo.py
@@ -115,6 +115,54 @@ build/consumers/.ready: $(READY)
 		executorch==1.4.1 torchao==0.18.0 pytorch-tokenizers==1.5.0
 	$(BIN)/pip install --quiet --upgrade --target $(@D) onnx==1.24.0 onnxscript==0.7.2 \
 		onnxruntime==1.32.0 flatbuffers pandas ruamel.yaml tabulate
+	touch $@
+
+# The tests that depend on PyTorch, on one release after another: `make matrix RELEASES=2.9`.
+# conda-forge has small CPU builds of some. The others take 6 GB, and are removed afterwards.
+RELEASES ?= 2.9 2.10 2.12 2.13 2.14 2.15 2.16
+ON_CONDA_FORGE := 2.9 2.10 2.12 2.13 2.14
+ENVS ?= build/torch
+MATRIX_TESTS ?= tests/conformance tests/runtime tests/integration/verify tests/integration/promises \
+	tests/generator/analysis/test_against_torchgen.py tests/generator/schema/test_against_dispatcher.py
+
+matrix:
+	@mkdir -p build/matrix; status=0; \
+	for release in $(RELEASES); do \
+		$(MAKE) --no-print-directory matrix-$$release || status=1; \
+		$(if $(KEEP),,echo " $(ON_CONDA_FORGE) " | grep -qF " $$release " || rm -rf $(ENVS)/$$release;) \
+	done; \
+	for release in $(RELEASES); do echo "$$release: $$(tail -n 1 build/matrix/$$release.txt)"; done; \
+	exit $$status
+
+matrix-%: $(ENVS)/%/.ready
+	CXXFLAGS=-O0 bash -o pipefail -c \
+		'$(ENVS)/$*/bin/python -m pytest -q -rfEs $(MATRIX_TESTS) | tee build/matrix/$*.txt'
+
+.PRECIOUS: $(ENVS)/%/.ready
+$(ENVS)/%/.ready:
+	rm -f build/matrix/$*.txt
+	$(if $(filter $*,$(ON_CONDA_FORGE)),$(FROM_CONDA_FORGE),$(FROM_PYPI))
+	$(@D)/bin/python -m pip install --quiet --editable . expecttest hypothesis numpy pytest
+	touch $@
+
+FROM_CONDA_FORGE = micromamba create -qy -p $(abspath $(@D)) -c conda-forge python=3.11 pip \
+	'pytorch=$*=cpu$(if $(filter 2.9,$*),_generic)*'
+FROM_PYPI = uv venv -q --seed --python $(PYTHON) $(@D) && \
+	uv pip install -q --no-cache --python $(@D) 'torch==$*.*'
+
+# The real torch_xla on a CPU: training, then random programs with stock, the C++ and the pass.
+ON_XLA := PJRT_DEVICE=CPU PYTHONPATH=$(CURDIR)/tests:$(CURDIR)/build/xla $(ENVS)/2.9/bin/python -m
+xla: build/xla/.ready
+	$(ON_XLA) gen_functionalization build --aten -o build/test-aten-2.9.1
+	$(ON_XLA) pytest -q -s tests/xla
+	$(ON_XLA) harness.xla_programs stock | tail -n 1
+	$(ON_XLA) harness.xla_programs cpp:build/test-aten-2.9.1/$(notdir $(LIBRARY)) | tail -n 1
+	$(ON_XLA) harness.xla_programs python:build/test-aten-2.9.1 --at-least 118
+
+# With its dependencies, torch_xla would bring its own torch.
+build/xla/.ready: $(ENVS)/2.9/.ready
+	$(ENVS)/2.9/bin/pip install --quiet absl-py requests
+	$(ENVS)/2.9/bin/pip install --quiet --upgrade --target $(@D) --no-deps torch_xla==2.9.0
 	touch $@
 
 # Rewrites the rules that are derived by running eager.

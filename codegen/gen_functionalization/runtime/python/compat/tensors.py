@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..release import RUNNING
 from .bindings import _C, DispatchKey
 from .dispatch import EXPORT_KEYS, ExcludeKeys, key_set, silently
 
@@ -75,6 +77,20 @@ def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return tensor.grad
+
+
+class _OwningRef(weakref.ref[torch.Tensor]):
+    def __call__(self) -> Any:
+        tensor: Any = super().__call__()
+        if tensor is not None:
+            tensor._fix_weakref()
+        return tensor
+
+
+# In 2.9, C++ owns the Python object of a tensor that only it holds. A reference that does
+# not take it back leads to a second free.
+tensor_ref: Callable[[torch.Tensor], weakref.ref[Any]]
+tensor_ref = _OwningRef if RUNNING < (2, 10) else weakref.ref
 
 
 def is_solitary(tensor: torch.Tensor) -> bool:

@@ -124,7 +124,7 @@ class OutputHistories:
         with torch.enable_grad():
             result: Tensor = _TakeHistory.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
         if handle.retains_grad:
-            retain = partial(_retain, weakref.ref(result))
+            retain = partial(_retain, compat.tensor_ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]
         return result
 

@@ -197,6 +197,36 @@ def test_lazy_tensors(functionalize):
     assert isolated(run) is True
 
 
+def test_lazy_inputs_that_alias_or_move(functionalize):
+    import torch._lazy.ts_backend
+
+    def program(whole, row, turned, grown):
+        column = whole[:, 0]
+        before = column.clone()
+        row.add_(1)
+        column.mul_(2)
+        turned[0].zero_()
+        turned.t_()[0].add_(5)
+        grown.resize_(13).fill_(3)
+        return before + column + row[0]
+
+    def results(fn, device):
+        base, *others = (torch.arange(12.0).view(3, 4).to(device) for _ in range(3))
+        alias = others[0].detach()
+        result = fn(base[:], base[1], *others)
+        return [tensor.cpu() for tensor in (result, base, alias, *others)]
+
+    def run():
+        torch._lazy.ts_backend.init()
+        got = results(functionalize(program), "lazy")
+        torch.testing.assert_close(got, results(program, "cpu"))
+        shared = torch.ones(2).to("lazy")
+        with pytest.raises(NotImplementedError, match="grows"):
+            functionalize(lambda x: x.resize_(3))(shared[:])
+
+    isolated(run)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models(agrees, traces, name):
     fn = MODELS[name]().fn

@@ -10,16 +10,33 @@
 namespace GENERATED::detail {
 namespace {
 
+// XLA's as_strided and as_strided_scatter can address the wrong elements, so there they
+// are named by index.
+Tensor indices_of(const Geometry& geometry, const std::optional<SymInt>& offset) {
+  const SymInt first = offset.value_or(0);
+  return at::as_strided_copy_symint(at::arange(first + geometry.span(), at::kLong), geometry.sizes,
+                                    geometry.strides, first);
+}
+
+Tensor written_into(const Tensor& storage, const Tensor& value, const Geometry& geometry,
+                    std::optional<SymInt> offset) {
+  if (!storage.is_xla())
+    return storage.as_strided_scatter_symint(value, geometry.sizes, geometry.strides, offset);
+  const Tensor row = at::view_copy(storage, {-1}).index_put({indices_of(geometry, offset)}, value);
+  return at::view_copy(row, storage.sizes());
+}
+
 // The storage of a tensor with `geometry`, from position `first` on, as one row.
 Tensor laid_into(const Tensor& row, const Tensor& value, const Geometry& geometry,
                  const SymInt& first) {
   if (geometry.is_empty()) return row;
-  return row.as_strided_scatter_symint(value, geometry.sizes, geometry.strides,
-                                       geometry.offset - first);
+  return written_into(row, value, geometry, geometry.offset - first);
 }
 
 Tensor read_from(const Tensor& storage, const Geometry& geometry, std::optional<SymInt> offset,
                  bool reapply) {
+  if (storage.is_xla() && !geometry.is_empty())
+    return at::view_copy(storage, {-1}).index({indices_of(geometry, offset)});
   return reapply ? storage.as_strided_symint(geometry.sizes, geometry.strides, offset)
                  : at::as_strided_copy_symint(storage, geometry.sizes, geometry.strides, offset);
 }
@@ -44,8 +61,7 @@ Tensor scattered_by_strides(const Step& step, const Tensor& base, const Tensor& 
   const bool may_be_fake = base.key_set().has(DispatchKey::Python);
   if (before.has_strides_of(base) && !has_bits(base) &&
       (!may_be_fake || (before.is_dense() && known_equal(base.sym_storage_offset(), 0)))) {
-    return base.as_strided_scatter_symint(view, after.sizes, after.strides,
-                                          offset_in(base, before, after));
+    return written_into(base, view, after, offset_in(base, before, after));
   }
   const Tensor row = laid_into(as_row(base, before), view, after, before.offset);
   return read_from(row, before, 0, step.reapply);

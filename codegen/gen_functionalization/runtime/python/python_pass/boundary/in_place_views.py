@@ -55,7 +55,7 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
     compat.swap_contents(handle, view)
     handle.place, view.place = view.place, handle.place
     if handle.external is not None:
-        handle.external.place = handle.place
+        handle.external.place, handle.external.replay = handle.place, None
     return handle
 
 

@@ -234,6 +234,9 @@ class External:
         self.tensor, self.real = tensor, real
         self.geometry = geometry_of(real)
         self.is_addressable = not compat.is_wrapped_below(real)
+        self.is_only_lazy_alias = not self.is_addressable and compat.is_only_lazy_alias(
+            real
+        )
         self.nbytes = self.geometry.span[1]
         # Where they are equal, the span is the one that a tracer can work out from sizes.
         if self.is_addressable and not surely(

@@ -11,7 +11,7 @@ from ... import compat
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
-from . import positions
+from . import positions, write_back
 from .aliases import External, Owner, Storage
 from .handle import Handle
 from .nodes import Node
@@ -64,6 +64,8 @@ class Externals:
             root = self._root_in(storage, external)
         external.origin = external.place = (storage, root)
         self.by_id[id(tensor)] = external
+        if compat.is_on_lazy_device(real) and self._owner.runs_on_memory:
+            _leave_aliasing_to_the_wrapper(self._entangled.get(key, []))
         return external
 
     def _is_lent(self, address: int) -> bool:
@@ -85,9 +87,8 @@ class Externals:
     def check_independent(self) -> None:
         """Refuse writes to inputs that alias each other behind a wrapper."""
         for group in self._entangled.values():
-            for lagging in (
-                s for s in group if len(group) > 1 and not s.follows_memory
-            ):
+            behind = [s for s in group if s.written or not s.follows_memory]
+            for lagging in behind if len(group) > 1 else ():
                 if any(_one_misses_a_write(lagging, other) for other in group):
                     raise NotImplementedError(
                         "functionalize: the program writes to a tensor that shares memory with"
@@ -108,6 +109,13 @@ class Externals:
         self.by_id.clear()
         self.storages.clear()
         self._entangled.clear()
+
+
+def _leave_aliasing_to_the_wrapper(group: list[Storage]) -> None:
+    """Lazy inputs that alias see one another's writes, if each is made at once."""
+    for storage in group if len(group) > 1 else ():
+        if not storage.follows_memory:
+            write_back.share(storage)
 
 
 def is_opaque(tensor: torch.Tensor) -> bool:

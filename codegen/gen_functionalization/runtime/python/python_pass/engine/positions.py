@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...compat import surely
+from ...compat import is_lazy_device, misreads_views, surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, make_geometry
 from ...core.geometry_index import GeometryIndex
@@ -308,7 +308,8 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
 
     is_direct = host.geometry.contiguous and host.geometry.key[3:] == geometry.key[3:]
     is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
-    if is_direct and storage.owner.runs_on_memory and not geometry.overlaps_itself:
+    has_memory = storage.owner.runs_on_memory and not is_lazy_device(storage.device)
+    if is_direct and has_memory and not geometry.overlaps_itself:
         return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
     node = _flat(storage, host)
     start, end = geometry.span
@@ -332,6 +333,8 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         )
         back = [order.index(dim) for dim in range(len(order))]
         step = steps.Step(steps.PERMUTE, (back,), packed, geometry)
+    elif misreads_views(storage.device):
+        step = steps.IndexedStep(node.geometry, geometry, storage.device)
     else:
         step = steps.Step(
             steps.WINDOW,

@@ -51,7 +51,7 @@ def _place(
             storage.sinks = {root: external}
         state.move(tensor, (storage, root))
         return
-    if external is not None and not external.is_addressable:
+    if external and not (external.is_addressable or external.is_only_lazy_alias):
         raise Unsupported(
             "it grows an input whose storage the pass cannot see. Resize a clone() instead"
         )

@@ -11,7 +11,7 @@ from ... import compat
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 from ...core.library import View
-from . import bounds
+from . import bounds, xla_steps
 from .steps import ALIAS, SELECT, SLICE, Step
 
 
@@ -22,6 +22,8 @@ def plan_steps(
     key: Any = (view, *others)
     if list in map(type, others):
         key = (view, *[tuple(a) if type(a) is list else a for a in others])
+    if is_for_xla := compat.misreads_views(device):
+        key = (key, "xla")
     try:
         return base.views[key]  # type: ignore[no-any-return]
     except TypeError:
@@ -30,6 +32,8 @@ def plan_steps(
         if any(isinstance(leaf, torch.Tensor) for leaf in compat.tree_leaves(others)):
             key = None
     steps = _plan_steps(view, others, base, device)
+    if is_for_xla and steps:
+        steps = [xla_steps.adapted(step) for step in steps]
     if key is not None and len(base.views) < CACHE_LIMIT:
         base.views[key] = steps
     return steps

@@ -63,7 +63,9 @@ compat.never_compile(run)
 def _kind_for(inputs: list[Any]) -> type[RunningPass]:
     if (
         compat.transforms_depth() > 0
-        or any(isinstance(x, Tensor) and compat.is_wrapped_below(x) for x in inputs)
+        or any(
+            isinstance(x, Tensor) and compat.is_transforms_wrapper(x) for x in inputs
+        )
         or _enclosing_pass() is not None
     ):
         return TransformedPass

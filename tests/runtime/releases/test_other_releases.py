@@ -14,7 +14,7 @@ from gen_functionalization.runtime.python import release
 from harness.command import LIBRARY, NAME, ROOT
 from harness.isolation import isolated
 
-NEXT = "{}.{}.0".format(release.NEWEST_TRIED[0], release.NEWEST_TRIED[1] + 1)
+NEXT = f"{release.NEWEST_TRIED[0]}.{release.NEWEST_TRIED[1] + 1}.0"
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,11 @@ from typing import Any
 
 import torch
 
+from ..release import RUNNING
+
+# Whether PyTorch's own slice takes bounds that depend on data.
+SLICES_BY_DATA = RUNNING >= (2, 10)
+
 
 def _shapes() -> Any:
     from torch.fx.experimental import symbolic_shapes

@@ -79,7 +79,7 @@ def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor.grad
 
 
-class _OwningRef(weakref.ref[torch.Tensor]):
+class _OwningRef(weakref.ref[Any]):
     def __call__(self) -> Any:
         tensor: Any = super().__call__()
         if tensor is not None:
@@ -87,9 +87,9 @@ class _OwningRef(weakref.ref[torch.Tensor]):
         return tensor
 
 
-# In 2.9, C++ owns the Python object of a tensor that only it holds. A reference that does
-# not take it back leads to a second free.
-tensor_ref: Callable[[torch.Tensor], weakref.ref[Any]]
+# In 2.9, C++ owns the Python object of a tensor or a storage that only it holds. A reference
+# that does not take it back leads to a second free.
+tensor_ref: Callable[[Any], weakref.ref[Any]]
 tensor_ref = _OwningRef if RUNNING < (2, 10) else weakref.ref
 
 

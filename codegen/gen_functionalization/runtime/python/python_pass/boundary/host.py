@@ -226,9 +226,8 @@ def symbols_in(tensor: Tensor) -> Any:
 
 def _keep_current(snapshot: Tensor, storage: Storage, node: Node) -> None:
     """Memory that was given out follows later writes, for as long as anything holds it."""
-    memory_ref, storage_ref = weakref.ref(snapshot.untyped_storage()), weakref.ref(
-        storage
-    )
+    memory_ref = compat.tensor_ref(snapshot.untyped_storage())
+    storage_ref = weakref.ref(storage)
     size, stride = snapshot.shape, snapshot.stride()
 
     def refresh() -> None:

@@ -142,7 +142,7 @@ class Step:
             base = self._as_the_view_needs(base)
         op = (view.copy if copies or view.in_place else view.op).call
         if (
-            copies
+            (copies or not compat.SLICES_BY_DATA)
             and view.name in (SELECT.name, SLICE.name)
             and bounds.depend_on_data(self.base, self.others)
         ):

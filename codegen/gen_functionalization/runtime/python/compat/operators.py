@@ -200,7 +200,10 @@ def remove_operator(
         packet._dir[:] = [name for name in packet._dir if name != overload]
     if _C._jit_get_schemas_for_operator(op._schema.name):
         torch._ops._refresh_packet(packet)
-        setattr(getattr(torch.ops, op.namespace), packet.__name__, packet)
+        space = getattr(torch.ops, op.namespace)
+        setattr(space, packet.__name__, packet)
+        # 2.9 cannot destroy another library unless the name is listed too.
+        space._dir[:] = dict.fromkeys([*space._dir, packet.__name__])
 
 
 def composite_schemas(namespace: str) -> dict[str, Any]:

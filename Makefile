@@ -145,8 +145,8 @@ $(ENVS)/%/.ready:
 	$(@D)/bin/python -m pip install --quiet --editable . expecttest hypothesis numpy pytest
 	touch $@
 
-FROM_CONDA_FORGE = micromamba create -qy -p $(abspath $(@D)) -c conda-forge python=3.11 pip \
-	'pytorch=$*=cpu$(if $(filter 2.9,$*),_generic)*'
+FROM_CONDA_FORGE = micromamba create -qy -p $(abspath $(@D)) -c conda-forge pip \
+	$(if $(filter 2.9,$*),python=3.11 'pytorch=2.9.1=cpu_generic*','pytorch=$*=cpu*')
 FROM_PYPI = uv venv -q --seed --python $(PYTHON) $(@D) && \
 	uv pip install -q --no-cache --python $(@D) 'torch==$*.*'
 

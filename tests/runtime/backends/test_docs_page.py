@@ -2,11 +2,10 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
-import torch
 
+from gen_functionalization.reader.installed import include_dir, torch_dir
 from harness.command import ROOT, python, run
 
 PAGE = (ROOT / "docs" / "backends.md").read_text("utf-8")
@@ -28,6 +27,6 @@ def test_commands_and_python(tmp_path):
 def test_cpp_compiles(aten_dir):
     (source,) = (text for language, text in BLOCKS if language == "cpp")
     compiler = os.environ.get("CXX", "c++").split()
-    headers = Path(torch.__file__).parent / "include"
+    headers = include_dir(torch_dir())
     flags = "-std=c++20", "-fsyntax-only", f"-I{aten_dir}", f"-I{headers}"
     run(*compiler, *flags, "-xc++", "-", input=source)

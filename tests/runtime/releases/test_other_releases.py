@@ -1,5 +1,6 @@
 """Output that meets an older PyTorch, a newer one, or another aten than its own."""
 
+import ctypes
 import importlib
 import re
 import sys
@@ -11,7 +12,7 @@ import torch
 from gen_functionalization import Config, generate
 from gen_functionalization.resources import resource_dir
 from gen_functionalization.runtime.python import release
-from harness.command import LIBRARY, NAME, ROOT
+from harness.command import LIBRARY, NAME, ROOT, run
 from harness.isolation import isolated
 
 NEXT = f"{release.NEWEST_TRIED[0]}.{release.NEWEST_TRIED[1] + 1}.0"
@@ -72,6 +73,34 @@ def test_a_newer_release_is_told_all_that_it_lacks(complaints):
 def test_a_name_that_only_some_calls_need_is_a_warning(complaints):
     (warning,) = complaints(NEXT, "_push_on_torch_dispatch_stack")
     assert warning.startswith(f"warning: PyTorch {NEXT} lacks torch._C._push_on_torch")
+
+
+@pytest.mark.slow
+def test_a_library_refuses_another_release(shapes_library, tmp_path):
+    source = "unsigned long aoti_torch_abi_version() { return 3ul << 56; }"
+    run("cc", "-shared", "-xc", "-", "-o", tmp_path / "three.so", input=source)
+
+    def work():
+        ctypes.CDLL(tmp_path / "three.so", ctypes.RTLD_GLOBAL)
+        with pytest.raises(OSError) as caught:
+            torch.ops.load_library(shapes_library)
+        return str(caught.value.__cause__.__cause__)
+
+    assert isolated(work).endswith("but this process runs 3.0. Build it again.")
+
+
+def test_a_module_leaves_out_what_this_aten_lacks(tmp_path, monkeypatch):
+    """As one that was generated under another release."""
+    schemas = tmp_path / "aten.yaml"
+    schemas.write_text("- func: coming_(Tensor(a!) self) -> Tensor(a!)\n")
+    options = {"name": "Stranger", "lang": ["python"], "output": tmp_path}
+    generate(Config(aten=True, yaml=[schemas], ops=["coming_", "neg_"], **options))
+    monkeypatch.syspath_prepend(tmp_path)
+    functionalize = importlib.import_module("Stranger").functionalize
+    with pytest.warns(UserWarning, match="left out.*aten::coming_"):
+        assert functionalize(torch.neg_)(torch.ones(())) == -1
+    with pytest.raises(NotImplementedError, match="Generate one for this PyTorch"):
+        functionalize(torch.abs_)(torch.ones(()))
 
 
 def test_only_compat_asks_which_release_runs():

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <unordered_set>
 
+#include "../compat/loader.h"
 #include "functional.h"
 #include "inputs.h"
 
@@ -116,9 +117,14 @@ void warn_of(const Names& left_out) {
 }
 
 void install() {
-  TORCH_CHECK(running_release() == GEN_FUNCTIONALIZATION_TORCH, "it was compiled against PyTorch ",
-              TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR, ", but this process runs ",
-              running_release() / 100, ".", running_release() % 100, ". Build it again.");
+  if (running_release() != GEN_FUNCTIONALIZATION_TORCH) {
+    const std::string why =
+        c10::str("GENERATED_NAME was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
+                 TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
+                 running_release() % 100, ". Build it again.");
+    TORCH_CHECK(raise_in_python(why), why);
+    return;
+  }
   Names registered, left_out;
   auto& unregistered = *new std::unordered_map<OperatorHandle, c10::KernelFunction>;
   for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {

@@ -130,6 +130,13 @@ OF_REGISTER = [
         "aten's views stay PyTorch's",
         lambda d: d.agrees_without(VIEWS_THAT_PYTORCH_GETS_WRONG),
     ),
+    Limit(
+        "custom-operators.md",
+        "PyTorch's backward formulas for views use `as_strided`",
+        lambda d: d.case.mode == "mutations_and_views"
+        and "pass grad" in d.case.stack
+        and d.agrees(d.case._replace(mode="mutations")),
+    ),
 ]
 LIMITS = {
     "python": OF_THE_PASS,

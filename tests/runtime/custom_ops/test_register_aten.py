@@ -107,6 +107,21 @@ def test_no_wrong_second_derivative_through_a_write_to_a_view(registered):
         torch.func.grad(lambda x: first(x).sum())(torch.ones(3))
 
 
+@pytest.mark.parametrize(
+    "write", [lambda x: x.fill_diagonal_(1), lambda x: x.as_strided([2], [2]).mul_(2)]
+)
+def test_no_wrong_gradient_of_a_write_through_as_strided(registered, write, remove):
+    def program(x):
+        write(x := x * 1)
+        return x
+
+    x = inputs()[0].requires_grad_()
+    result = functionalize(program, remove=remove)(x)
+    assert torch.equal(result, program(x))
+    with pytest.raises(RuntimeError, match="derivative for aten::copy"):
+        result.sum().backward()
+
+
 def test_the_graph_is_pytorchs_wherever_that_is_right(aten_module):
     def program(x, y):
         x[0] = y[1].double()

@@ -170,6 +170,12 @@ def view_steps(wrapper: Tensor) -> list[ViewStep] | None:
     return steps
 
 
+def is_strided_view(wrapper: Tensor) -> bool:
+    """Whether `as_strided` is among the views from its base to it."""
+    views = _C._functionalization.get_view_meta_sequence(wrapper)
+    return any(type(view).__name__.startswith("as_strided") for view in views)
+
+
 def is_on_lazy_device(tensor: Tensor) -> bool:
     return is_lazy_device(tensor.device)
 

@@ -38,6 +38,9 @@ KERNELS = {
         lambda x, *, low, high: (high.copy_(x + 1), low.copy_(x - 1))
     ),
     "keywords(Tensor! self, int from, ScalarType dtype, *, SymInt[] sizes=[]) -> ()": keywords,
+    "named(Tensor! x, str mode='up') -> ()": lambda x, mode="up": add_to(
+        [x], len(mode)
+    ),
     "marked_int(Tensor(a!) x, int(b!) amount) -> ()": lambda x, n: add_to([x], n),
 }
 PROGRAMS = {
@@ -49,6 +52,7 @@ PROGRAMS = {
     "counted": lambda x, y: ops.counted(x)[0],
     "bounds": lambda x, y: ops.bounds(x * 2, low=x, high=y)[0].add_(1),
     "keywords": lambda x, y: ops.keywords(x, 2, torch.int8, sizes=[x.shape[0]]),
+    "named": lambda x, y: ops.named(x),
     "marked_int": lambda x, y: ops.marked_int(x, 2),
 }
 

@@ -378,6 +378,27 @@ def test_export_with_variants_still_takes_one_tensor_in_two_slots(harm):
             assert shown in graphs_if_right(exported, program)[1]
 
 
+@slow
+@pytest.mark.skipif(not hasattr(torch.Tag, "inplace"), reason="this release lacks it")
+def test_the_result_of_a_tagged_operator_aliases_its_argument(generated):
+    schema = "triple_(Tensor(a!) x) -> Tensor(a!)"
+    library = torch.library.Library("tagged", "FRAGMENT")
+    library.define(schema, tags=[torch.Tag.inplace])
+    library.impl("triple_", lambda x: x.mul_(3), "CompositeExplicitAutograd")
+    module, triple_ = (
+        generated("Tagged", f"- tagged::{schema}"),
+        torch.ops.tagged.triple_,
+    )
+
+    def written(x, y):
+        first, second = triple_(x[1]).add_(1), triple_(y)
+        return first * y.add_(1) * second
+
+    assert compare(RECORDING["aot_autograd"], [module], [lambda x, y: triple_(x) + y])
+    with module.register():
+        assert fault(STACKS["aot_eager"], written, inputs) is None
+
+
 def test_a_second_call_chooses_anew(harm):
     def variants():
         program = torch.export.export(Module(write_row), inputs()).run_decompositions(

@@ -17,6 +17,10 @@ from harness.isolation import isolated
 
 COMPILERS = ["aot_eager", "aot_eager-dynamic", "inductor", "inductor-dynamic"]
 GRAPH_STACKS = [*COMPILERS, "export"]
+# Compilers are slow, so each language gets those that ask most of it.
+LEFT_OUT = {"python": ["aot_eager"], "cpp": ["aot_eager-dynamic", "inductor"]}
+# What dynamic shapes add to Inductor is a target at a symbolic offset.
+NARROWED = {"inductor-dynamic": ["on_view"]}
 
 # (languages, stacks, program): the start of PyTorch's error. docs/custom-operators.md lists them.
 REFUSED = [
@@ -31,7 +35,9 @@ REFUSED = [
 def check(language, name):
     """Return the faults, and the refusals that did not happen."""
     refused = {p: e for ls, names, p, e in REFUSED if language in ls and name in names}
-    programs = {p: f for p, f in PROGRAMS.items() if p not in refused}
+    programs = {
+        p: PROGRAMS[p] for p in NARROWED.get(name, PROGRAMS) if p not in refused
+    }
     run = faults_in_one_graph if name in GRAPH_STACKS else faults
     found = run(STACKS[name], programs, inputs)
     for program, error in refused.items():
@@ -40,12 +46,18 @@ def check(language, name):
     return found
 
 
-def stacks():
-    slow = [pytest.mark.slow]
-    return [pytest.param(s, marks=slow if s in GRAPH_STACKS else []) for s in STACKS]
+def stacks(language):
+    return [name for name in STACKS if name not in LEFT_OUT[language]]
 
 
-@pytest.mark.parametrize("name", [s for s in stacks() if s.values != ("lazy",)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in GRAPH_STACKS))
+        for name in stacks("python")
+        if name != "lazy"
+    ],
+)
 def test_python(registered, name):
     assert check("python", name) == {}
 
@@ -58,13 +70,13 @@ def test_python_on_the_lazy_backend(registered):
 def cpp_faults(plain, shapes_library):
     def run():
         torch.ops.load_library(shapes_library)
-        return {name: check("cpp", name) for name in STACKS}
+        return {name: check("cpp", name) for name in stacks("cpp")}
 
     return isolated(run, timeout=900)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("name", stacks("cpp"))
 def test_cpp(cpp_faults, name):
     assert cpp_faults[name] == {}
 

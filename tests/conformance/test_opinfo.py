@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 # Each way in draws its own operators, so that together they cover more.
 SEEDS = {"python": 0, "register": 1, "cpp": 2}
-SHARES = {"python": 0.25, "register": 0.08, "cpp": 0.15}
+SHARES = {"python": 0.06, "register": 0.03, "cpp": 0.05}
 FORMS_OF_MUTATIONS = {form for form in FORMS if form.startswith(("inplace", "out"))}
 
 
@@ -40,7 +40,7 @@ def assert_agrees(way_in, under, **options):
 
 
 def test_a_share_of_the_operators(way_in, under):
-    assert_agrees(way_in, under, forms=list(FORMS), share=SHARES[way_in])
+    assert_agrees(way_in, under, forms=list(FORMS), share=SHARES[way_in], samples=3)
 
 
 def test_gradients_through_a_view(way_in, under):

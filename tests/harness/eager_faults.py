@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .stacks import (
+    FORWARD,
     FUNCTORCH,
     GRADIENTS,
     TRACED_START,
@@ -116,7 +117,7 @@ def vmap_is_no_loop(case: Case) -> bool:
 def transform_is_no_autograd(case: Case) -> bool:
     """eager's torch.func.grad differs from autograd over a loop, as it does for foreach on
     a view, for detach_ at two levels and for clamp_ under vmap"""
-    if not (case.has(GRADIENTS - {"jvp"}) and case.has(FUNCTORCH)):
+    if not (case.has(GRADIENTS - FORWARD) and case.has(FUNCTORCH)):
         return False
     plain = {"grad": "plain_grad", "vmap": "loop", "vmap_last": "loop_last"}
     stack = " ".join(plain.get(layer, layer) for layer in case.layers)
@@ -159,8 +160,8 @@ def _fails_gradcheck(case: Case) -> bool:
         leaves,
         atol=1e-3,
         rtol=1e-4,
-        check_forward_ad=case.has({"jvp"}),
-        check_backward_ad=not case.has({"jvp"}),
+        check_forward_ad=case.has(FORWARD),
+        check_backward_ad=not case.has(FORWARD),
         check_undefined_grad=False,
         raise_exception=False,
     )

@@ -12,6 +12,8 @@ _CONCATENATIONS = [
     "dstack",
 ]
 
+_OUTSIDE = "eager drops the gradient of what lies outside its argument"
+
 OF_EVERY_WAY_IN = {
     **{f"{op} out_integer": "eager's error is a TypeError" for op in _CONCATENATIONS},
     "torch._scaled_mm_v2 out_integer": "eager's error is a ValueError",
@@ -25,6 +27,8 @@ if torch.__version__ < "2.14":
 GAPS = {
     "python": OF_EVERY_WAY_IN
     | {
+        "as_strided view_gradients": _OUTSIDE,
+        "as_strided.partial_views view_gradients": _OUTSIDE,
         "matmul out_strided": "under a mode it folds its batch, and so raises, as eager does when it folds",
         "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
     },

@@ -199,7 +199,7 @@ def _draw_program(
             run.take(step)
         except Undefined:
             run = Run(program)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, TypeError, ValueError):
             if "errors" in features and rng.random() < 0.1:
                 return longer
             run = Run(program)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .implementations import Functionalize
@@ -41,6 +42,7 @@ STACKS = {
     "grad pass grad inputs": 2,
     "jvp inputs pass": 2,
     "pass jvp inputs": 1,
+    "dual inputs pass": 2,
     "vmap inputs pass": 5,
     "vmap_last inputs pass": 2,
     "vmap inputs pass pass": 1,
@@ -56,7 +58,8 @@ STACKS = {
     "inputs symbolic pass": 3,
 }
 PLAIN = "inputs pass"
-GRADIENTS = frozenset({"autograd", "leaves", "grad", "plain_grad", "jvp"})
+FORWARD = frozenset({"jvp", "dual"})
+GRADIENTS = frozenset({"autograd", "leaves", "grad", "plain_grad", *FORWARD})
 FUNCTORCH = frozenset({"grad", "jvp", "vmap", "vmap_last"})
 TRACERS = {"trace": "real", "symbolic": "symbolic"}
 TRACED_START = 3  # of the ramps that a graph is traced with
@@ -212,12 +215,24 @@ def _jvp(fn: Function, _: bool, *tensors: torch.Tensor) -> list[torch.Tensor]:
     return [*results, *tangents]
 
 
+def _dual(fn: Function, _: bool, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    with forward_ad.dual_level():
+        duals = [
+            forward_ad.make_dual(t, _weights(t.shape, i, t.dtype)).clone()
+            for i, t in enumerate(tensors)
+        ]
+        pairs = [forward_ad.unpack_dual(result.clone()) for result in fn(*duals)]
+    tangents = [torch.zeros_like(p) if t is None else t for p, t in pairs]
+    return [*(primal for primal, _ in pairs), *tangents]
+
+
 DERIVATIVES = {
     "autograd": _autograd,
     "leaves": functools.partial(_autograd, copies=False),
     "grad": _grad,
     "plain_grad": _plain_grad,
     "jvp": _jvp,
+    "dual": _dual,
 }
 AROUND = {
     "inference_mode": torch.inference_mode(),

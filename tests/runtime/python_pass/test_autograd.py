@@ -258,6 +258,20 @@ def test_outputs_that_are_views_stay_tied_to_their_base(agrees):
     agrees(lambda y: (y.view(2, 2), (z := y * 3 + 1), z[1:]), vector, around=around)
 
 
+def test_outputs_that_are_views_of_a_dual_input(agrees):
+    def around(fn):
+        def outer(x):
+            y = x * 2
+            tail, pieces, data = fn(y)
+            read = pieces[0] * data[0]
+            tail.mul_(x[1:])
+            return y * read
+
+        return dual(outer)
+
+    agrees(lambda y: (y[1:].sin_(), y.unbind(), y.data[1:]), vector, around=around)
+
+
 def test_plain_output_stays_a_view_of_its_input(functionalize):
     weight, x = torch.ones(4, requires_grad=True), torch.zeros(4)
     view = functionalize(lambda x: x.view(2, 2))(x)

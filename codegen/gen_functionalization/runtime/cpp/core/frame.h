@@ -47,7 +47,9 @@ bool under_transform() { return is_included(DispatchKey::FuncTorchDynamicLayerFr
 
 // torch.compile and torch.export, which call the kernels from FunctionalTensorMode.
 bool under_compiler() {
-  return is_included(DispatchKey::Functionalize) && reapplies_views() && !under_transform();
+  const DispatchKeySet keys = local_keys().included;
+  return keys.has(DispatchKey::Functionalize) &&
+         !keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode) && reapplies_views();
 }
 
 // For the runtime's own bookkeeping, which no transform or tracer should see.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/WrapDimUtils.h>
+#include <ATen/ops/complex.h>
 #include <ATen/ops/permute_copy.h>
 #include <ATen/ops/select_copy.h>
 #include <ATen/ops/squeeze_copy.h>
@@ -71,6 +72,7 @@ class OperatorStep final : public Step {
   }
 
   Tensor take(const Tensor& base) override {
+    if (becomes_complex(base, after)) return as_complex(base);
     if (!reapply && is_recorded_complex(base) && is_of_aten() && !hides_gradient) {
       if (only_flips()) return flipped(base);
       if (only_selects() && view_.inverse != Inverse::reshape)
@@ -105,6 +107,7 @@ class OperatorStep final : public Step {
       case Inverse::scatter:
         return scattered(base, view);
       case Inverse::view:
+        if (becomes_complex(view, before)) return as_complex(view);
         if (!reapply && is_recorded_complex(view) && is_of_aten() && only_flips())
           return flipped(view);
         return call_with_others(reapply ? view_.inverse_operator : view_.inverse_copy,
@@ -163,6 +166,16 @@ class OperatorStep final : public Step {
  private:
   bool is_of_aten() const {
     return view_.needs != Needs::strides && std::string_view(view_.view).starts_with("aten::");
+  }
+
+  // view_as_complex_copy has no derivative.
+  bool becomes_complex(const Tensor& value, const Geometry& result) const {
+    return !reapply && view_.inverse == Inverse::view && c10::isComplexType(result.dtype) &&
+           !value.is_complex() && has_derivatives(value) && is_of_aten();
+  }
+
+  static Tensor as_complex(const Tensor& pairs) {
+    return at::complex(at::select_copy(pairs, -1, 0), at::select_copy(pairs, -1, 1));
   }
 
   bool only_flips() const { return before.dtype == after.dtype && !before.reads_like(after); }

@@ -106,7 +106,10 @@ class ViewCall {
         OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
     {
       std::optional<WithoutDerivatives> guard;
-      takes_again_ = !reapply && view.needs != Needs::strides && is_recorded_complex(value_);
+      takes_again_ = !reapply && view.needs != Needs::strides &&
+                     (value_.is_complex() ||
+                      (view.inverse == Inverse::view && view.needs == Needs::contiguous)) &&
+                     has_derivatives(value_);
       if (takes_again_ || (view.inverse == Inverse::detach && !reapply)) guard.emplace();
       is_paired_ = reapply && !frame.is_outermost && under_compiler() && before_.strided &&
                    tensors_in(others_).empty() && call_pytorchs_view(op, outputs_, view.base);

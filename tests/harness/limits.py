@@ -39,6 +39,13 @@ class Difference(NamedTuple):
         kept = tuple(step for step in steps if not re.search(pattern, step.source))
         return self.agrees_with(steps=kept)
 
+    def agrees_spelled(self, pattern: str, replacement: str) -> bool:
+        steps = tuple(
+            step._replace(source=re.sub(pattern, replacement, step.source))
+            for step in self.case.program.steps
+        )
+        return self.agrees_with(steps=steps)
+
     def is_refusal(self, pattern: str) -> bool:
         return bool(re.search(f"raises NotImplementedError.*({pattern})", self.detail))
 
@@ -116,6 +123,17 @@ OF_THE_WRAPPER = [
         lambda d: d.case.mode == "mutations_and_views"
         and d.uses(DEPENDS_ON_STRIDES)
         and d.agrees(d.case._replace(mode="mutations")),
+    ),
+    Limit(
+        "cpp.md",
+        "The gradient of `.data`",
+        lambda d: d.case.has(GRADIENTS) and d.agrees_spelled(r"\.data\b", ".detach()"),
+    ),
+    Limit(
+        "cpp.md",
+        "Differentiating a traced graph",
+        lambda d: _differentiates_a_graph(d.case)
+        and d.agrees_without(r"no_grad|\.view\(torch\."),
     ),
     Limit(
         "cpp.md",

@@ -76,6 +76,18 @@ inline bool is_auto_functionalized(const OperatorHandle& op) {
          });
 }
 
+// Puts `serve(op, stack)` in front of the operator's kernel for `key`, which still gets
+// the calls for which it returns false.
+template <class Serve>
+c10::RegistrationHandleRAII extend_kernel(const OperatorHandle& op, DispatchKey key, Serve serve) {
+  const auto* earlier = new c10::SafeKernelFunction(op.getComputedKernelForDispatchKey(key));
+  const auto kernel = [earlier, serve](const OperatorHandle& op, DispatchKeySet keys,
+                                       Stack& stack) {
+    if (!serve(op, stack)) earlier->callBoxed(op, keys, &stack);
+  };
+  return register_kernel(op.operator_name(), key, boxed_kernel(kernel));
+}
+
 // Puts `serve(op, keys, stack)` in front of the dispatcher's fallback for `key`, which
 // still gets the calls for which it returns false. A registered kernel comes before both,
 // whenever it is registered, and PyTorch goes on treating the operator as one without.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/TensorUtils.h>
+#include <ATen/functorch/BatchedTensorImpl.h>
 
 #include "dispatch.h"
 
@@ -50,8 +51,18 @@ inline bool is_known_to_python(const Tensor& tensor) {
 
 inline bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(0).defined(); }
 
+inline void give_tangent_of(const Tensor& source, const Tensor& tensor) {
+  tensor._set_fw_grad(source._fw_grad(0), 0, /*is_inplace_op=*/false);
+}
+
 inline bool has_derivatives(const Tensor& tensor) {
   return impl_of(tensor).autograd_meta() && (tensor.requires_grad() || has_tangent(tensor));
+}
+
+// What vmap has wrapped does not say so itself.
+inline bool needs_gradient(const Tensor& tensor) {
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched ? needs_gradient(batched->value()) : tensor.requires_grad();
 }
 
 inline bool shares_version(const Tensor& tensor) {

@@ -2,8 +2,7 @@
 // values, or run its composite kernel above the pass.
 #pragma once
 
-#include "redispatch.h"
-#include "writes.h"
+#include "functional.h"
 
 namespace GENERATED {
 namespace detail {
@@ -130,7 +129,13 @@ void run_composite(Frame& frame, DispatchKey key) {
 }  // namespace
 }  // namespace detail
 
-void Call::pass_through() { detail::call_on_values(frame_, /*wraps_results=*/true); }
+void Call::pass_through() {
+  using namespace detail;
+  const OperatorHandle& op = frame_.op;
+  if (has_all_in_place_views && is_aten(op.operator_name()) && !op.schema().hasAnyAliasInfo())
+    return functional_kernel(frame_);
+  call_on_values(frame_, /*wraps_results=*/true);
+}
 
 void Call::decompose() {
   using namespace detail;

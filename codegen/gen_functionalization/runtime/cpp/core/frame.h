@@ -20,6 +20,7 @@ struct Frame {
   bool is_outermost = false;  // an aten operator, with no transform below the pass
   size_t count = op.schema().arguments().size();
   torch::jit::Stack results = {};
+  bool fills = false;  // the targets' old elements play no part
 
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, count); }
   const c10::IValue& operator[](size_t position) const { return arguments()[position]; }
@@ -104,11 +105,14 @@ void call_boxed(const OperatorHandle& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
+bool is_wrapped_by_transform(const Tensor& value) {
+  return value.key_set().has_any(
+      DispatchKeySet({DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper}));
+}
+
 // Whether the value could meet a derivative or batching rule below the pass.
 bool is_transformed(const Tensor& value) {
-  return value.key_set().has_any(
-             DispatchKeySet({DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper})) ||
-         (under_transform() && has_derivatives(value));
+  return is_wrapped_by_transform(value) || (under_transform() && has_derivatives(value));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
 
 #include "redispatch.h"
 #include "writes.h"
@@ -10,11 +11,13 @@
 namespace GENERATED::detail {
 namespace {
 
+// Pointwise operators with a mask, or a number in front, give a contiguous result.
 bool inherits_layout(const OperatorHandle& op) {
   const auto& schema = op.schema();
-  return schema.returns().size() == 1 &&
-         (op.hasTag(at::Tag::pointwise) ||
-          (schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self")));
+  if (!op.hasTag(at::Tag::pointwise))
+    return schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self");
+  return !schema.argumentIndexWithName("mask") &&
+         schema.arguments()[0].type()->kind() == c10::TypeKind::TensorType;
 }
 
 bool chooses_a_format(const Frame& frame) {
@@ -23,25 +26,28 @@ bool chooses_a_format(const Frame& frame) {
          frame[*position].toMemoryFormat() != c10::MemoryFormat::Preserve;
 }
 
-// Eager orders the dimensions of the result as those of its first input, of which
-// a vector says nothing. Where that input is broadcast, the result is left as it is.
+// Eager's result orders its dimensions as an iterator over the inputs does.
 Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
   const Geometry own(result);
-  if (!own.concrete() || chooses_a_format(frame)) return own;
+  if (!own.concrete() || own.sizes.size() < 2 || chooses_a_format(frame)) return own;
+  at::TensorIteratorConfig config;
+  config.set_check_mem_overlap(false).add_owned_output(Tensor());
+  bool has_input = false;
   for (size_t position = 0; position < frame.count; ++position) {
-    if (!frame[position].isTensor() || is_written(frame.op.schema().arguments()[position]))
+    if (!frame[position].isTensor() || !frame[position].toTensor().defined() ||
+        is_written(frame.op.schema().arguments()[position]))
       continue;
     const Geometry input = geometry_of(frame[position].toTensor());
-    if (!input.concrete()) break;
-    const bool is_whole = known_equal(input.sizes, own.sizes);
-    const size_t unit_dimensions = std::count(input.sizes.begin(), input.sizes.end(), 1);
-    if (!is_whole && unit_dimensions + 1 >= input.sizes.size()) continue;
-    if (!is_whole || input.is_broadcast()) break;
-    const auto strides = at::infer_dense_strides(C10_AS_INTARRAYREF_SLOW(input.sizes),
-                                                 C10_AS_INTARRAYREF_SLOW(input.strides));
-    return own.moved(own.sizes, c10::fromIntArrayRefSlow(strides), 0);
+    if (!input.concrete()) return own;
+    if (!at::is_expandable_to(input.sizes, own.sizes)) continue;
+    config.add_owned_input(meta_tensor(input.sizes, input.strides, 0, at::kByte));
+    has_input = true;
   }
-  return own;
+  if (!has_input) return own;
+  const Unobserved guard;
+  const Tensor like = config.build().output();
+  return known_equal(like.sym_sizes(), own.sizes) ? own.moved(own.sizes, like.sym_strides(), 0)
+                                                  : own;
 }
 
 // A tracer of real tensors records such sizes as constants, which later runs need not have.
@@ -76,10 +82,12 @@ void functional_kernel(Frame& frame) {
   });
   redispatch(frame, frame.op, stack);
   map_last(stack, stack.size(), wrapped);
-  if (has_other_strides && inherits_layout(frame.op) && stack[0].isTensor()) {
-    const Tensor& result = stack[0].toTensor();
-    const Geometry geometry = laid_out_like_inputs(frame, result);
-    if (geometry.strided && !geometry.has_strides_of(result)) present(wrapper_of(result), geometry);
+  if (has_other_strides && inherits_layout(frame.op)) {
+    each_tensor(Arguments(stack), [&](const Tensor& result) {
+      const Geometry geometry = laid_out_like_inputs(frame, result);
+      if (geometry.strided && !geometry.has_strides_of(result))
+        present(wrapper_of(result), geometry);
+    });
   }
   if (is_included(DispatchKey::Python) && under_transform()) note_varying_sizes(frame, stack);
   frame.give(std::move(stack));

@@ -17,6 +17,7 @@ struct Original {
   c10::Storage storage;
   Geometry geometry;
   int64_t version;  // of the input, with that view counted
+  std::vector<std::pair<OperatorHandle, Stack>> calls = {};  // without the tensor itself
 };
 
 thread_local std::vector<Original> originals;
@@ -52,6 +53,15 @@ void remember_if_input(const Tensor& tensor) {
                        input.is_inference() ? 0 : input._version()});
 }
 
+// vmap cannot move a tensor by its strides, so there the input's in-place views are taken again.
+void remember_call(const Tensor& tensor, const OperatorHandle& op, Arguments arguments) {
+  if (!is_aten(op.operator_name()) || !is_wrapped_by_transform(wrapper_of(tensor).value())) return;
+  for (Original& original : originals) {
+    if (original.wrapper == WeakImpl(tensor.getIntrusivePtr()))
+      original.calls.emplace_back(op, arguments.slice(1).vec());
+  }
+}
+
 void move_to(const Tensor& input, const Geometry& geometry) {
   if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
 
@@ -83,6 +93,10 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     input.set_(restrided(wrapper.value(), geometry_of(tensor)));
     return;
   }
+  for (auto [op, arguments] : original.calls) {
+    arguments.insert(arguments.begin(), input);
+    op.callBoxed(arguments);
+  }
   move_to(input, geometry_of(tensor));
   if (was_written(storage) && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
   if (!was_written(storage) && !input.is_inference()) set_version(input, original.version);
@@ -95,21 +109,32 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     input.detach_();
 }
 
-// Returns true if the call, on tensors that are not functional, was such a copy.
+// Whether the argument is the value, as for the copy, or its sizes, as for the calls before it.
+bool stands_for(const IValue& argument, const Tensor& value) {
+  if (argument.isTensor()) return value.is_same(argument.toTensor());
+  return (argument.isIntList() || argument.isSymIntList()) &&
+         known_equal(argument.toSymIntVector(), value.sym_sizes());
+}
+
+// Returns true if the call, on tensors that are not functional, was part of such a copy.
 bool mend_write_back(const OperatorHandle& op, Stack& stack) {
   if (originals.empty()) return false;
   forget_dead_originals();
   // The program cannot name the value of a wrapper, so no other call has these arguments.
   const Arguments given = arguments_of(op, stack);
-  if (given.size() < 2 || !given[0].isTensor() || !given[1].isTensor()) return false;
-  const Tensor input = given[0].toTensor(), value = given[1].toTensor();
+  if (given.size() < 2 || !given[0].isTensor() || !is_written(op.schema().arguments()[0]))
+    return false;
+  const Tensor input = given[0].toTensor();
   for (auto found = originals.begin(); found != originals.end(); ++found) {
     const auto impl = found->wrapper.lock();
-    if (!impl || !wrapper_of(Tensor(impl)).value().is_same(value)) continue;
-    if (!possible_input(*as_shared(found->storage)).is_same(input)) continue;
-    const Original original = std::move(*found);
-    originals.erase(found);
-    write_back(input, original, Tensor(impl));
+    if (!impl || !possible_input(*as_shared(found->storage)).is_same(input) ||
+        !stands_for(given[1], wrapper_of(Tensor(impl)).value()))
+      continue;
+    if (given[1].isTensor()) {
+      const Original original = std::move(*found);
+      originals.erase(found);
+      write_back(input, original, Tensor(impl));
+    }
     torch::jit::drop(stack, op.schema().arguments().size());
     stack.emplace_back(input);
     return true;

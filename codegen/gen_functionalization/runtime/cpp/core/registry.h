@@ -101,6 +101,22 @@ bool covers_in_place_views(const Names& registered) {
   });
 }
 
+// PyTorch has a kernel of its own for a cast, for the sake of moves to and from lazy devices.
+void serve_casts() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNamesForDispatchKey(DispatchKey::Functionalize)) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || !is_aten(name) || op->schema().hasAnyAliasInfo() || !inherits_layout(*op) ||
+        op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+        has_authors_kernel(*op, DispatchKey::Functionalize))
+      continue;
+    keep(extend_kernel(*op, DispatchKey::Functionalize, [](const OperatorHandle& op, Stack& stack) {
+      return under_transform() && is_included(DispatchKey::Functionalize) &&
+             run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
+    }));
+  }
+}
+
 void warn_of(const Names& left_out) {
   std::vector<std::string> names;
   for (const c10::OperatorName& name : left_out) names.push_back(c10::toString(name));
@@ -142,6 +158,7 @@ void install() {
     }
   }
   has_all_in_place_views = covers_in_place_views(registered);
+  if (has_all_in_place_views) serve_casts();
   const auto fallback = [&unregistered](const OperatorHandle& op, DispatchKeySet keys,
                                         Stack& stack) {
     if (const auto found = unregistered.find(op); found != unregistered.end()) {

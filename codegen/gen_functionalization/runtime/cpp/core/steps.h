@@ -42,9 +42,9 @@ class Step : public ViewMeta {
         needs_positions(base, view)
             ? shaper().stored_at(base, take(shaper().positions_in(base)), view, repeats())
             : put(base, view);
-    return hides_gradient
-               ? with_history_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype)
-               : result;
+    if (!hides_gradient) return result;
+    const bool in_graphs = before.dtype == after.dtype;
+    return with_tangent_of(base, with_history_of(base, result, reapply, in_graphs), reapply);
   }
 
   Shaper shaper() const { return {reapply, sizes_vary}; }

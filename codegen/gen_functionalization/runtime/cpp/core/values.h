@@ -2,6 +2,7 @@
 // views; without it they call only copying operators.
 #pragma once
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_to_copy.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/detach_copy.h>
@@ -76,6 +77,13 @@ Tensor restrided(const Tensor& value, const Geometry& geometry) {
   return value.new_empty_strided_symint(geometry.sizes, geometry.strides).slice_scatter(value);
 }
 
+// The same order of dimensions, with no gaps.
+Geometry packed(const Geometry& geometry) {
+  const auto strides = at::infer_dense_strides(C10_AS_INTARRAYREF_SLOW(geometry.sizes),
+                                               C10_AS_INTARRAYREF_SLOW(geometry.strides));
+  return geometry.moved(geometry.sizes, c10::fromIntArrayRefSlow(strides), 0);
+}
+
 // The value as channels-last if and only if `geometry` is. A compiler chooses formats itself.
 Tensor in_format_of(const Geometry& geometry, const Tensor& value) {
   const bool can_differ = (value.dim() == 4 || value.dim() == 5) && geometry.concrete() &&
@@ -83,8 +91,10 @@ Tensor in_format_of(const Geometry& geometry, const Tensor& value) {
                           !under_compiler();
   if (!can_differ) return value;
   const auto format = geometry.as_meta().suggest_memory_format();
+  if (format == value.suggest_memory_format()) return value;
   const SkipFunctionalize guard;
-  return format == value.suggest_memory_format() ? value : value.clone(format);
+  // vmap refuses a memory format.
+  return is_wrapped_by_transform(value) ? restrided(value, packed(geometry)) : value.clone(format);
 }
 
 // A factory that runs while torch.func.functionalize returns gives a wrapped tensor.
@@ -100,6 +110,9 @@ struct WithoutDerivatives {
 
 Tensor detached(const Tensor& value, bool reapply) {
   if (reapply) return value.detach();
+  // Run from a graph, which keeps no grad mode, a change of dtype still stops the gradient.
+  if (value.requires_grad() && is_strided(value))
+    return at::view_copy(without_bits(value), value.scalar_type());
   const WithoutDerivatives guard;
   return at::detach_copy(value);
 }
@@ -109,17 +122,27 @@ Tensor detached(const Tensor& value, bool reapply) {
 // Only arithmetic can say that `in_graphs` and to an outer transform, and it loses the
 // gradient of an infinity. The innermost autograd is told directly.
 Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs = false) {
-  if (!old.requires_grad() || value.is_same(old)) return value;
+  if (!needs_gradient(old) || value.is_same(old)) return value;
   const c10::AutoGradMode guard(true);
-  if (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper))) {
+  if (!old.requires_grad() ||
+      (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper)))) {
     const Tensor zero = detached(old, reapply).sub(old);
     value = detached(value, reapply)
                 .sub(old.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num());
   } else if (value.requires_grad() || value.is_view()) {
     value = detached(value, reapply);
   }
+  if (!old.requires_grad()) return value;
   autograd::set_history(value, backward_node("unrecorded write", autograd::collect_next_edges(old),
                                              [](const Tensors& gradients) { return gradients; }));
+  return value;
+}
+
+// The same for forward mode, which no_grad leaves on, but detach and another dtype do not.
+Tensor with_tangent_of(const Tensor& old, Tensor value, bool reapply) {
+  if (!has_tangent(old) || needs_gradient(old) || value.is_same(old)) return value;
+  value = detached(value, reapply);
+  give_tangent_of(old, value);
   return value;
 }
 

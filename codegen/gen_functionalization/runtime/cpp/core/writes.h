@@ -19,7 +19,7 @@ const WriteBack* newest_write(SharedStorage& storage) {
 // After a write under no_grad, only the root knows the history of the view.
 const WriteBack* readable_write(SharedStorage& storage) {
   const WriteBack* write = newest_write(storage);
-  return write && (write->grad_was_enabled() || !storage.base().requires_grad()) ? write : nullptr;
+  return write && (write->grad_was_enabled() || !needs_gradient(storage.base())) ? write : nullptr;
 }
 
 // The current value of any tensor, in whatever layout is at hand.
@@ -45,11 +45,19 @@ void count_mutation(Wrapper& wrapper) {
   }
 }
 
+// Some functional forms return a contiguous tensor, and later operators would follow that.
+Tensor in_order_of(const Tensor& old, const Geometry& geometry, const Tensor& written) {
+  const Tensor value = in_format_of(geometry, written);
+  const bool had_order = under_transform() && geometry.concrete() && is_strided(value) &&
+                         geometry.has_strides_of(old) && !geometry.is_contiguous();
+  return had_order ? restrided(value, packed(geometry)) : value;
+}
+
 void write_to_root(const Tensor& tensor, Tensor value) {
   Wrapper& wrapper = wrapper_of(tensor);
   const Geometry geometry = geometry_of(tensor);
   const Tensor& old = root_value(wrapper);
-  if (!geometry.describes(value)) value = in_format_of(geometry, value);
+  if (!geometry.describes(value)) value = in_order_of(old, geometry, value);
   if (!c10::GradMode::is_enabled() && under_transform()) {
     value = with_history_of(old, value, reapplies_views());
   }

@@ -36,7 +36,7 @@ bool records_history(const Frame& frame) {
   if (!c10::GradMode::is_enabled() || !under_transform()) return false;
   bool found = false;
   each_tensor(frame.arguments(), [&](const Tensor& tensor) {
-    found = found || (is_functional(tensor) ? wrapper_of(tensor).value() : tensor).requires_grad();
+    found = found || needs_gradient(is_functional(tensor) ? wrapper_of(tensor).value() : tensor);
   });
   return found;
 }

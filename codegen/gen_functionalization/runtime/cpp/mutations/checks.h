@@ -135,7 +135,8 @@ void Call::check(Overlap policy, Positions targets) {
     });
   }
   if (written.size() > 1) refuse_shared_targets(frame_.op, written);
-  if (policy == Overlap::fill) return;
+  frame_.fills = policy == Overlap::fill;
+  if (frame_.fills) return;
   for (const Tensor& target : written) {
     // Eager returns at once from a copy onto itself.
     if (policy == Overlap::copy && frame_[1].isTensor() && target.is_same(frame_[1].toTensor()))

@@ -67,6 +67,8 @@ void Call::view(const View& view, Positions arguments) {
   const bool may_wait = view.needs != Needs::strides && view.inverse != Inverse::none;
   const PieceWrites* writes = may_wait ? collected_writes(storage_of(wrapper_of(base))) : nullptr;
   Stack given = take_arguments(frame_, arguments);
+  if (view.inverse == Inverse::scatter && !reapplies_views() && is_included(DispatchKey::Python))
+    normalize_bounds(operator_named(view.view), given, /*also_constants=*/false);
   if (Tensor again = last_written_view(view, given); again.defined())
     return put_returns(frame_, only(std::move(given), std::move(again)));
   const auto wrap = [](const Tensor& base, const Planned& planned) {
@@ -81,6 +83,10 @@ void Call::view_in_place(const View& view, Positions arguments) {
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
   shorten_chain(base);
   remember_if_input(base);
+  remember_call(base, frame_.op, frame_.arguments());
+  // The tensor keeps its history, also under no_grad.
+  const c10::AutoGradMode guard(c10::GradMode::is_enabled() ||
+                                (under_transform() && !c10::InferenceMode::is_enabled()));
   const auto turn = [](const Tensor& base, const Planned& planned) {
     if (planned.step) {
       turn_into_view(base, planned);

@@ -6,12 +6,12 @@
 namespace GENERATED::detail {
 namespace {
 
-// A custom kernel may be written in Python, where a tracer's torch function mode would
-// see it, and may call operators that take symbolic sizes only through Python.
+// A custom kernel may be written in Python, where a tracer's torch function mode would see it.
+// Some operators take symbolic sizes only through Python, and would otherwise fix their values.
 class UnobservedKernel {
  public:
-  explicit UnobservedKernel(bool is_custom) {
-    if (!is_custom || !has_python_dispatcher_) return;
+  explicit UnobservedKernel(bool needs_python) {
+    if (!needs_python || !has_python_dispatcher_) return;
     const LocalKeys keys = local_keys();
     python_.emplace(keys.included.add(DispatchKey::PythonDispatcher),
                     keys.excluded.remove(DispatchKey::PythonDispatcher));
@@ -24,13 +24,21 @@ class UnobservedKernel {
   std::optional<ForceKeys> python_;
 };
 
+bool is_symbolic(const IValue& value) {
+  if (!value.isList()) return value.isSymInt() && value.toSymInt().is_symbolic();
+  const auto items = value.toListRef();
+  return std::any_of(items.begin(), items.end(),
+                     [](const IValue& item) { return !item.isInt() && is_symbolic(item); });
+}
+
 // Runs the view on meta tensors with eager's geometry. The last item is the base.
 std::vector<Tensor> meta_outputs(const View& view, Arguments given) {
   Stack stack = given.vec();
   map_last(stack, stack.size(), [](const Tensor& tensor) { return geometry_of(tensor).as_meta(); });
   const Tensor base = stack[view.base].toTensor();
   const OperatorHandle& op = operator_named(view.view);
-  const UnobservedKernel guard(/*is_custom=*/!is_aten(op.operator_name()));
+  const UnobservedKernel guard(!is_aten(op.operator_name()) ||
+                               std::any_of(given.begin(), given.end(), is_symbolic));
   call_boxed(op, stack);
   std::vector<Tensor> outputs = view.copy_only ? std::vector{base} : tensors_in(stack);
   outputs.push_back(base);

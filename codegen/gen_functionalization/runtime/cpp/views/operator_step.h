@@ -8,6 +8,7 @@
 #include <ATen/ops/squeeze_copy.h>
 #include <ATen/ops/unsqueeze_copy.h>
 
+#include "bounds.h"
 #include "storage_steps.h"
 
 namespace GENERATED::detail {
@@ -19,20 +20,6 @@ bool are_same_numbers(const IValue& a, const IValue& b) {
     return std::equal(in_a.begin(), in_a.end(), in_b.begin(), in_b.end(), are_same_numbers);
   }
   return (a.isNone() && b.isNone()) || (a.isInt() && b.isInt() && a.toInt() == b.toInt());
-}
-
-// The batching rule of slice_scatter neither wraps nor clamps its bounds.
-void clamp_bounds(const OperatorHandle& op, Stack& stack) {
-  if (!is_aten(op.operator_name()) || op.schema().argumentIndexWithName("end") != 4) return;
-  const auto size = stack[0].toTensor().sym_size(stack[2].toInt()).maybe_as_int();
-  IValue &start = stack[3], &end = stack[4];
-  if (!size || start.isSymInt() || end.isSymInt()) return;
-  const auto clamped = [&](const IValue& bound, int64_t preset) {
-    const int64_t position = bound.isNone() ? preset : bound.toInt();
-    return std::clamp<int64_t>(position < 0 ? position + *size : position, 0, *size);
-  };
-  start = clamped(start, 0);
-  end = std::max(start.toInt(), clamped(end, *size));
 }
 
 // One output of a view operator.
@@ -258,7 +245,7 @@ class OperatorStep final : public Step {
     const OperatorHandle& op = operator_named(name);
     const Tensors values = tensors_in(stack);
     if (!sizes_vary && std::any_of(values.begin(), values.end(), is_transformed))
-      clamp_bounds(op, stack);
+      normalize_bounds(op, stack, /*also_constants=*/true);
     call_boxed(op, stack);
     return std::move(stack[0]).toTensor();
   }

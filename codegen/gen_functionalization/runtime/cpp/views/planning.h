@@ -59,13 +59,12 @@ Planned plan_storage_view(const View& view, Arguments given) {
   return planned;
 }
 
-bool holds_symbols(const IValue& value) {
-  if (value.isList()) {
-    const auto items = value.toListRef();
-    return std::any_of(items.begin(), items.end(),
-                       [](const IValue& item) { return !item.isInt() && holds_symbols(item); });
-  }
-  return value.isTensor() || (value.isSymInt() && value.toSymInt().is_symbolic());
+// Only constants can be replayed on real tensors.
+bool is_constant(const IValue& value) {
+  if (!value.isList()) return !value.isTensor() && !is_symbolic(value);
+  const auto items = value.toListRef();
+  return std::all_of(items.begin(), items.end(),
+                     [](const IValue& item) { return item.isInt() || is_constant(item); });
 }
 
 Stack without_base(const View& view, Arguments given) {
@@ -104,7 +103,9 @@ class ViewCall {
     outputs_[view.base] = hides_base ? value_.alias() : value_;
     const OperatorHandle& op =
         OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
-    {
+    if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
+      outputs_ = {detached(value_, reapply)};
+    } else {
       std::optional<WithoutDerivatives> guard;
       takes_again_ = !reapply && view.needs != Needs::strides &&
                      (value_.is_complex() ||
@@ -121,7 +122,8 @@ class ViewCall {
     if (!values_tell && !keeps_geometry() && before_.strided && view.inverse != Inverse::none) {
       const bool is_strict = (reapply || has_certain_layout(base_)) && located_ &&
                              before_.concrete() && before_.describes(base_) &&
-                             view.needs != Needs::strides;
+                             view.needs != Needs::strides &&
+                             std::none_of(others_.begin(), others_.end(), is_symbolic);
       Stack arguments = others_;
       arguments[view.base] = base_;
       metas_ = meta_outputs_if_any(view, arguments, is_strict);
@@ -159,7 +161,7 @@ class ViewCall {
     const Link pytorchs = is_paired_ ? unwrap_pytorchs(output) : nullptr;
     const Tensor& witness = metas_.empty() ? output : metas_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
-    const bool can_replay = std::none_of(others_.begin(), others_.end(), holds_symbols);
+    const bool can_replay = std::all_of(others_.begin(), others_.end(), is_constant);
     // With one output the step is given away, and outlives this call in its chain.
     auto step = !is_multi_output_ ? std::move(first_)
                 : number == 0     ? first_

@@ -55,14 +55,17 @@ inline void give_tangent_of(const Tensor& source, const Tensor& tensor) {
   tensor._set_fw_grad(source._fw_grad(0), 0, /*is_inplace_op=*/false);
 }
 
-inline bool has_derivatives(const Tensor& tensor) {
-  return impl_of(tensor).autograd_meta() && (tensor.requires_grad() || has_tangent(tensor));
+// What vmap has wrapped knows nothing of its own derivatives.
+inline const Tensor& unbatched(const Tensor& tensor) {
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched ? unbatched(batched->value()) : tensor;
 }
 
-// What vmap has wrapped does not say so itself.
-inline bool needs_gradient(const Tensor& tensor) {
-  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
-  return batched ? needs_gradient(batched->value()) : tensor.requires_grad();
+inline bool needs_gradient(const Tensor& tensor) { return unbatched(tensor).requires_grad(); }
+
+inline bool has_derivatives(const Tensor& tensor) {
+  const Tensor& inner = unbatched(tensor);
+  return impl_of(inner).autograd_meta() && (inner.requires_grad() || has_tangent(inner));
 }
 
 inline bool shares_version(const Tensor& tensor) {

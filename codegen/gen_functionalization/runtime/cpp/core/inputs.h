@@ -16,7 +16,7 @@ struct Original {
   WeakImpl wrapper;
   c10::Storage storage;
   Geometry geometry;
-  int64_t version;  // of the input, with that view counted
+  int64_t version;                                           // of the input, with that view counted
   std::vector<std::pair<OperatorHandle, Stack>> calls = {};  // without the tensor itself
 };
 

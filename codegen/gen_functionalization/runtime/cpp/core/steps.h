@@ -33,7 +33,9 @@ class Step : public ViewMeta {
   Tensor forward(const Tensor& base) final {
     allow_replay();  // the storage has been written to
     const c10::AutoGradMode guard(grad_mode_.value_or(c10::GradMode::is_enabled()));
-    return take(base);
+    if (!written_.defined()) return take(base);
+    return with_derivatives_of(written_, detached(take(base), reapply), reapply,
+                               /*in_graphs=*/true);
   }
 
   Tensor reverse(const Tensor& base, const Tensor& view) final {
@@ -43,8 +45,8 @@ class Step : public ViewMeta {
             ? shaper().stored_at(base, take(shaper().positions_in(base)), view, repeats())
             : put(base, view);
     if (!hides_gradient) return result;
-    const bool in_graphs = before.dtype == after.dtype;
-    return with_tangent_of(base, with_history_of(base, result, reapply, in_graphs), reapply);
+    if (c10::GradMode::is_enabled() && has_derivatives(view)) written_ = view;
+    return with_derivatives_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype);
   }
 
   Shaper shaper() const { return {reapply, sizes_vary}; }
@@ -80,6 +82,9 @@ class Step : public ViewMeta {
   }
 
  private:
+  // A view that hides its base's history can get one of its own from a write.
+  Tensor written_;
+
   // A view is replayed whenever it is next used, perhaps under no_grad.
   std::optional<bool> grad_mode_ =
       under_transform() ? std::optional(c10::GradMode::is_enabled()) : std::nullopt;

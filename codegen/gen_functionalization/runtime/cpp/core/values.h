@@ -117,6 +117,12 @@ Tensor detached(const Tensor& value, bool reapply) {
   return at::detach_copy(value);
 }
 
+// Zeros with the negated derivatives of `value`, where that is finite.
+Tensor zero_with(const Tensor& value, bool reapply) {
+  const Tensor zero = detached(value, reapply).sub(value);
+  return value.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num();
+}
+
 // In eager, a write that autograd does not see leaves the tensor's history as it was. So
 // gradients go to `old`, although the values are those of `value`, which is a new tensor.
 // Only arithmetic can say that `in_graphs` and to an outer transform, and it loses the
@@ -126,9 +132,7 @@ Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_gr
   const c10::AutoGradMode guard(true);
   if (!old.requires_grad() ||
       (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper)))) {
-    const Tensor zero = detached(old, reapply).sub(old);
-    value = detached(value, reapply)
-                .sub(old.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num());
+    value = detached(value, reapply).sub(zero_with(old, reapply));
   } else if (value.requires_grad() || value.is_view()) {
     value = detached(value, reapply);
   }
@@ -138,11 +142,16 @@ Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_gr
   return value;
 }
 
-// The same for forward mode, which no_grad leaves on, but detach and another dtype do not.
-Tensor with_tangent_of(const Tensor& old, Tensor value, bool reapply) {
-  if (!has_tangent(old) || needs_gradient(old) || value.is_same(old)) return value;
+// The same with tangents too, which no_grad leaves on, but detach and another dtype do not.
+Tensor with_derivatives_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs) {
+  if (needs_gradient(old)) return with_history_of(old, value, reapply, in_graphs);
+  if (value.is_same(old) || !(has_derivatives(old) || has_derivatives(value))) return value;
   value = detached(value, reapply);
-  give_tangent_of(old, value);
+  if (has_tangent(old)) {
+    give_tangent_of(old, value);
+  } else if (has_derivatives(old)) {  // a tangent, inside vmap's wrapper
+    value = value.sub(zero_with(old, reapply));
+  }
   return value;
 }
 

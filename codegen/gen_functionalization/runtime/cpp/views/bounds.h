@@ -27,14 +27,17 @@ void expect_in_order(c10::SymIntArrayRef numbers) {
   }
 }
 
+bool is_select(const OperatorHandle& op) {
+  return is_aten(op.operator_name()) && op.schema().argumentIndexWithName("index");
+}
+
 // If `op` is one of aten's slices or selects, or their scatter, wraps and clamps its bounds.
 // Their copying forms need that of numbers from data, and the batching rule of slice_scatter
 // of constants.
 void normalize_bounds(const OperatorHandle& op, Stack& stack, bool also_constants) {
   const auto& schema = op.schema();
   const auto dim = schema.argumentIndexWithName("dim"), end = schema.argumentIndexWithName("end");
-  if (!is_aten(op.operator_name()) || !dim || !(end || schema.argumentIndexWithName("index")))
-    return;
+  if (!is_aten(op.operator_name()) || !dim || !(end || is_select(op))) return;
   const SymInt size = stack[0].toTensor().sym_size(stack[*dim].toInt());
   IValue &first = stack[*dim + 1], &last = stack[end.value_or(*dim + 1)];
   const auto is_from_data = [](const IValue& it) {

@@ -18,10 +18,10 @@ Tensor last_written_view(const View& view, Arguments given) {
       !std::equal(own.begin(), own.end(), write->chain().begin()))
     return Tensor();
   auto step = std::dynamic_pointer_cast<OperatorStep>(write->chain().back());
-  if (!step || !step->is_call_of(view, given)) return Tensor();
-  Tensor again = wrap_view(
-      base,
-      {std::move(step), pending_updates(storage_of(wrapper_of(base))).back().new_val, own.size()});
+  const Tensor& written = pending_updates(storage_of(wrapper_of(base))).back().new_val;
+  if (!step || !step->is_call_of(view, given) || (step->hides_gradient && has_derivatives(written)))
+    return Tensor();
+  Tensor again = wrap_view(base, {std::move(step), written, own.size()});
   set_generation(wrapper_of(again), 0);
   return again;
 }

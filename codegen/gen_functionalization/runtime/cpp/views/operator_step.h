@@ -111,7 +111,7 @@ class OperatorStep final : public Step {
       case Inverse::reinterpret:
         return reinterpreted(view, base.scalar_type());
       case Inverse::select_piece:
-        return base.select_scatter(view, dim(), out_index);
+        return with_selected(base, view, dim(), out_index);
       case Inverse::slice_piece:
         return base.slice_scatter_symint(view, dim(), start, end());
       default:
@@ -251,9 +251,21 @@ class OperatorStep final : public Step {
   }
 
   Tensor scattered(const Tensor& base, const Tensor& view) const {
+    if (is_select(operator_named(view_.view)))
+      return with_selected(base, view, arguments_[1].toInt(), arguments_[2].toSymInt());
     const bool fits = view_.needs == Needs::any || before.describes(base);
     const Tensor laid = fits ? base : laid_out(view_, base, before, false);
     return call_with_others(view_.inverse_operator, {laid, view}, is_multi_output);
+  }
+
+  // Under vmap, the derivative of select_scatter counts the view once for each index.
+  Tensor with_selected(const Tensor& base, const Tensor& view, int64_t dim, SymInt index) const {
+    if (!is_wrapped_by_transform(base) && !is_wrapped_by_transform(view))
+      return base.select_scatter_symint(view, dim, std::move(index));
+    dim = at::maybe_wrap_dim(dim, base.dim());
+    index = from_the_start(index, base.sym_size(dim));
+    const Tensor piece = reapply ? view.unsqueeze(dim) : at::unsqueeze_copy(view, dim);
+    return base.slice_scatter_symint(piece, dim, index, index + 1);
   }
 
   Tensor unpermuted(const Tensor& view) const {

@@ -1,4 +1,4 @@
-"""How the time, the memory and the graphs of the Python pass grow with a program."""
+"""How the time, the memory and the graphs of a pass grow with a program."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from harness import loads
 from harness.faults import calls
 from harness.implementations import MODES, Functionalize
 
-from .passes import implementation, under
+from .passes import LANGUAGES, implementation, under
 from .processes import Settings
 from .rows import Row
 
@@ -29,13 +29,13 @@ def _seconds(load, size: int, functionalize: Functionalize) -> float:
     return time.process_time() - start
 
 
-def growth(settings: Settings) -> Iterator[Row]:
-    name = implementation("python", settings)
+def growth(settings: Settings, language: str = "python") -> Iterator[Row]:
+    name = implementation(language, settings)
     for load in loads.GROWING:
         large, small = (
             under(name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)
         )
-        what = f"Python, {load.__name__}: {4 * SIZE:,}; {SIZE:,}"
+        what = f"{LANGUAGES[language]}, {load.__name__}: {4 * SIZE:,}; {SIZE:,}"
         yield Row(what, "s", large, small, must=6)
 
 
@@ -47,11 +47,15 @@ def _megabytes(mode: str, functionalize: Functionalize) -> float:
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
-def memory(settings: Settings) -> Iterator[Row]:
+def memory(settings: Settings, language: str = "python") -> Iterator[Row]:
     for mode in MODES:
-        used = under(implementation("python", settings), partial(_megabytes, mode))
-        what = f"Python, 400 reshapes and writes of 8 MB, `{mode}`: memory; the limit"
-        yield Row(what, "MB", used, 50, must=1)
+        used = under(implementation(language, settings), partial(_megabytes, mode))
+        what = f"400 reshapes and writes of 8 MB, `{mode}`: memory; the limit"
+        yield Row(f"{LANGUAGES[language]}, {what}", "MB", used, 50, must=1)
+
+
+cpp_growth = partial(growth, language="cpp")
+cpp_memory = partial(memory, language="cpp")
 
 
 def _node_counts(functionalize: Functionalize) -> list[tuple[int, int]]:

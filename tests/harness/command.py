@@ -1,6 +1,7 @@
 """Run the installed command, as a user or a build does."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +18,12 @@ LIBRARY = """\
 - func: lib::heads(Tensor(a) x, int count) -> Tensor(a)
 - func: lib::pure(Tensor x) -> Tensor
 """
+
+
+def snippets(page, language):
+    """The code blocks of a page of the manual."""
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def run(*words, status=0, env=None, **options):

@@ -1,10 +1,7 @@
 // Uses the public header as a backend would, and offers the results to Python.
-#include <ATen/ops/pixel_shuffle.h>
 #include <torch/library.h>
 
-#include "RegisterFunctionalizationEverything.h"
-
-namespace generated = gen_functionalization::RegisterFunctionalizationEverything;
+#include "snippet.h"  // the example in docs/cpp.md
 
 namespace {
 
@@ -17,10 +14,6 @@ std::vector<std::string> install(const std::string& key, std::optional<std::vect
 }
 
 void undo() { registration->undo(); }
-
-at::Tensor shuffle(const at::Tensor& self, int64_t factor) {
-  return generated::refunctionalized<at::_ops::pixel_shuffle>(self, factor);
-}
 
 std::vector<at::Tensor> copies(const at::Tensor& x) {
   return {
@@ -41,5 +34,5 @@ TORCH_LIBRARY(backend, library) {
   library.def("undo", undo);
   library.def("copies", copies);
   library.def("shuffle(Tensor self, int factor) -> Tensor");
-  library.impl("shuffle", c10::DispatchKey::CompositeExplicitAutograd, shuffle);
+  library.impl("shuffle", c10::DispatchKey::CompositeExplicitAutograd, pixel_shuffle);
 }

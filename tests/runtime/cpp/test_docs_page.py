@@ -4,19 +4,13 @@ import re
 
 import pytest
 
-from harness.command import NAME, ROOT
+from harness.command import NAME, snippets
 from harness.isolation import isolated
-
-PAGE = (ROOT / "docs" / "cpp.md").read_text("utf-8")
-
-
-def snippets(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.mark.slow
 def test_the_example_prints_what_its_comment_says(aten_library):
-    (command,), (source,) = snippets("sh"), snippets("python")
+    (command,), (source,) = snippets("cpp.md", "sh"), snippets("cpp.md", "python")
     assert command.startswith("gen-functionalization build --aten -o ")
     path = f"{command.split()[-1]}/{aten_library.name}"
 
@@ -29,4 +23,4 @@ def test_the_example_prints_what_its_comment_says(aten_library):
 
 
 def test_the_kernel_is_the_generated_one(aten_dir):
-    assert snippets("cpp")[0] in (aten_dir / f"{NAME}.cpp").read_text()
+    assert snippets("cpp.md", "cpp")[0] in (aten_dir / f"{NAME}.cpp").read_text()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness.backend_runs import LAZY, STRICT, faults, leak_cases, program_cases
-from harness.command import run
+from harness.command import run, snippets
 from harness.strict_backend import to_cpu
 from harness.tensors import difference
 
@@ -27,10 +27,11 @@ GAPS_OF_LAZY = {
 @pytest.fixture(scope="module")
 def backend_library(aten_dir, tmp_path_factory):
     library = tmp_path_factory.mktemp("backend") / "libbackend.so"
+    library.with_name("snippet.h").write_text(snippets("cpp.md", "cpp")[1])
     torch_dir = Path(torch.__file__).parent
     run(
         *("c++", "-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"),
-        *("-isystem", torch_dir / "include", "-I", aten_dir),
+        *("-isystem", torch_dir / "include", "-I", aten_dir, "-I", library.parent),
         *(Path(__file__).with_name("backend.cpp"), "-o", library),
         *("-L", torch_dir / "lib", "-ltorch_cpu", "-lc10", "-Wl,--no-undefined"),
     )

@@ -1,16 +1,20 @@
 """A library stays loaded for good, so each test that loads one runs in a child."""
 
+import importlib
+
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from harness.isolation import isolated
+from harness.isolation import isolated, warm_up
 
 
 @pytest.fixture(scope="session")
 def warm():
     """Pay for PyTorch's lazy imports once, not in every child."""
-    make_fx(torch.neg, tracing_mode="symbolic")(torch.ones(2))
+    warm_up()
+    importlib.import_module("torch._inductor.compile_fx")
+    torch.compile(torch.neg, backend="aot_eager")(torch.ones(2))
+    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -31,9 +31,9 @@ def rows_as_they_come(x):
 
 
 def elements_of_columns(x):
-    turned = x.t()
+    column = x.t()[1]
     for index in reversed(range(len(x))):
-        turned[1, index] = index
+        column[index] = index
     return x
 
 

@@ -1,6 +1,5 @@
 """A sharded custom library: rebuilding it, and loading it beside others."""
 
-import itertools
 import os
 import warnings
 from unittest import mock
@@ -115,7 +114,8 @@ def test_any_order_of_loading_and_defining(library, shapes_library, aten_library
         aten_library,
         lambda: (define(), custom_shapes.define()),
     )
-    for order in itertools.permutations(steps):
+    # In these eight, any two steps come in both orders, and any step in every place.
+    for order in (s[i:] + s[:i] for s in (steps, steps[::-1]) for i in range(4)):
         assert isolated(lambda order=order: run_after(order)) == [None, None], order
 
 

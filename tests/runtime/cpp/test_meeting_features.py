@@ -106,7 +106,7 @@ def test_unrecorded_writes_over_infinity(faults, derivative):
 
 
 def test_derivatives_of_foreach_and_in_place_views(faults):
-    calls = ["zero_([v])", "mul_([v], 3.0)", "copy_([v], [v * 2])", "exp_([v])"]
+    calls = ["zero_([v])", "mul_([v], 3.0)", "add_([v], [v * 2])", "exp_([v])"]
     views = ["unsqueeze_(0)", "t_()", "as_strided_((3,), (1,), 1)"]
     cases = [
         *bodies("v = {}; torch._foreach_{}; v + x.sum()", ["x", "x[1]"], calls),

@@ -1,5 +1,7 @@
 """What works without the aten library is the same with it."""
 
+import os
+
 import pytest
 import torch
 import torch._lazy.metrics
@@ -7,7 +9,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.func import functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from harness.command import python
 from harness.custom_stacks import start_lazy
 from harness.isolation import isolated
 from harness.tensors import difference
@@ -41,27 +42,23 @@ def test_views_are_replayed_as_views(both):
     assert ours[0] == "TBackward0"
 
 
-CACHED = """
-import sys, torch
-torch.ops.load_library(sys.argv[1])
+def test_a_graph_that_returns_views_of_a_written_input_is_cached(loaded):
+    def step(cache, key):
+        cache[2] = key
+        return cache[:3], cache.view(-1), cache.as_strided((2,), (4,))
 
-def step(cache, key):
-    cache[2] = key
-    return cache[:3], cache.view(-1), cache.as_strided((2,), (4,))
+    def hits():
+        os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "1"
+        torch._functorch.config.enable_autograd_cache = True
+        for _ in range(2):
+            torch.compiler.reset()
+            cache = torch.zeros(8, 4)
+            outputs = torch.compile(step)(cache, torch.ones(4))
+            assert all(output._base is cache for output in outputs)
+            assert [output.sum() for output in outputs] == [4, 4, 0]
+        return torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
 
-for _ in range(2):
-    torch.compiler.reset()
-    cache = torch.zeros(8, 4)
-    outputs = torch.compile(step)(cache, torch.ones(4))
-    assert all(output._base is cache for output in outputs)
-    assert [output.sum() for output in outputs] == [4, 4, 0]
-print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] > 0)
-"""
-
-
-def test_a_graph_that_returns_views_of_a_written_input_is_cached(aten_library):
-    env = {"TORCHINDUCTOR_AUTOGRAD_CACHE": "1"}
-    assert python("-c", CACHED, aten_library, env=env).stdout == "True\n"
+    assert loaded(hits) > 0
 
 
 def test_a_replayed_view_may_need_strides_that_the_new_value_lacks(loaded):
@@ -130,9 +127,16 @@ def test_no_more_operators_run(both, count, fn):
 def test_a_compiler_gets_the_same_graph(both):
     def probe():
         graphs = []
-        backend = aot_autograd(
-            fw_compiler=lambda graph, _: graphs.append(graph.code) or graph
-        )
+
+        def record(module, _):
+            # A dead node that has been removed still shows in the others' names.
+            for number, node in enumerate(module.graph.nodes):
+                node.name = f"node_{number}"
+            graphs.append(str(module.graph))
+            module.recompile()
+            return module
+
+        backend = aot_autograd(fw_compiler=record)
 
         def fn(x):
             return under_no_grad(x), torch.add(x, 1, out=x * 2), through_views(x)

@@ -384,7 +384,7 @@ def test_a_permuted_view_gives_a_convolution_its_format(loaded, remove):
         lambda y: y[1],
         lambda y: y.conj()[:, 1:],
         lambda y: y.t().diagonal(),
-        lambda y: y.chunk(2)[1],
+        lambda y: y.tensor_split(2)[1],
         lambda y: y.unfold(1, 1, 2),
         lambda y: y.imag,
     ],

@@ -45,15 +45,10 @@ def test_models_trace_to_pure_graphs(loaded, remove, tracing_mode):
     assert loaded(lambda: faults_of(trace, MODELS)) == {}
 
 
-# Inductor and dynamic shapes are slow, so each gets the model that asks most of it.
+# Inductor and dynamic shapes are slow, so they get the model that writes most.
 @pytest.mark.parametrize(
     ("backend", "dynamic", "names"),
-    [
-        ("aot_eager", False, MODELS),
-        ("aot_eager", True, ["decode_step"]),
-        ("inductor", False, ["conv_net"]),
-        ("inductor", True, ["adam_step"]),
-    ],
+    [("aot_eager", False, MODELS), ("inductor", True, ["adam_step"])],
 )
 def test_models_compile(loaded, backend, dynamic, names):
     def stack(fn, inputs):

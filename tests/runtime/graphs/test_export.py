@@ -16,6 +16,7 @@ from harness.command import python
 from harness.graph_checks import calls_in, targets_in
 from harness.implementations import MODES
 from harness.models import AsModule, ConvNet
+from harness.releases import skip_before
 from harness.tensors import difference
 
 aten = torch.ops.aten
@@ -118,6 +119,8 @@ def test_it_loads_without_our_module(export, tmp_path):
 
 @pytest.mark.parametrize("form", ["captured", "strict", "decomposed", "loaded", "ours"])
 def test_an_exported_program_as_input(export, same_effects, tmp_path, form):
+    if form == "strict":
+        skip_before("2.10", "strict export refuses `self.buffer += 1`")
     source = torch.export.export(
         Everything(), *examples(), dynamic_shapes=DYNAMIC, strict=form == "strict"
     )

@@ -18,6 +18,7 @@ from harness.reinplacing import (
     ramp,
     reasons,
 )
+from harness.releases import skip_before
 
 aten = torch.ops.aten
 
@@ -320,6 +321,8 @@ def test_autocast_at_the_call(plain):
 
 
 def test_branches_keep_their_operands(aten_module):
+    skip_before("2.10", "cond refuses branches whose strides differ")
+
     def function(x, flag):
         t = x * 2
         chosen = torch.cond(flag, lambda a: a + 1, lambda a: a.t().clone().t(), (t,))

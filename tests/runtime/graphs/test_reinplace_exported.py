@@ -16,6 +16,7 @@ from harness.reinplacing import (
     ramp,
     reasons,
 )
+from harness.releases import skip_before
 
 
 @torch.library.custom_op("reinplace_tests::store", mutates_args=("rows",))
@@ -123,6 +124,7 @@ def test_auto_functionalized(aten_module, version_2):
     def function(x, y):
         return store(x[1, :, 2], y) + x.sum()
 
+    skip_before("2.10", "export has no setting for the version")
     with torch._export.config.patch(enable_auto_functionalized_v2_for_export=version_2):
         program = functional(Function(function), ramp(2, 3, 4), ramp(3))
     result = aten_module.reinplace(program)

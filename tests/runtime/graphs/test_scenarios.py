@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness.implementations import MODES
 from harness.models import AsModule
+from harness.releases import refused_before
 from harness.scenarios import ramp
 from harness.tensors import difference
 
@@ -196,4 +197,8 @@ def test_agrees_with_eager(aten_module, observe, stack):
             ).module()
         return torch.compile(fn, backend=aten_module.backend(stack))
 
-    assert difference(observe(run), observe(lambda fn, make_inputs=None: fn)) is None
+    want = observe(lambda fn, make_inputs=None: fn)
+    with refused_before(
+        "2.10", (observe.__name__, stack) == ("write_to_a_prefix", "export")
+    ):
+        assert difference(observe(run), want) is None

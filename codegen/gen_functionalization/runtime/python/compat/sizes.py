@@ -47,6 +47,16 @@ def with_symbolic_kernels() -> Any:
     return torch._C._EnablePythonDispatcher()  # type: ignore[attr-defined, unused-ignore]
 
 
+def name_needed_release(error: BaseException) -> None:
+    """Add to PyTorch's error, if a later release takes more sizes that depend on data."""
+    is_guard = type(error).__name__ == "GuardOnDataDependentSymNode"
+    advice = (
+        "Slices, views and loops whose sizes depend on data need PyTorch 2.10 or later."
+    )
+    if is_guard and not SLICES_BY_DATA and advice not in str(error):
+        error.args = (f"{advice}\n{error}",)
+
+
 def assume(condition: Any) -> None:
     """Tell the tracer what it cannot work out. A graph may assert it."""
     torch._check(condition)

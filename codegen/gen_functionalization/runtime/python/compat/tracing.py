@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from ..release import RUNNING
 from .bindings import _C, Overload
 from .dispatch import EXPORT_KEYS, ExcludeKeys, mode_stack, without_modes
 
@@ -78,6 +79,12 @@ def composites_recorded() -> Iterator[None]:
         yield
     finally:
         mode.pre_dispatch = False
+
+
+def tracer_decomposes_all() -> bool:
+    """In 2.9, make_fx also takes apart a composite that has a kernel for the device."""
+    mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY) if RUNNING < (2, 10) else None
+    return mode is not None and not mode.pre_dispatch
 
 
 def may_alias_or_mutate(op: Overload) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..release import RUNNING
 from .bindings import _C
 
 storage_address: Callable[[Tensor], int] = _C._storage_address
@@ -105,6 +106,19 @@ def named_compiler(name: str, settings: dict[str, Any]) -> Callable[..., Any]:
     if name == "inductor":
         return torch._TorchCompileInductorWrapper(mode, options, None)
     return torch._TorchCompileWrapper(name, mode, options, None)
+
+
+def resolve_bits_for_inductor(module: Any) -> None:
+    """Before 2.13, it can lose the conj or neg bit of a value that it copies or slices."""
+    aten = torch.ops.aten
+    computed = {
+        aten._conj.default: aten._conj_physical.default,
+        aten._neg_view.default: aten.neg.default,
+    }
+    if RUNNING < (2, 13):
+        for node in module.graph.nodes:
+            node.target = computed.get(node.target, node.target)
+        module.recompile()
 
 
 def recompile_limit() -> int:

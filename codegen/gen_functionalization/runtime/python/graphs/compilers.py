@@ -71,7 +71,10 @@ class CompiledGraph:
             compat.compiling_with(fake_mode),
         ):
             # A compiler may change the graph that it is given.
-            function = self._compiler.function(_copy_of(self._graph), inputs)
+            module = _copy_of(self._graph)
+            if self._compiler.is_inductor:
+                compat.resolve_bits_for_inductor(module)
+            function = self._compiler.function(module, inputs)
         if not callable(function):
             raise TypeError(
                 f"the compiler given to backend() returned {function!r}, not a function"

@@ -44,6 +44,9 @@ def captured(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
             f"functionalize: cannot export {mode.changes_of_rank[0]} on an input: it changes"
             " its shape in place, which a signature cannot say. Use the out-of-place view."
         ) from error
+    except RuntimeError as error:
+        compat.name_needed_release(error)
+        raise
     finally:
         mode.undo_writes()
 

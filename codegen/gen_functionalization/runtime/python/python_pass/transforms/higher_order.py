@@ -50,6 +50,7 @@ def _call(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
     name = op.name()
     if name in _CONTROL_FLOW:
         inlined, kept = _CONTROL_FLOW[name]
+        kwargs = compat.without_write_hints(kwargs)
         if _is_kept(state, name, tensors_in(args)):
             return kept(state, op, *args, **kwargs)
     elif name in _INLINED or compat.only_calls_its_body(op):

@@ -48,6 +48,7 @@ def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> A
             return state.call_program(fn, args, kwargs, thread)
     except BaseException as error:
         thread.restore(error)
+        compat.name_needed_release(error)
         if state is not None:
             release(state)
         raise

@@ -209,7 +209,8 @@ def trace(
         compat.python_dispatcher(),
         fx_traceback.preserve_node_meta(),
     ):
-        graph: fx.GraphModule = make_fx(flat)(*inputs)
+        # Without a table, some releases record detach as an alias.
+        graph: fx.GraphModule = make_fx(flat, decomposition_table={})(*inputs)
     return graph
 
 

@@ -30,6 +30,8 @@ def test_the_guide_runs(tmp_path):
             cwd=tmp_path,
             stderr=subprocess.STDOUT,
         )
+        if torch.__version__ < "2.10":  # its export has only the first version
+            shown = shown.replace("auto_functionalized_v2", "auto_functionalized")
         assert shown.strip() in result.stdout
 
 

@@ -58,11 +58,11 @@ class Module(torch.nn.Module):
         return self.program(*inputs)
 
 
-def exported(program, inputs):
+def exported(program, inputs, variants=True):
     examples = tuple(tensor.clone() for tensor in inputs)
     result = torch.export.export(Module(program), examples).run_decompositions()
     assert_pure(result.graph_module)
-    assert "auto_functionalized" not in result.graph_module.code
+    assert not (variants and "auto_functionalized" in result.graph_module.code)
     return result.module()(*inputs)
 
 

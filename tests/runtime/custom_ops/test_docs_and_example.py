@@ -26,7 +26,7 @@ def test_the_guide_runs(tmp_path):
         result = run(
             *("sh", "-c", command),
             status=int("Error:" in shown),
-            env={"CXXFLAGS": "-O0"},
+            env={"CXXFLAGS": "-O0", "PYTHONWARNINGS": "ignore"},
             cwd=tmp_path,
             stderr=subprocess.STDOUT,
         )

@@ -151,6 +151,22 @@ def test_a_refusal_reaches_a_lazy_device(plain):
     assert "shapes::halves cannot be functionalized" in isolated(run)
 
 
+@pytest.mark.slow
+def test_a_lazy_device_in_inference_mode_needs_the_cpp(plain, shapes_library):
+    def found():
+        stack = torch.inference_mode()(STACKS["lazy"])
+        return fault(stack, PROGRAMS["returns_nothing"], inputs)
+
+    def run():
+        plain.register()
+        before = found()
+        torch.ops.load_library(shapes_library)
+        return before, found()
+
+    before, after = isolated(run)
+    assert "Found a custom (non-ATen) operator" in before and after is None
+
+
 def test_a_skipped_operator_is_left_alone(registered):
     assert "Functionalize" not in torch._C._dispatch_dump("shapes::skipped")
     assert not hasattr(ops, "skipped_functional")

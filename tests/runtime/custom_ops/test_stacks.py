@@ -39,9 +39,12 @@ def check(language, name):
         p: PROGRAMS[p] for p in NARROWED.get(name, PROGRAMS) if p not in refused
     }
     run = faults_in_one_graph if name in GRAPH_STACKS else faults
-    found = run(STACKS[name], programs, inputs)
+    stack = STACKS[name]
+    if (language, name) == ("cpp", "export"):  # it leaves to PyTorch what that can wrap
+        stack = functools.partial(stack, variants=False)
+    found = run(stack, programs, inputs)
     for program, error in refused.items():
-        if not (fault(STACKS[name], PROGRAMS[program], inputs) or "").startswith(error):
+        if not (fault(stack, PROGRAMS[program], inputs) or "").startswith(error):
             found[program] = f"is no longer refused with {error}"
     return found
 

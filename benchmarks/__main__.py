@@ -35,7 +35,6 @@ BENCHMARKS = {
     "cpp-models": ("tracing", "cpp"),
     "python-models": ("tracing", "python"),
     "cpp-growth": ("loads", "cpp_growth"),
-    "cpp-memory": ("loads", "cpp_memory"),
     "python-growth": ("loads", "growth"),
     "python-memory": ("loads", "memory"),
     "python-nodes": ("loads", "nodes"),

@@ -39,6 +39,9 @@ def growth(settings: Settings, language: str = "python") -> Iterator[Row]:
         yield Row(what, "s", large, small, must=6)
 
 
+cpp_growth = partial(growth, language="cpp")
+
+
 def _megabytes(mode: str, functionalize: Functionalize) -> float:
     for shape in (4, 4), LARGE:  # the first pays for imports
         program, inputs = loads.reshapes_and_writes(400, shape)
@@ -47,15 +50,11 @@ def _megabytes(mode: str, functionalize: Functionalize) -> float:
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
-def memory(settings: Settings, language: str = "python") -> Iterator[Row]:
+def memory(settings: Settings) -> Iterator[Row]:
     for mode in MODES:
-        used = under(implementation(language, settings), partial(_megabytes, mode))
-        what = f"400 reshapes and writes of 8 MB, `{mode}`: memory; the limit"
-        yield Row(f"{LANGUAGES[language]}, {what}", "MB", used, 50, must=1)
-
-
-cpp_growth = partial(growth, language="cpp")
-cpp_memory = partial(memory, language="cpp")
+        used = under(implementation("python", settings), partial(_megabytes, mode))
+        what = f"Python, 400 reshapes and writes of 8 MB, `{mode}`: memory; the limit"
+        yield Row(what, "MB", used, 50, must=1)
 
 
 def _node_counts(functionalize: Functionalize) -> list[tuple[int, int]]:

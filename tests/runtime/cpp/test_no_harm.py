@@ -1,7 +1,5 @@
 """What works without the aten library is the same with it."""
 
-import os
-
 import pytest
 import torch
 import torch._lazy.metrics
@@ -48,8 +46,8 @@ def test_a_graph_that_returns_views_of_a_written_input_is_cached(loaded):
         return cache[:3], cache.view(-1), cache.as_strided((2,), (4,))
 
     def hits():
-        os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "1"
-        torch._functorch.config.enable_autograd_cache = True
+        # The tests' environment turned it off when PyTorch was imported.
+        torch._functorch.config._config["enable_autograd_cache"].env_value_force = True
         for _ in range(2):
             torch.compiler.reset()
             cache = torch.zeros(8, 4)

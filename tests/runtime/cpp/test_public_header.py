@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from gen_functionalization.reader.installed import include_dir
 from harness.backend_runs import LAZY, STRICT, faults, leak_cases, program_cases
 from harness.command import run, snippets
 from harness.strict_backend import to_cpu
@@ -31,7 +32,7 @@ def backend_library(aten_dir, tmp_path_factory):
     torch_dir = Path(torch.__file__).parent
     run(
         *("c++", "-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"),
-        *("-isystem", torch_dir / "include", "-I", aten_dir, "-I", library.parent),
+        *("-isystem", include_dir(torch_dir), "-I", aten_dir, "-I", library.parent),
         *(Path(__file__).with_name("backend.cpp"), "-o", library),
         *("-L", torch_dir / "lib", "-ltorch_cpu", "-lc10", "-Wl,--no-undefined"),
     )

@@ -20,7 +20,7 @@ struct Notes {
   std::vector<WeakImpl> strided_views;  // those with a step that `needs_eager_strides`
 };
 
-Notes* notes_of(SharedStorage& storage, bool create = false) {
+inline Notes* notes_of(SharedStorage& storage, bool create = false) {
   return attachment<Notes>(storage, create);
 }
 
@@ -29,7 +29,7 @@ bool was_written(SharedStorage& storage) {
   return storage.generation() > (notes ? notes->unwritten_generation : 0);
 }
 
-bool sizes_vary(const Tensor& tensor) {
+inline bool sizes_vary(const Tensor& tensor) {
   const Notes* notes = is_functional(tensor) ? notes_of(storage_of(wrapper_of(tensor))) : nullptr;
   return notes && notes->sizes_vary;
 }

@@ -44,10 +44,10 @@ namespace {
 using SkipFunctionalize = at::AutoDispatchSkipFunctionalize;
 
 // torch.func.functionalize, with autograd and other transforms below the pass.
-bool under_transform() { return is_included(DispatchKey::FuncTorchDynamicLayerFrontMode); }
+inline bool under_transform() { return is_included(DispatchKey::FuncTorchDynamicLayerFrontMode); }
 
 // torch.compile and torch.export, which call the kernels from FunctionalTensorMode.
-bool under_compiler() {
+inline bool under_compiler() {
   const DispatchKeySet keys = local_keys().included;
   return keys.has(DispatchKey::Functionalize) &&
          !keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode) && reapplies_views();

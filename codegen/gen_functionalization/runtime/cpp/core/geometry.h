@@ -10,11 +10,15 @@ namespace GENERATED::detail {
 namespace {
 
 // Equal without a guard. Symbolic values that only happen to agree are not.
-bool known_equal(const SymInt& a, const SymInt& b) {
+bool are_provably_equal(const SymInt& a, const SymInt& b) {
+  return a.is_same(b) || TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+}
+
+inline bool known_equal(const SymInt& a, const SymInt& b) {
   if (!a.is_heap_allocated() && !b.is_heap_allocated()) {
     return a.as_int_unchecked() == b.as_int_unchecked();
   }
-  return a.is_same(b) || TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+  return are_provably_equal(a, b);
 }
 
 bool known_equal(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
@@ -118,8 +122,8 @@ struct Geometry {
   bool is_contiguous() const {
     SymInt expected = 1;
     for (size_t d = sizes.size(); d-- > 0;) {
-      if (!known_equal(sizes[d], 1) && !known_equal(strides[d], expected)) return is_empty();
-      expected *= sizes[d];
+      if (!known_equal(strides[d], expected) && !known_equal(sizes[d], 1)) return is_empty();
+      if (d > 0) expected *= sizes[d];
     }
     return strided;
   }

@@ -167,7 +167,7 @@ class PieceWrites final : public WriteBack {
   std::map<int64_t, Written> written_;
 };
 
-PieceWrites* collected_writes(SharedStorage& storage) {
+inline PieceWrites* collected_writes(SharedStorage& storage) {
   const auto& updates = pending_updates(storage);
   if (updates.size() != 1 || updates[0].view_metas.size() != 1) return nullptr;
   ViewMeta& link = *updates[0].view_metas[0];

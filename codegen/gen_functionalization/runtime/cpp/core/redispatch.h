@@ -11,11 +11,11 @@ constexpr DispatchKeySet kLayerKeys({DispatchKey::FuncTorchDynamicLayerFrontMode
                                      DispatchKey::Functionalize});
 
 // Whether `keys` has no functionality but those of `allowed`.
-bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
+inline bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
   return (keys.raw_repr() & ~allowed.raw_repr() & ~uint64_t{c10::full_backend_mask}) == 0;
 }
 
-bool is_ordinary(const Tensor& value) {
+inline bool is_ordinary(const Tensor& value) {
   constexpr DispatchKeySet allowed = DispatchKeySet(DispatchKey::Dense) |
                                      c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                      c10::autocast_dispatch_keyset;

@@ -18,7 +18,7 @@ namespace GENERATED::detail {
 namespace {
 
 // Lazy and XLA values are always contiguous.
-bool can_have_strides(const Tensor& value) {
+inline bool can_have_strides(const Tensor& value) {
   return is_strided(value) && !value.key_set().has_backend(c10::BackendComponent::LazyBit) &&
          !value.key_set().has_backend(c10::BackendComponent::XLABit);
 }
@@ -41,7 +41,7 @@ Tensor reinterpretable(const Tensor& value) {
 }
 
 // An operator that is not a view gets a dense copy of a value with a conj or neg bit.
-bool has_bits(const Tensor& value) { return value.is_conj() || value.is_neg(); }
+inline bool has_bits(const Tensor& value) { return value.is_conj() || value.is_neg(); }
 
 Tensor without_bits(const Tensor& value) { return has_bits(value) ? value.clone() : value; }
 

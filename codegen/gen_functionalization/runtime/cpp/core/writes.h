@@ -7,7 +7,7 @@ namespace GENERATED::detail {
 namespace {
 
 // The newest pending write, if its view reads as what was written.
-const WriteBack* newest_write(SharedStorage& storage) {
+inline const WriteBack* newest_write(SharedStorage& storage) {
   const auto& updates = pending_updates(storage);
   if (updates.empty() || updates.back().view_metas.size() != 1) return nullptr;
   const ViewMeta& link = *updates.back().view_metas[0];
@@ -17,7 +17,7 @@ const WriteBack* newest_write(SharedStorage& storage) {
 }
 
 // After a write under no_grad, only the root knows the history of the view.
-const WriteBack* readable_write(SharedStorage& storage) {
+inline const WriteBack* readable_write(SharedStorage& storage) {
   const WriteBack* write = newest_write(storage);
   return write && (write->grad_was_enabled() || !needs_gradient(storage.base())) ? write : nullptr;
 }

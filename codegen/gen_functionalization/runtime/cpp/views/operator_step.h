@@ -35,17 +35,18 @@ class OperatorStep final : public Step {
   bool is_last_piece = false;
   bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
 
-  const Stack& arguments() const { return arguments_; }
+  Stack& arguments() { return arguments_; }
 
-  // Lays the base out as the view needs, and returns the view or its copying form.
-  static const OperatorHandle& prepare(const View& view, Tensor& base, const Geometry& geometry,
-                                       bool reapply) {
-    const bool copies = !reapply || view.copy_only;
+  // The view or its copying form.
+  static const OperatorHandle& operator_for(const View& view, bool reapply) {
+    return operator_named(!reapply || view.copy_only ? view.copy : view.view);
+  }
+
+  // For a base that `geometry` does not describe.
+  static void lay_out(const View& view, Tensor& base, const Geometry& geometry, bool reapply) {
     // A compiled function replays a step on real tensors, which have eager's layout.
-    const auto is_replay = [&] { return geometry.symbolic() && !has_symbolic_geometry(base); };
-    if (view.needs != Needs::any && !geometry.describes(base) && !is_replay())
-      base = laid_out(view, base, geometry, copies);
-    return operator_named(copies ? view.copy : view.view);
+    if (view.needs == Needs::any || (geometry.symbolic() && !has_symbolic_geometry(base))) return;
+    base = laid_out(view, base, geometry, /*copies=*/!reapply || view.copy_only);
   }
 
   // Whether a call of `view` on the same base would give this very output.
@@ -84,8 +85,10 @@ class OperatorStep final : public Step {
       return base.as_strided_symint(after.sizes, after.strides, offset);
     }
     Stack arguments = arguments_;
-    arguments[view_.base] = before.dtype == after.dtype ? base : without_bits(base);
-    call_boxed(prepare(view_, arguments[view_.base].toTensor(), before, reapply), arguments);
+    Tensor seen = before.dtype == after.dtype ? base : without_bits(base);
+    if (!before.describes(seen)) lay_out(view_, seen, before, reapply);
+    arguments[view_.base] = std::move(seen);
+    call_boxed(operator_for(view_, reapply), arguments);
     return on_device_of(base, tensors_in(arguments).at(out_index));
   }
 

@@ -67,12 +67,16 @@ bool is_constant(const IValue& value) {
                      [](const IValue& item) { return item.isInt() || is_constant(item); });
 }
 
-Stack without_base(const View& view, Arguments given) {
-  Stack others(given.size());
-  for (size_t i = 0; i < given.size(); ++i) {
-    if (static_cast<int>(i) != view.base) others[i] = map_tensors(given[i], value_for_view);
-  }
+Stack without_base(const View& view, const Stack& given) {
+  Stack others = given;
+  others[view.base] = IValue();
   return others;
+}
+
+// Its value is what it began as, and so has eager's geometry.
+bool is_untouched_root(Wrapper& wrapper) {
+  SharedStorage& storage = storage_of(wrapper);
+  return chain_of(wrapper).empty() && storage.generation() == 0 && !notes_of(storage);
 }
 
 // The outputs of one call of a view, and what is known of their geometry in eager.
@@ -87,7 +91,10 @@ class ViewCall {
         others_(first_->arguments()),
         outputs_(std::move(given)) {
     // Filled in where it stays: moving a geometry costs as much as reading it.
-    if (const Geometry* recorded = recorded_geometry(base_)) {
+    const bool is_untouched = is_untouched_root(wrapper_of(base_));
+    if (is_untouched) {
+      first_->before.read(wrapper_of(base_).value());
+    } else if (const Geometry* recorded = recorded_geometry(base_)) {
       first_->before = *recorded;
     } else {
       first_->before.read(base_);
@@ -97,12 +104,18 @@ class ViewCall {
         view.inverse == Inverse::view || view.inverse == Inverse::reinterpret;
     value_ = writes ? value_before(*writes, wrapper_of(base_)) : synced(base_);
     if (may_change_dtype && !before_.conj && !before_.neg) value_ = without_bits(value_);
-    map_last(outputs_, outputs_.size(), value_for_view);
+    const bool is_as_in_eager = is_untouched || before_.describes(value_);
+    can_replay_ = std::all_of(others_.begin(), others_.end(), is_constant);
+    if (!can_replay_) {
+      for (IValue& other : first_->arguments()) other = map_tensors(other, value_for_view);
+      outputs_ = others_;
+    }
     // A custom view may return its base, which a compiler would then take for the result.
     const bool hides_base = view.needs == Needs::strides && under_compiler();
     outputs_[view.base] = hides_base ? value_.alias() : value_;
-    const OperatorHandle& op =
-        OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
+    if (!is_as_in_eager)
+      OperatorStep::lay_out(view, outputs_[view.base].toTensor(), before_, reapply);
+    const OperatorHandle& op = OperatorStep::operator_for(view, reapply);
     if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
       outputs_ = {detached(value_, reapply)};
     } else {
@@ -117,7 +130,7 @@ class ViewCall {
       if (!is_paired_) redispatch(frame, op, outputs_, /*is_view=*/reapply);
     }
 
-    const bool values_tell = reapply && !view.copy_only && before_.describes(value_);
+    const bool values_tell = reapply && !view.copy_only && is_as_in_eager;
     located_ = is_located(base_);
     if (!values_tell && !keeps_geometry() && before_.strided && view.inverse != Inverse::none) {
       const bool is_strict = (reapply || has_certain_layout(base_)) && located_ &&
@@ -161,7 +174,6 @@ class ViewCall {
     const Link pytorchs = is_paired_ ? unwrap_pytorchs(output) : nullptr;
     const Tensor& witness = metas_.empty() ? output : metas_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
-    const bool can_replay = std::all_of(others_.begin(), others_.end(), is_constant);
     // With one output the step is given away, and outlives this call in its chain.
     auto step = !is_multi_output_ ? std::move(first_)
                 : number == 0     ? first_
@@ -173,7 +185,7 @@ class ViewCall {
       step->after.read(witness);
     }
     step->located = located_ && (knows_geometry_ || keeps_geometry());
-    step->can_replay = can_replay;
+    step->can_replay = can_replay_;
     step->sizes_vary = sizes_vary(base_);
     step->needs_eager_strides = is_paired_ && view_.needs != Needs::any;
     // The same bits under another dtype have no gradient.
@@ -204,6 +216,7 @@ class ViewCall {
   Stack outputs_;
   Tensor value_;
   Tensors metas_;
+  bool can_replay_ = false;
   bool is_paired_ = false;
   bool takes_again_ = false;  // by operators that can differentiate complex numbers
   bool located_ = false;

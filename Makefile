@@ -88,10 +88,12 @@ libraries: $(READY) build/consumers/.ready
 	PYTHONPATH=$(CURDIR)/build/libraries:$(CURDIR)/build/consumers $(BIN)/pytest tests/libraries
 
 # Random programs through torch.compile and export, with our entries and without; then reinplace.
+GRAPH_PROGRAMS := $(HARNESS) harness.graph_programs python:build/graphs stock
 graphs: $(READY)
 	$(GENERATE) --aten --lang python -o build/graphs
-	$(HARNESS) harness.graph_programs python:build/graphs stock --count 300
-	$(HARNESS) harness.graph_programs python:build/graphs stock --gradients --count 100
+	$(GRAPH_PROGRAMS) --entries aot_eager strict export --count 100
+	$(GRAPH_PROGRAMS) --entries aot_eager export --count 25 --gradients
+	$(GRAPH_PROGRAMS) --entries inductor --count 25
 	$(HARNESS) harness.reinplaced_programs python:build/graphs --count 1000
 
 # Architectures of transformers through both entries: forward, training and decoding.

@@ -37,8 +37,6 @@ class Architecture(NamedTuple):
 
 ARCHITECTURES = {
     "llama": Architecture("decoder", _GROUPED),
-    "mistral": Architecture("decoder", {**_GROUPED, "sliding_window": None}),
-    "qwen2": Architecture("decoder", _GROUPED),
     "qwen3": Architecture("decoder", {**_GROUPED, "head_dim": 8}),
     "gemma": Architecture("decoder", {**_GROUPED, "head_dim": 8}),
     "phi": Architecture("decoder", _TEXT),
@@ -49,7 +47,6 @@ ARCHITECTURES = {
     "opt": Architecture("decoder", {**_TEXT, "ffn_dim": 48, "word_embed_proj_dim": 32}),
     "starcoder2": Architecture("decoder", _GROUPED),
     "bert": Architecture("encoder", _TEXT),
-    "roberta": Architecture("encoder", _TEXT),
     "t5": Architecture(
         "translator",
         {

@@ -149,6 +149,13 @@ def program_for(seed: int, features: Collection[str], breaks: bool = False) -> P
     return program._replace(steps=(*steps[:cut], pause, *steps[cut:]))
 
 
+def with_writes_in_sight(program: Program) -> Program:
+    """Autograd misses a write through unsafe_split, and an exported graph cannot say that."""
+    sources = (step.source.replace("unsafe_split", "split") for step in program.steps)
+    pairs = zip(program.steps, sources, strict=True)
+    return program._replace(steps=tuple(s._replace(source=text) for s, text in pairs))
+
+
 def verdicts(trial: Trial, programs: Sequence[Program]) -> list[Verdict | None]:
     """From child processes, since a compiled kernel can crash."""
     found = isolated_map(lambda program: judge(trial, program), programs)
@@ -198,6 +205,8 @@ def _report(trial: Trial, options: argparse.Namespace) -> bool:
     features = features_for(trial, FEATURES.union(options.more))
     seeds = range(options.seed, options.seed + options.count)
     programs = [program_for(seed, features, options.breaks) for seed in seeds]
+    if trial.gradients and trial.entry == "export":
+        programs = [*map(with_writes_in_sight, programs)]
     found = verdicts(trial, programs)
     counts = Counter(verdict.kind for verdict in found if verdict)
     print(

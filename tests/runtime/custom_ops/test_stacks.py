@@ -18,7 +18,7 @@ from harness.isolation import isolated
 COMPILERS = ["aot_eager", "aot_eager-dynamic", "inductor", "inductor-dynamic"]
 GRAPH_STACKS = [*COMPILERS, "export"]
 # Compilers are slow, so each language gets those that ask most of it.
-LEFT_OUT = {"python": ["aot_eager"], "cpp": ["aot_eager-dynamic", "inductor"]}
+LEFT_OUT = {"python": ["aot_eager"], "cpp": ["aot_eager-dynamic"]}
 # What dynamic shapes add to Inductor is a target at a symbolic offset.
 NARROWED = {"inductor-dynamic": ["on_view"]}
 
@@ -28,6 +28,8 @@ REFUSED = [
     ({"python", "cpp"}, COMPILERS, "out_resized", "Unsupported: Shape mismatch"),
     # The compiler's mode takes no mix of fresh and aliased returns, without register().
     ({"cpp"}, COMPILERS, "returns_both", "BackendCompilerFailed"),
+    # Inductor fails on a call that returns a tensor and leaves out every optional target.
+    ({"cpp"}, ["inductor"], "optional", "InductorError"),
     ({"cpp"}, ["export"], "returns_both", "RuntimeError: Unsupported schema"),
 ]
 

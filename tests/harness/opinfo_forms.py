@@ -52,6 +52,11 @@ def operators() -> dict[str, Any]:
     return {op.full_name: op for op in database.op_db if op.supported_dtypes("cpu")}
 
 
+def has_random_output(op: Any) -> bool:
+    """OpInfo does not say so before 2.13."""
+    return getattr(op, "has_nondeterministic_output", "empty" in op.name)
+
+
 def samples_of(
     op: Any, dtype: torch.dtype | None, count: int, seed: int
 ) -> list[Sample]:

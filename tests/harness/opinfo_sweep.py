@@ -16,7 +16,7 @@ import torch
 
 from .implementations import MODES, Functionalize, command_line, load
 from .isolation import Crash, isolated_map, seeded_share
-from .opinfo_forms import FORMS, Program, operators, samples_of
+from .opinfo_forms import FORMS, Program, has_random_output, operators, samples_of
 from .opinfo_gradients import GRADIENT_FORMS
 from .purity import Watcher, watched
 from .tensors import difference, error_difference, faithful_copy, is_dense, tensors_in
@@ -130,7 +130,7 @@ def sweep(
             drawn.clear()
             drawn[name] = samples_of(op, dtype, samples, seed)
         programs = list(ALL_FORMS[form](op, drawn[name]))
-        defined = not (op.has_nondeterministic_output or op.name in UNDEFINED_VALUES)
+        defined = not (has_random_output(op) or op.name in UNDEFINED_VALUES)
         faults: dict[str, str | None] = dict.fromkeys(modes)
         for index, program in enumerate(programs):
             want = _run(program.fn, program)

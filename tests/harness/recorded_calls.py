@@ -14,7 +14,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
-from .opinfo_forms import operators, samples_of
+from .opinfo_forms import has_random_output, operators, samples_of
 from .purity import QuietMode
 from .tensors import faithful_copy, is_dense, tensors_in
 
@@ -77,9 +77,7 @@ def recorded_calls() -> dict[OpOverload, list[Call]]:
         for op in operators().values():
             for sample in samples_of(op, None, SAMPLES, seed=0):
                 # Uninitialised memory must not become the argument of a later call.
-                differentiable = (
-                    op.supports_autograd and not op.has_nondeterministic_output
-                )
+                differentiable = op.supports_autograd and not has_random_output(op)
                 with contextlib.suppress(Exception):
                     _run(op.op, sample, differentiable, recorder)
     return {op: list(calls.values()) for op, calls in recorder.calls.items() if calls}

@@ -144,6 +144,9 @@ def test_assigning_a_number_to_repeated_elements(agrees, functionalize):
     agrees(lambda x: assign(x.view(6).unfold(0, 3, 1)), matrix)
     agrees(lambda x: x.fill_(x[0, 1]), matrix)
     agrees(lambda x: (view := x.expand(2, 2, 3)).copy_(view) + 0, matrix)
+    if torch.__version__ >= "2.15":  # it fills, where earlier releases copy
+        agrees(lambda x: assign(x.expand(2, 2, 3)), matrix)
+        return
     with pytest.raises(RuntimeError, match="more than one element"):
         functionalize(lambda x: assign(x.expand(2, 2, 3)))(*matrix())
 

@@ -201,7 +201,7 @@ def test_load_inside(agrees, zipped):
     torch.save(contents, saved, _use_new_zipfile_serialization=zipped)
 
     def program(x):
-        loaded = torch.load(io.BytesIO(saved.getvalue()))
+        loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=zipped)
         loaded["row"].add_(x)
         return loaded["base"] * loaded["counts"]
 

@@ -87,6 +87,12 @@ def tracer_decomposes_all() -> bool:
     return mode is not None and not mode.pre_dispatch
 
 
+def tracer_drops_detach() -> bool:
+    """From 2.14, make_fx records it as an alias unless it is given a table of its own."""
+    table = getattr(_C._get_dispatch_mode(_MODE_KEYS.PROXY), "decomposition_table", ())
+    return torch.ops.aten.detach.default in table
+
+
 def may_alias_or_mutate(op: Overload) -> bool:
     return torch.Tag.maybe_aliasing_or_mutating in op.tags
 

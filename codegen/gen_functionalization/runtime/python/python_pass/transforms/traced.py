@@ -63,10 +63,10 @@ class TracedPass(DifferentiatedPass):
         return views.view(self, record, *args)
 
     def take(self, step: Step, base: Tensor) -> Tensor:
-        if self._has_gradients and self.copies:
+        if self._has_gradients:
             if step.view.inverse == "detach":
-                return values.without_history(base, copies=True)
-            if (value := complex_views.take(step, base)) is not None:
+                return values.without_history(base, self.copies)
+            if self.copies and (value := complex_views.take(step, base)) is not None:
                 return value
         return step.forward(base, self.copies)
 

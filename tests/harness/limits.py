@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .program_generator import defined_part
-from .stacks import FUNCTORCH, Case
+from .stacks import FUNCTORCH, GRADIENTS, TRACERS, Case
 
 DEPENDS_ON_STRIDES = r"reshape|flatten|contiguous|stride|memory_format|resize_"
 VIEWS_THAT_PYTORCH_GETS_WRONG = "|".join(
@@ -56,6 +56,15 @@ class Limit(NamedTuple):
     page: str
     words: str
     explains: Callable[[Difference], bool]
+
+
+def _differentiates_a_graph(case: Case) -> bool:
+    layers = case.layers
+    return any(
+        not GRADIENTS.isdisjoint(layers[:depth])
+        for depth, layer in enumerate(layers)
+        if layer in TRACERS
+    )
 
 
 def _on_bases_of_their_own(inputs: tuple[str, ...]) -> tuple[str, ...]:

@@ -190,6 +190,18 @@ def test_values_strides_and_aliases_stay(plain, name):
     plain(RESULTS[name], ramp(4, 4))
 
 
+def test_one_row_is_copied_to_another_of_an_input_that_changes_shape(aten_module):
+    def function(x):
+        x.unsqueeze_(0)[0, 1].copy_(x[0, 0])
+
+    graph = make_fx(aten_module.functionalize(function))(ramp(2, 2))
+    assert_same(aten_module.reinplace(graph), function, [ramp(2, 2)])
+
+
+def test_a_window_of_a_conjugate_still_aliases_the_input(plain):
+    plain(lambda x: x.conj()[1:].as_strided((2,), (2,)), ramp(4) * 1j)
+
+
 def test_parameters_and_constants_are_not_written(aten_module):
     class Scaled(torch.nn.Module):
         def __init__(self):

@@ -37,6 +37,9 @@ class Placement:
     def traced(self, node: Node) -> Any:
         return in_mode(example(node), self._fake_mode)
 
+    def is_pinned(self, node: Node) -> bool:
+        return self._aliases.why_pinned(node) is not None
+
     def put(self, node: Node, value: Any) -> None:
         old = self.values.get(node)
         if isinstance(old, Place):
@@ -66,7 +69,7 @@ class Placement:
 
     def _is_as_traced(self, node: Node, at_start: bool = False) -> bool:
         place = self.values[node]
-        if not isinstance(place, Place) or self._aliases.why_pinned(node):
+        if not isinstance(place, Place) or self.is_pinned(node):
             return True
         if at_start and not compat.proven(place.value.storage_offset() == 0):
             return False

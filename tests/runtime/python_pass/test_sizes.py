@@ -4,8 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness.releases import refused_before
-
 
 def signs(rows):
     """As many positive rows and columns."""
@@ -93,8 +91,7 @@ def test_a_window_follows_the_offset_of_an_input(traces, tracing_mode):
 @pytest.mark.parametrize("name", [*MASKED, *BOUNDED])
 def test_a_symbolic_trace_holds_for_other_data(traces, name):
     program = (MASKED | BOUNDED)[name]
-    with refused_before("2.10", name in ("view", "flatten")):
-        traces(program, lambda: signs(1), lambda: signs(2), tracing_mode="symbolic")
+    traces(program, lambda: signs(1), lambda: signs(2), tracing_mode="symbolic")
 
 
 def test_the_last_piece_of_a_split_may_grow(traces):

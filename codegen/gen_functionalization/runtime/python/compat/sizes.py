@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,12 +48,17 @@ def with_symbolic_kernels() -> Any:
     return torch._C._EnablePythonDispatcher()  # type: ignore[attr-defined, unused-ignore]
 
 
+def symbolic_view_kernel(name: str) -> Any:
+    """Before 2.12, only a fake tensor's `view` takes sizes that depend on data."""
+    if name != "aten::view" or RUNNING >= (2, 12):
+        return None
+    return partial(vars(torch._subclasses.fake_impls)["_view_meta"], None, None)
+
+
 def name_needed_release(error: BaseException) -> None:
     """Add to PyTorch's error, if a later release takes more sizes that depend on data."""
     is_guard = type(error).__name__ == "GuardOnDataDependentSymNode"
-    advice = (
-        "Slices, views and loops whose sizes depend on data need PyTorch 2.10 or later."
-    )
+    advice = "Slices and loops whose sizes depend on data need PyTorch 2.10 or later."
     if is_guard and not SLICES_BY_DATA and advice not in str(error):
         error.args = (f"{advice}\n{error}",)
 

@@ -55,8 +55,9 @@ def _plan_steps(
         geometry = bounds.geometry_of_cut(base, *others)
         steps: list[Step] | None = [Step(view, others, base, geometry)]
     else:
+        kernel = compat.symbolic_view_kernel(view.name)
         with compat.with_symbolic_kernels():
-            steps = _probed_steps(view, others, base, device)
+            steps = _probed_steps(view, others, base, device, kernel)
     # The strides of symbols cannot always show it.
     if not (view.may_overlap or view.layout == "strides" or base.overlaps_itself):
         for step in steps or ():
@@ -65,12 +66,16 @@ def _plan_steps(
 
 
 def _probed_steps(
-    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
+    view: View,
+    others: tuple[Any, ...],
+    base: Geometry,
+    device: torch.device,
+    kernel: Any = None,
 ) -> list[Step] | None:
     with compat.silently():
         try:
             metas = compat.tree_map(_on_meta, others)
-            outputs, aliases = _probe(view, base.scratch(), metas)
+            outputs, aliases = _probe(view, base.scratch(), metas, kernel)
         except (RuntimeError, TypeError):
             # A custom view may have no Meta kernel, or read the values of an argument.
             if view.name.startswith("aten::") or not base.is_concrete:
@@ -99,9 +104,9 @@ def _on_meta(argument: Any) -> Any:
 
 
 def _probe(
-    view: View, base: torch.Tensor, others: Sequence[Any]
+    view: View, base: torch.Tensor, others: Sequence[Any], kernel: Any = None
 ) -> tuple[list[torch.Tensor], list[bool]]:
-    result = view.op(*others[: view.base], base, *others[view.base :])
+    result = (kernel or view.op)(*others[: view.base], base, *others[view.base :])
     if view.in_place:
         result = base
     outputs = [result] if view.outputs == "one" else list(result)

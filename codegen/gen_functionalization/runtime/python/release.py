@@ -40,9 +40,9 @@ def missing_names(loads_modules: bool = False) -> dict[str, bool]:
     for statement in statements * 2:
         scope.update(_bindings(statement, scope))
     missing: dict[str, bool] = {}
-    for statement in (part for s in statements for part in _parts_of(s)):
-        is_function = isinstance(statement, ast.FunctionDef)
-        for name in filterfalse(_NOT_PYTORCHS.match, _names_in(statement, scope)):
+    for part in (part for s in statements for part in _parts_of(s)):
+        is_function = isinstance(part, ast.FunctionDef)
+        for name in filterfalse(_NOT_PYTORCHS.match, _names_in(part, scope)):
             if lack := _first_lacking(name, loads_modules or not is_function):
                 missing[lack] = missing.get(lack) or not is_function
     return missing

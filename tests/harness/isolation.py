@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple, TypeVar
+from unittest import SkipTest
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -51,7 +52,8 @@ def isolated(work: Callable[[], Result], timeout: float = 300) -> Result:
     """Call `work` in a child of its own, so that what it registers or loads is undone."""
     (result,) = isolated_map(lambda _: work(), [None], timeout)
     if isinstance(result, Crash):
-        raise AssertionError(result.message)
+        kind, _, why = result.message.partition(": ")
+        raise SkipTest(why) if kind == "SkipTest" else AssertionError(result.message)
     return result
 
 

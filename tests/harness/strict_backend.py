@@ -10,12 +10,13 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import yaml
 from torch._ops import OpOverload
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_map, tree_map_only
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from gen_functionalization.resources import resource_dir
 
@@ -97,7 +98,9 @@ def _convolution_backward(grad: Any, x: Any, weight: Any, *rest: Any) -> Any:
 
 @functools.cache
 def install() -> torch.library.Library:
-    _setup_privateuseone_for_python_backend(DEVICE)
+    if torch.__version__ < "2.10":
+        raise SkipTest("before 2.10, a backend cannot be written in Python")
+    backend_registration._setup_privateuseone_for_python_backend(DEVICE)
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     leaks = set(listed_in("aten_leaks.yaml"))
     primitives = set(listed_in("primitive_leaks.yaml"))

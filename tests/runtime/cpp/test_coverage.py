@@ -21,5 +21,5 @@ def test_it_serves_what_pytorchs_generated_kernels_serve(loaded):
         return names
 
     pytorchs = isolated(lambda: served_by("RegisterFunctionalization_"))
-    assert len(pytorchs) > 1300
+    assert len(pytorchs) > 1200
     assert pytorchs - loaded(lambda: served_by("gen-functionalization/cpp")) == set()

@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from harness.releases import skip_before
+
 
 def signs(rows):
     """As many positive rows and columns."""
@@ -90,6 +92,8 @@ def test_a_window_follows_the_offset_of_an_input(traces, tracing_mode):
 
 @pytest.mark.parametrize("name", [*MASKED, *BOUNDED])
 def test_a_symbolic_trace_holds_for_other_data(traces, name):
+    if name == "branch":
+        skip_before("2.10", "eager's cond refuses a slice that depends on data")
     program = (MASKED | BOUNDED)[name]
     traces(program, lambda: signs(1), lambda: signs(2), tracing_mode="symbolic")
 

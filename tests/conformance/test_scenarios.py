@@ -14,7 +14,14 @@ from harness.scenarios import SCENARIOS
 from harness.tensors import difference
 
 # register() leaves views, and PyTorch's handling of their gradients, as they are.
-NEEDS_OUR_VIEWS = set()
+NEEDS_OUR_VIEWS = {
+    "channels_last_after_a_write",
+    "complex_assignment",
+    "data_keeps_its_own_strides",
+    "foreach_on_a_view",
+    "in_place_view_of_an_input_then_saved",
+    "write_through_an_integer_view",
+}
 
 
 def as_in_eager(fn, make_inputs=None):
@@ -64,6 +71,12 @@ def fault(functionalize, name, stack, want):
         )
         return None if is_refusal and SCENARIOS[name].may_refuse else got.message
     return difference(*tree_map_only(numpy.ndarray, torch.tensor, (got, want)))
+
+
+@pytest.mark.parametrize("name", sorted(NEEDS_OUR_VIEWS))
+def test_what_register_leaves_fails_without_it_too(name):
+    want = observed(name, as_in_eager)
+    assert any(fault(torch.func.functionalize, name, mode, want) for mode in MODES)
 
 
 @pytest.mark.slow

@@ -115,11 +115,20 @@ def write_as_integers(x):
     return y * x
 
 
+def write_as_the_same_dtype(x):
+    y = x * x
+    return y.view(y.dtype).add_(x) * y
+
+
 def complex_views(x):
     z = torch.fft.fft(x * 1j)
     z[0] = 0
     z[1:].conj().mul_(x[1:])
     return z[1:].abs() + z.real[:3]
+
+
+def detached_alias_with_a_history(x):
+    return (x * 2).detach().mul_(x)
 
 
 def parts_of_complex_numbers(x):
@@ -226,7 +235,10 @@ def test_transforms_on_both_sides(agrees, program):
 
 
 @pytest.mark.parametrize("name", ["backward", "grad", "jvp"])
-@pytest.mark.parametrize("program", [detach_in_place, write_as_integers, complex_views])
+@pytest.mark.parametrize(
+    "program",
+    [detach_in_place, write_as_integers, write_as_the_same_dtype, complex_views],
+)
 def test_what_cuts_or_bends_the_gradient(agrees, program, name):
     agrees(program, vector, around=TRANSFORMS[name])
     agrees(TRANSFORMS[name](program), vector)
@@ -412,6 +424,8 @@ def test_spoiling_a_saved_tensor_afterwards_is_an_error(functionalize, spoiled):
         write_without_grad,
         write_detached,
         write_as_integers,
+        write_as_the_same_dtype,
+        detached_alias_with_a_history,
         complex_views,
         parts_of_complex_numbers,
     ],

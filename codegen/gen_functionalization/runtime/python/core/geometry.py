@@ -174,6 +174,8 @@ class Geometry:
             return False
         if (self.dense and other.dense) or self is other:
             return True
+        if (self.dense and self.covers(other)) or (other.dense and other.covers(self)):
+            return True
         periods = [
             s * each.dtype.itemsize for each in (self, other) for s, _ in each.long_dims
         ]

@@ -158,7 +158,7 @@ def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
         return 0, storage.nbytes
     own = external.geometry
     is_alone = roots == [external.origin[1]] and wanted.dtype is own.dtype
-    is_relative = is_alone and surely(own.offset <= wanted.offset)
+    is_relative = is_alone and surely(own.offset == wanted.offset)
     if not is_relative and isinstance(storage.nbytes, int):
         return 0, storage.nbytes
     ends = [wanted.span[1], *[root.geometry.span[1] for root in roots]]
@@ -306,10 +306,11 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         node = view(node, steps.CONJ) if node.geometry.conj != conj else node
         return view(node, steps.NEG) if node.geometry.neg != neg else node
 
-    is_direct = host.geometry.contiguous and host.geometry.key[3:] == geometry.key[3:]
-    is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
     has_memory = storage.owner.runs_on_memory and not is_lazy_device(storage.device)
-    if is_direct and has_memory and not geometry.overlaps_itself:
+    is_direct = has_memory and host.geometry.contiguous
+    is_direct = is_direct and host.geometry.key[3:] == geometry.key[3:]
+    is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
+    if is_direct and not geometry.overlaps_itself:
         return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
     node = _flat(storage, host)
     start, end = geometry.span

@@ -32,6 +32,8 @@ class TracedPass(DifferentiatedPass):
         self._with_history: weakref.WeakSet[Storage] = weakref.WeakSet()
         # Aliases that autograd does not connect, of tensors with a history.
         self._cuts: weakref.WeakSet[Node] = weakref.WeakSet()
+        # Where such an alias has a history of its own, which taking it again would lose.
+        self._split: weakref.WeakSet[Storage] = weakref.WeakSet()
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with compat.NoTorchFunction():
@@ -47,6 +49,9 @@ class TracedPass(DifferentiatedPass):
     def close(self) -> None:
         self._hidden = None
         super().close()
+
+    def outputs_alias(self, storage: Storage) -> bool:
+        return storage not in self._split and super().outputs_alias(storage)
 
     def _note(self, tensor: Any) -> None:
         if self.is_differentiated_later and getattr(tensor, "requires_grad", False):
@@ -95,8 +100,8 @@ class TracedPass(DifferentiatedPass):
         is_recorded = self.is_differentiated_later and torch.is_grad_enabled()
         if is_recorded and any(tensor.requires_grad for tensor in tensors_in(inputs)):
             self._has_gradients = True
-            written = [self.locate(tensor) for tensor in tensors_in(targets)]
-            self._with_history.update(s for s, n in written if not _cuts_above(n))
+            for storage, node in map(self.locate, tensors_in(targets)):
+                (self._split if _cuts_above(node) else self._with_history).add(storage)
 
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor

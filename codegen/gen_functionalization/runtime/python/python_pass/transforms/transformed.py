@@ -28,7 +28,7 @@ from ..engine.state import Mode, Settings
 from ..engine.steps import RETYPE, SELECT, SLICE, UNSQUEEZE, Step, put_by_index
 from ..engine.subclasses import unwraps_above
 from . import custom_functions
-from .cuts import Cut, cut_of, keeping_history
+from .cuts import CUTTING, Cut, cut_of, keeping_history
 from .differentiated import DifferentiatedPass
 from .stand_ins import StandIns
 from .traced import TracedPass
@@ -240,7 +240,7 @@ class TransformedPass(DifferentiatedPass):
             return value.clone()
 
     def take(self, step: Step, base: Tensor) -> Tensor:
-        if step.view.inverse == "detach":
+        if _only_cuts(step):
             return base
         with torch.enable_grad():
             if _splits_or_joins_parts(step):
@@ -268,11 +268,11 @@ class TransformedPass(DifferentiatedPass):
 
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
         with torch.enable_grad():
+            if _only_cuts(step):
+                return values.conformed(view, step.base)
             if _splits_or_joins_parts(step):
                 return _with_other_parts(view)
-            is_retyped = (
-                step.view.inverse == "reinterpret" and base.dtype is not view.dtype
-            )
+            is_retyped = step.view.inverse == "reinterpret"
             if not is_retyped and any(
                 self._needs_complex_derivative(step, value) for value in (base, view)
             ):
@@ -348,6 +348,11 @@ class TransformedPass(DifferentiatedPass):
             or type(layers[-1]) is Handle
             or (len(layers) == 1 and compat.has_tangent(value))
         )
+
+
+def _only_cuts(step: Step) -> bool:
+    """`detach`, or `view` as the dtype that it has."""
+    return step.view.inverse in CUTTING and step.base.key[3:] == step.geometry.key[3:]
 
 
 def _splits_or_joins_parts(step: Step) -> bool:

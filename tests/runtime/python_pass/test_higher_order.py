@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from harness.faults import impurities
-from harness.releases import skip_before
+from harness.releases import refused_before
 from harness.tensors import difference
 
 higher_order = torch.ops.higher_order
@@ -155,15 +155,18 @@ def test_traced(functionalize, program, mode):
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_traced_with_gradients(functionalize, program):
-    if program in (loop, scanned):
-        skip_before("2.10", "the derivatives of while_loop and scan cannot be traced")
-    functional = functionalize(with_gradients(program, Operators))
-    graph = make_fx(functional, tracing_mode="symbolic")(*inputs(requires_grad=True))
-    assert_pure(graph)
-    with torch.no_grad():
-        got = [graph(*inputs(sign)) for sign in (1, -1)]
-    want = [with_gradients(program, Python)(*inputs(sign, True)) for sign in (1, -1)]
-    torch.testing.assert_close(got, want)
+    with refused_before("2.10", program is scanned):
+        functional = functionalize(with_gradients(program, Operators))
+        graph = make_fx(functional, tracing_mode="symbolic")(
+            *inputs(requires_grad=True)
+        )
+        assert_pure(graph)
+        with torch.no_grad():
+            got = [graph(*inputs(sign)) for sign in (1, -1)]
+        want = [
+            with_gradients(program, Python)(*inputs(sign, True)) for sign in (1, -1)
+        ]
+        torch.testing.assert_close(got, want)
 
 
 def written_by_a_branch(ops, x, w):

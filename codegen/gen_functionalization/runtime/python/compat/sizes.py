@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -56,11 +57,17 @@ def symbolic_view_kernel(name: str) -> Any:
 
 
 def name_needed_release(error: BaseException) -> None:
-    """Add to PyTorch's error, if a later release takes more sizes that depend on data."""
-    is_guard = type(error).__name__ == "GuardOnDataDependentSymNode"
-    advice = "Slices and loops whose sizes depend on data need PyTorch 2.10 or later."
-    if is_guard and not SLICES_BY_DATA and advice not in str(error):
-        error.args = (f"{advice}\n{error}",)
+    """Add to an error of 2.9's tracer, where later releases do better."""
+    if RUNNING >= (2, 10) or "or later" in str(error):
+        return
+    frames = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        feature = "A slice whose bounds depend on data"
+    elif isinstance(error, AttributeError) and "trace_scan" in frames:
+        feature = "The gradient of scan"
+    else:
+        return
+    error.args = (f"{feature} can need PyTorch 2.10 or later to be traced.\n{error}",)
 
 
 def assume(condition: Any) -> None:

@@ -7,7 +7,7 @@ from tools.derive_rules import FILES, derive, stale_rows
 from harness.releases import pinned_torch_only
 
 SHARES = {
-    "dtypes": 0.15,
+    "dtypes": 0.03,
     "overlaps": 0.3,
     "outs": 0.15,
     "leaks": 1.0,

@@ -130,9 +130,8 @@ def _placed(handle: Handle, storage: Storage, node: Node) -> Handle:
 
 def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Handle:
     geometry = node.geometry
-    handle: Handle
     if nbytes is None:
-        handle = compat.make_wrapper(
+        handle: Handle = compat.make_wrapper(
             Handle,
             geometry.size,
             geometry.stride,

@@ -123,7 +123,8 @@ def _cuts_above(node: Node) -> list[Node]:
 
 
 def _is_inexact(node: Node) -> bool:
-    return node.geometry.dtype.is_floating_point or node.geometry.dtype.is_complex
+    dtype: torch.dtype = node.geometry.dtype
+    return dtype.is_floating_point or dtype.is_complex
 
 
 def _is_in_no_grad() -> bool:

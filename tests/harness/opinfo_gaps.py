@@ -38,3 +38,7 @@ GAPS = {
         "as_strided.partial_views write_through": "it writes outside its input, which is refused",
     },
 }
+if torch.__version__ < "2.10":
+    GAPS["cpp"][
+        "kron function_on_view"
+    ] = "eager refuses an input that is not contiguous"

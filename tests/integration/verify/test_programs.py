@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness.command import gen, python
 
@@ -112,11 +113,11 @@ def test_a_program_that_cannot_run(verify, words, said):
 
 @pytest.mark.slow
 def test_cpp_operators_and_compiled_calls(verify):
-    Path("ops.yaml").write_text("""
+    Path("ops.yaml").write_text(f"""
 - func: lib::bump(Tensor x) -> Tensor
 - func: lib::poke(Tensor x) -> Tensor
 - func: lib::twice_(Tensor(a0!) x) -> ()
-- func: c10d::allgather_(Tensor[][] output_tensors, Tensor[] input_tensors, __torch__.torch.classes.c10d.ProcessGroup process_group, bool async_op=True, int timeout=-1) -> (Tensor[][], __torch__.torch.classes.c10d.Work)
+- func: {torch.ops.c10d.allgather_.default._schema}
 """)
     program = """
 import lib, torch, torch.distributed as dist

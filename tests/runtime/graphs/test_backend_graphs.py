@@ -74,6 +74,10 @@ def test_floats_that_vary(aten_module, name):
         assert torch.equal(compiled(x[:3], x[1:], factor), fn(y[:3], y[1:], factor))
 
 
+@pytest.mark.skipif(
+    torch.__version__.startswith("2.10."),
+    reason="on 2.10, Dynamo fails on the slice before any backend sees it",
+)
 @pytest.mark.parametrize("remove", MODES)
 def test_sizes_that_depend_on_data(agrees):
     def fn(x, w):

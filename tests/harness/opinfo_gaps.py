@@ -36,6 +36,8 @@ GAPS = {
     "cpp": OF_EVERY_WAY_IN
     | {
         "as_strided.partial_views write_through": "it writes outside its input, which is refused",
+        "kron function_on_view mutations_and_views": "eager refuses a view for its strides",
+        "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
     },
 }
 if torch.__version__ < "2.10":

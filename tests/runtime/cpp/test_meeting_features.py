@@ -76,6 +76,8 @@ WRITES = [
     "alias = y.detach(); alias.sub_(x); x[0].neg_(); y = alias * 2 + y",
     "y = torch.zeros_like(x); y.detach().add_(x); y = y + y.detach() + x",
     "y.mul_(x)",
+    "y[None].mul_(2); torch.zeros_like(y)",
+    "row = y[0]; y.mul_(x); torch.full_like(row, 2); y = y + row",
 ]
 
 

@@ -68,11 +68,22 @@ void note_varying_sizes(const Frame& frame, Arguments results) {
   });
 }
 
+// Such as zeros_like. Python calls it with autograd off, so a value that was brought up to
+// date for it would lose its history.
+bool reads_no_element(const OperatorHandle& op) {
+  const auto& arguments = op.schema().arguments();
+  return arguments.size() > 5 && arguments.back().name() == "memory_format" &&
+         arguments[arguments.size() - 2].name() == "pin_memory";
+}
+
 void functional_kernel(Frame& frame) {
+  const bool may_be_stale = reads_no_element(frame.op) && under_transform();
   bool has_other_strides = false;
   Stack stack = frame.arguments().vec();
   map_last(stack, stack.size(), [&](const Tensor& tensor) {
-    Tensor value = current(tensor);
+    const bool is_pattern = may_be_stale && is_functional(tensor) && frame[0].isTensor() &&
+                            tensor.is_same(frame[0].toTensor());
+    Tensor value = is_pattern ? wrapper_of(tensor).value() : current(tensor);
     if (!is_functional(tensor) || !is_strided(value) ||
         known_equal(tensor.sym_strides(), value.sym_strides()))
       return value;

@@ -121,4 +121,10 @@ class Decoding(nn.Module):
                     self.register_buffer(f"{name}_{index}", value, persistent=False)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.model(tokens, past_key_values=self.cache, use_cache=True).logits
+        inputs: dict[str, Any] = {"past_key_values": self.cache, "use_cache": True}
+        if self.model.config.model_type == "opt":
+            # It would size these by a number from the cache, which export refuses.
+            positions = torch.arange(tokens.shape[1]) + self.cache.get_seq_length()
+            inputs["position_ids"] = positions.expand_as(tokens)
+            inputs["attention_mask"] = torch.ones(BATCH, CONTEXT, dtype=torch.long)
+        return self.model(tokens, **inputs).logits

@@ -228,6 +228,15 @@ def test_a_plain_attribute_is_written_by_calls_and_not_by_export(aten_module, wr
     assert [run(ramp(1)).item() for _ in range(2)] == [1, 2]
 
 
+@pytest.mark.parametrize("keep", [setattr, nn.Module.register_buffer])
+def test_a_number_that_the_capture_fixed_is_refused(aten_module, keep):
+    model, count = nn.Identity(), torch.tensor(1)
+    keep(model, "count", count)
+    model.forward = lambda x: (torch.ones(2, count + 1), count.add_(1))
+    with pytest.raises(NotImplementedError, match="reads a number from it"):
+        aten_module.export(model, (ramp(1),))
+
+
 def test_a_cast_leaves_sizes_dynamic(export, same_effects):
     program = export(torch.Tensor.double, (ramp(3),), dynamic_shapes=[({0: BATCH},)])
     same_effects(program.module(), torch.Tensor.double, ramp(5))

@@ -14,6 +14,7 @@ from .. import compat
 from ..core.geometry import geometry_of
 from ..core.overlap import Region, overlapping_pairs
 from .export_gradients import without_gradients
+from .tidying import ancestors
 from .tracing import SYMBOLS, Input, Options, Recording, Replay, fake_at, trace
 from .windows import view_at, window_of
 
@@ -67,6 +68,22 @@ class ExportTrace:
         if hosts := self._hosts_of_written():
             self._hosts = hosts
             self.module = self._trace(options)
+        self._check_numbers()
+
+    def _check_numbers(self) -> None:
+        """torch.export fixes the value of a tensor that it takes for a constant."""
+        graph = self._source.graph
+        reads = graph.find_nodes(op="call_function", target=torch.ops.aten.item.default)
+        fixed = ancestors(
+            n for n in reads if not isinstance(n.meta.get("val"), SYMBOLS)
+        )
+        for slot, node in enumerate(graph.find_nodes(op="placeholder")):
+            if self._hosts.get(slot, slot) in self.written and node in fixed:
+                self._refuse(
+                    slot,
+                    "writes to it and reads a number from it, which torch.export has fixed."
+                    " Make it a buffer, and reach it as an attribute of the module",
+                )
 
     def _trace(self, options: Options) -> fx.GraphModule:
         fakes = [

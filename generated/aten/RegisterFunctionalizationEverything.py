@@ -76,6 +76,14 @@ def backend(
     return runtime.backend(compiler, *options)
 
 
+def reinplace(graph, *, libraries=()):
+    """Return a functional GraphModule or ExportedProgram with its safe writes in place.
+
+    A node that still copies says why in `meta["reinplace"]`.
+    """
+    return runtime.reinplace(graph, library, libraries)
+
+
 def add_back_views(fn, *, libraries=()):
     """Return `fn` with each `*_copy` operator run as its view again."""
     return runtime.add_back_views(fn, library, libraries)

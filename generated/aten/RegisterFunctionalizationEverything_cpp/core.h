@@ -22,6 +22,7 @@ struct Frame {
   bool is_outermost = false;  // an aten operator, with no transform below the pass
   size_t count = op.schema().arguments().size();
   torch::jit::Stack results = {};
+  bool fills = false;  // the targets' old elements play no part
 
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, count); }
   const c10::IValue& operator[](size_t position) const { return arguments()[position]; }
@@ -45,11 +46,13 @@ namespace {
 using SkipFunctionalize = at::AutoDispatchSkipFunctionalize;
 
 // torch.func.functionalize, with autograd and other transforms below the pass.
-bool under_transform() { return is_included(DispatchKey::FuncTorchDynamicLayerFrontMode); }
+inline bool under_transform() { return is_included(DispatchKey::FuncTorchDynamicLayerFrontMode); }
 
 // torch.compile and torch.export, which call the kernels from FunctionalTensorMode.
-bool under_compiler() {
-  return is_included(DispatchKey::Functionalize) && reapplies_views() && !under_transform();
+inline bool under_compiler() {
+  const DispatchKeySet keys = local_keys().included;
+  return keys.has(DispatchKey::Functionalize) &&
+         !keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode) && reapplies_views();
 }
 
 // For the runtime's own bookkeeping, which no transform or tracer should see.
@@ -104,11 +107,14 @@ void call_boxed(const OperatorHandle& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
+bool is_wrapped_by_transform(const Tensor& value) {
+  return value.key_set().has_any(
+      DispatchKeySet({DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper}));
+}
+
 // Whether the value could meet a derivative or batching rule below the pass.
 bool is_transformed(const Tensor& value) {
-  return value.key_set().has_any(
-             DispatchKeySet({DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper})) ||
-         (under_transform() && has_derivatives(value));
+  return is_wrapped_by_transform(value) || (under_transform() && has_derivatives(value));
 }
 
 }  // namespace
@@ -126,11 +132,11 @@ constexpr DispatchKeySet kLayerKeys({DispatchKey::FuncTorchDynamicLayerFrontMode
                                      DispatchKey::Functionalize});
 
 // Whether `keys` has no functionality but those of `allowed`.
-bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
+inline bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
   return (keys.raw_repr() & ~allowed.raw_repr() & ~uint64_t{c10::full_backend_mask}) == 0;
 }
 
-bool is_ordinary(const Tensor& value) {
+inline bool is_ordinary(const Tensor& value) {
   constexpr DispatchKeySet allowed = DispatchKeySet(DispatchKey::Dense) |
                                      c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                      c10::autocast_dispatch_keyset;
@@ -199,11 +205,15 @@ namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
 // Equal without a guard. Symbolic values that only happen to agree are not.
-bool known_equal(const SymInt& a, const SymInt& b) {
+bool are_provably_equal(const SymInt& a, const SymInt& b) {
+  return a.is_same(b) || TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+}
+
+inline bool known_equal(const SymInt& a, const SymInt& b) {
   if (!a.is_heap_allocated() && !b.is_heap_allocated()) {
     return a.as_int_unchecked() == b.as_int_unchecked();
   }
-  return a.is_same(b) || TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
+  return are_provably_equal(a, b);
 }
 
 bool known_equal(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
@@ -307,8 +317,8 @@ struct Geometry {
   bool is_contiguous() const {
     SymInt expected = 1;
     for (size_t d = sizes.size(); d-- > 0;) {
-      if (!known_equal(sizes[d], 1) && !known_equal(strides[d], expected)) return is_empty();
-      expected *= sizes[d];
+      if (!known_equal(strides[d], expected) && !known_equal(sizes[d], 1)) return is_empty();
+      if (d > 0) expected *= sizes[d];
     }
     return strided;
   }
@@ -466,6 +476,7 @@ bool share_elements(const Geometry& a, const Geometry& b) {
 // Pure operations on the values below the pass. With `reapply` they may return
 // views; without it they call only copying operators.
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_to_copy.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/detach_copy.h>
@@ -477,7 +488,7 @@ namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
 // Lazy and XLA values are always contiguous.
-bool can_have_strides(const Tensor& value) {
+inline bool can_have_strides(const Tensor& value) {
   return is_strided(value) && !value.key_set().has_backend(c10::BackendComponent::LazyBit) &&
          !value.key_set().has_backend(c10::BackendComponent::XLABit);
 }
@@ -500,7 +511,7 @@ Tensor reinterpretable(const Tensor& value) {
 }
 
 // An operator that is not a view gets a dense copy of a value with a conj or neg bit.
-bool has_bits(const Tensor& value) { return value.is_conj() || value.is_neg(); }
+inline bool has_bits(const Tensor& value) { return value.is_conj() || value.is_neg(); }
 
 Tensor without_bits(const Tensor& value) { return has_bits(value) ? value.clone() : value; }
 
@@ -536,6 +547,13 @@ Tensor restrided(const Tensor& value, const Geometry& geometry) {
   return value.new_empty_strided_symint(geometry.sizes, geometry.strides).slice_scatter(value);
 }
 
+// The same order of dimensions, with no gaps.
+Geometry packed(const Geometry& geometry) {
+  const auto strides = at::infer_dense_strides(C10_AS_INTARRAYREF_SLOW(geometry.sizes),
+                                               C10_AS_INTARRAYREF_SLOW(geometry.strides));
+  return geometry.moved(geometry.sizes, c10::fromIntArrayRefSlow(strides), 0);
+}
+
 // The value as channels-last if and only if `geometry` is. A compiler chooses formats itself.
 Tensor in_format_of(const Geometry& geometry, const Tensor& value) {
   const bool can_differ = (value.dim() == 4 || value.dim() == 5) && geometry.concrete() &&
@@ -543,8 +561,10 @@ Tensor in_format_of(const Geometry& geometry, const Tensor& value) {
                           !under_compiler();
   if (!can_differ) return value;
   const auto format = geometry.as_meta().suggest_memory_format();
+  if (format == value.suggest_memory_format()) return value;
   const SkipFunctionalize guard;
-  return format == value.suggest_memory_format() ? value : value.clone(format);
+  // vmap refuses a memory format.
+  return is_wrapped_by_transform(value) ? restrided(value, packed(geometry)) : value.clone(format);
 }
 
 // A factory that runs while torch.func.functionalize returns gives a wrapped tensor.
@@ -560,8 +580,17 @@ struct WithoutDerivatives {
 
 Tensor detached(const Tensor& value, bool reapply) {
   if (reapply) return value.detach();
+  // Run from a graph, which keeps no grad mode, a change of dtype still stops the gradient.
+  if (value.requires_grad() && is_strided(value))
+    return at::view_copy(without_bits(value), value.scalar_type());
   const WithoutDerivatives guard;
   return at::detach_copy(value);
+}
+
+// Zeros with the negated derivatives of `value`, where that is finite.
+Tensor zero_with(const Tensor& value, bool reapply) {
+  const Tensor zero = detached(value, reapply).sub(value);
+  return value.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num();
 }
 
 // In eager, a write that autograd does not see leaves the tensor's history as it was. So
@@ -569,17 +598,30 @@ Tensor detached(const Tensor& value, bool reapply) {
 // Only arithmetic can say that `in_graphs` and to an outer transform, and it loses the
 // gradient of an infinity. The innermost autograd is told directly.
 Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs = false) {
-  if (!old.requires_grad() || value.is_same(old)) return value;
+  if (!needs_gradient(old) || value.is_same(old)) return value;
   const c10::AutoGradMode guard(true);
-  if (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper))) {
-    const Tensor zero = detached(old, reapply).sub(old);
-    value = detached(value, reapply)
-                .sub(old.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num());
+  if (!old.requires_grad() ||
+      (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper)))) {
+    value = detached(value, reapply).sub(zero_with(old, reapply));
   } else if (value.requires_grad() || value.is_view()) {
     value = detached(value, reapply);
   }
+  if (!old.requires_grad()) return value;
   autograd::set_history(value, backward_node("unrecorded write", autograd::collect_next_edges(old),
                                              [](const Tensors& gradients) { return gradients; }));
+  return value;
+}
+
+// The same with tangents too, which no_grad leaves on, but detach and another dtype do not.
+Tensor with_derivatives_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs) {
+  if (needs_gradient(old)) return with_history_of(old, value, reapply, in_graphs);
+  if (value.is_same(old) || !(has_derivatives(old) || has_derivatives(value))) return value;
+  value = detached(value, reapply);
+  if (has_tangent(old)) {
+    give_tangent_of(old, value);
+  } else if (has_derivatives(old)) {  // a tangent, inside vmap's wrapper
+    value = value.sub(zero_with(old, reapply));
+  }
   return value;
 }
 
@@ -661,7 +703,9 @@ class Step : public ViewMeta {
   Tensor forward(const Tensor& base) final {
     allow_replay();  // the storage has been written to
     const c10::AutoGradMode guard(grad_mode_.value_or(c10::GradMode::is_enabled()));
-    return take(base);
+    if (!written_.defined()) return take(base);
+    return with_derivatives_of(written_, detached(take(base), reapply), reapply,
+                               /*in_graphs=*/true);
   }
 
   Tensor reverse(const Tensor& base, const Tensor& view) final {
@@ -670,9 +714,9 @@ class Step : public ViewMeta {
         needs_positions(base, view)
             ? shaper().stored_at(base, take(shaper().positions_in(base)), view, repeats())
             : put(base, view);
-    return hides_gradient
-               ? with_history_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype)
-               : result;
+    if (!hides_gradient) return result;
+    if (c10::GradMode::is_enabled() && has_derivatives(view)) written_ = view;
+    return with_derivatives_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype);
   }
 
   Shaper shaper() const { return {reapply, sizes_vary}; }
@@ -708,6 +752,9 @@ class Step : public ViewMeta {
   }
 
  private:
+  // A view that hides its base's history can get one of its own from a write.
+  Tensor written_;
+
   // A view is replayed whenever it is next used, perhaps under no_grad.
   std::optional<bool> grad_mode_ =
       under_transform() ? std::optional(c10::GradMode::is_enabled()) : std::nullopt;
@@ -744,7 +791,7 @@ struct Notes {
   std::vector<WeakImpl> strided_views;  // those with a step that `needs_eager_strides`
 };
 
-Notes* notes_of(SharedStorage& storage, bool create = false) {
+inline Notes* notes_of(SharedStorage& storage, bool create = false) {
   return attachment<Notes>(storage, create);
 }
 
@@ -753,7 +800,7 @@ bool was_written(SharedStorage& storage) {
   return storage.generation() > (notes ? notes->unwritten_generation : 0);
 }
 
-bool sizes_vary(const Tensor& tensor) {
+inline bool sizes_vary(const Tensor& tensor) {
   const Notes* notes = is_functional(tensor) ? notes_of(storage_of(wrapper_of(tensor))) : nullptr;
   return notes && notes->sizes_vary;
 }
@@ -1121,7 +1168,7 @@ class PieceWrites final : public WriteBack {
   std::map<int64_t, Written> written_;
 };
 
-PieceWrites* collected_writes(SharedStorage& storage) {
+inline PieceWrites* collected_writes(SharedStorage& storage) {
   const auto& updates = pending_updates(storage);
   if (updates.size() != 1 || updates[0].view_metas.size() != 1) return nullptr;
   ViewMeta& link = *updates[0].view_metas[0];
@@ -1183,7 +1230,7 @@ namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
 // The newest pending write, if its view reads as what was written.
-const WriteBack* newest_write(SharedStorage& storage) {
+inline const WriteBack* newest_write(SharedStorage& storage) {
   const auto& updates = pending_updates(storage);
   if (updates.empty() || updates.back().view_metas.size() != 1) return nullptr;
   const ViewMeta& link = *updates.back().view_metas[0];
@@ -1193,9 +1240,9 @@ const WriteBack* newest_write(SharedStorage& storage) {
 }
 
 // After a write under no_grad, only the root knows the history of the view.
-const WriteBack* readable_write(SharedStorage& storage) {
+inline const WriteBack* readable_write(SharedStorage& storage) {
   const WriteBack* write = newest_write(storage);
-  return write && (write->grad_was_enabled() || !storage.base().requires_grad()) ? write : nullptr;
+  return write && (write->grad_was_enabled() || !needs_gradient(storage.base())) ? write : nullptr;
 }
 
 // The current value of any tensor, in whatever layout is at hand.
@@ -1221,11 +1268,19 @@ void count_mutation(Wrapper& wrapper) {
   }
 }
 
+// Some functional forms return a contiguous tensor, and later operators would follow that.
+Tensor in_order_of(const Tensor& old, const Geometry& geometry, const Tensor& written) {
+  const Tensor value = in_format_of(geometry, written);
+  const bool had_order = under_transform() && geometry.concrete() && is_strided(value) &&
+                         geometry.has_strides_of(old) && !geometry.is_contiguous();
+  return had_order ? restrided(value, packed(geometry)) : value;
+}
+
 void write_to_root(const Tensor& tensor, Tensor value) {
   Wrapper& wrapper = wrapper_of(tensor);
   const Geometry geometry = geometry_of(tensor);
   const Tensor& old = root_value(wrapper);
-  if (!geometry.describes(value)) value = in_format_of(geometry, value);
+  if (!geometry.describes(value)) value = in_order_of(old, geometry, value);
   if (!c10::GradMode::is_enabled() && under_transform()) {
     value = with_history_of(old, value, reapplies_views());
   }
@@ -1305,6 +1360,112 @@ void assign(const Tensor& tensor, const Tensor& value) {
   count_mutation(wrapper);
   if (!under_transform()) sync_strided_views(storage_of(wrapper));
   if (old.is_xla()) donate_buffer(old, synced(tensor));
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- core/functional.h ----
+// The kernel of aten's functional operators. A value may have other strides than eager's
+// tensor, and later views of the result must be judged by eager's.
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+// Pointwise operators with a mask, or a number in front, give a contiguous result.
+bool inherits_layout(const OperatorHandle& op) {
+  const auto& schema = op.schema();
+  if (!op.hasTag(at::Tag::pointwise))
+    return schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self");
+  return !schema.argumentIndexWithName("mask") &&
+         schema.arguments()[0].type()->kind() == c10::TypeKind::TensorType;
+}
+
+bool chooses_a_format(const Frame& frame) {
+  const auto position = frame.op.schema().argumentIndexWithName("memory_format");
+  return position && !frame[*position].isNone() &&
+         frame[*position].toMemoryFormat() != c10::MemoryFormat::Preserve;
+}
+
+// Eager's result orders its dimensions as an iterator over the inputs does.
+Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
+  const Geometry own(result);
+  if (!own.concrete() || own.sizes.size() < 2 || chooses_a_format(frame)) return own;
+  at::TensorIteratorConfig config;
+  config.set_check_mem_overlap(false).add_owned_output(Tensor());
+  bool has_input = false;
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (!frame[position].isTensor() || !frame[position].toTensor().defined() ||
+        is_written(frame.op.schema().arguments()[position]))
+      continue;
+    const Geometry input = geometry_of(frame[position].toTensor());
+    if (!input.concrete()) return own;
+    if (!at::is_expandable_to(input.sizes, own.sizes)) continue;
+    config.add_owned_input(meta_tensor(input.sizes, input.strides, 0, at::kByte));
+    has_input = true;
+  }
+  if (!has_input) return own;
+  const Unobserved guard;
+  const Tensor like = config.build().output();
+  return known_equal(like.sym_sizes(), own.sizes) ? own.moved(own.sizes, like.sym_strides(), 0)
+                                                  : own;
+}
+
+// A tracer of real tensors records such sizes as constants, which later runs need not have.
+void note_varying_sizes(const Frame& frame, Arguments results) {
+  bool vary = frame.op.hasTag(at::Tag::dynamic_output_shape);
+  // An index selects by data only if it is a mask.
+  if (vary && frame.count > 1 && frame[1].isList()) {
+    vary = false;
+    each_tensor(frame[1], [&](const Tensor& index) { vary = vary || index.element_size() == 1; });
+  }
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) { vary = vary || sizes_vary(tensor); });
+  each_tensor(results, [&](const Tensor& result) {
+    if (!vary || !is_functional(result) || result.dim() == 0 ||
+        has_symbolic_geometry(unwrapped(result)))
+      return;
+    if (Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true))
+      notes->sizes_vary = true;
+  });
+}
+
+// Such as zeros_like. Python calls it with autograd off, so a value that was brought up to
+// date for it would lose its history.
+bool reads_no_element(const OperatorHandle& op) {
+  const auto& arguments = op.schema().arguments();
+  return arguments.size() > 5 && arguments.back().name() == "memory_format" &&
+         arguments[arguments.size() - 2].name() == "pin_memory";
+}
+
+void functional_kernel(Frame& frame) {
+  const bool may_be_stale = reads_no_element(frame.op) && under_transform();
+  bool has_other_strides = false;
+  Stack stack = frame.arguments().vec();
+  map_last(stack, stack.size(), [&](const Tensor& tensor) {
+    const bool is_pattern = may_be_stale && is_functional(tensor) && frame[0].isTensor() &&
+                            tensor.is_same(frame[0].toTensor());
+    Tensor value = is_pattern ? wrapper_of(tensor).value() : current(tensor);
+    if (!is_functional(tensor) || !is_strided(value) ||
+        known_equal(tensor.sym_strides(), value.sym_strides()))
+      return value;
+    has_other_strides = true;
+    // Convolutions, poolings and their like give their result the format of their input.
+    return inherits_layout(frame.op) ? value : in_format_of(geometry_of(tensor), value);
+  });
+  redispatch(frame, frame.op, stack);
+  map_last(stack, stack.size(), wrapped);
+  if (has_other_strides && inherits_layout(frame.op)) {
+    each_tensor(Arguments(stack), [&](const Tensor& result) {
+      const Geometry geometry = laid_out_like_inputs(frame, result);
+      if (geometry.strided && !geometry.has_strides_of(result))
+        present(wrapper_of(result), geometry);
+    });
+  }
+  if (is_included(DispatchKey::Python) && under_transform()) note_varying_sizes(frame, stack);
+  frame.give(std::move(stack));
 }
 
 }  // namespace
@@ -1439,7 +1600,13 @@ void run_composite(Frame& frame, DispatchKey key) {
 }  // namespace
 }  // namespace detail
 
-void Call::pass_through() { detail::call_on_values(frame_, /*wraps_results=*/true); }
+void Call::pass_through() {
+  using namespace detail;
+  const OperatorHandle& op = frame_.op;
+  if (has_all_in_place_views && is_aten(op.operator_name()) && !op.schema().hasAnyAliasInfo())
+    return functional_kernel(frame_);
+  call_on_values(frame_, /*wraps_results=*/true);
+}
 
 void Call::decompose() {
   using namespace detail;
@@ -1468,93 +1635,6 @@ void Call::refuse(const char* message) { TORCH_CHECK_NOT_IMPLEMENTED(false, mess
 
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything
 
-// ---- core/functional.h ----
-// The kernel of aten's functional operators. A value may have other strides than eager's
-// tensor, and later views of the result must be judged by eager's.
-
-#include <ATen/ExpandUtils.h>
-
-namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
-namespace {
-
-bool inherits_layout(const OperatorHandle& op) {
-  const auto& schema = op.schema();
-  return schema.returns().size() == 1 &&
-         (op.hasTag(at::Tag::pointwise) ||
-          (schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self")));
-}
-
-bool chooses_a_format(const Frame& frame) {
-  const auto position = frame.op.schema().argumentIndexWithName("memory_format");
-  return position && !frame[*position].isNone() &&
-         frame[*position].toMemoryFormat() != c10::MemoryFormat::Preserve;
-}
-
-// Eager orders the dimensions of the result as those of its first input, of which
-// a vector says nothing. Where that input is broadcast, the result is left as it is.
-Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
-  const Geometry own(result);
-  if (!own.concrete() || chooses_a_format(frame)) return own;
-  for (size_t position = 0; position < frame.count; ++position) {
-    if (!frame[position].isTensor() || is_written(frame.op.schema().arguments()[position]))
-      continue;
-    const Geometry input = geometry_of(frame[position].toTensor());
-    if (!input.concrete()) break;
-    const bool is_whole = known_equal(input.sizes, own.sizes);
-    const size_t unit_dimensions = std::count(input.sizes.begin(), input.sizes.end(), 1);
-    if (!is_whole && unit_dimensions + 1 >= input.sizes.size()) continue;
-    if (!is_whole || input.is_broadcast()) break;
-    const auto strides = at::infer_dense_strides(C10_AS_INTARRAYREF_SLOW(input.sizes),
-                                                 C10_AS_INTARRAYREF_SLOW(input.strides));
-    return own.moved(own.sizes, c10::fromIntArrayRefSlow(strides), 0);
-  }
-  return own;
-}
-
-// A tracer of real tensors records such sizes as constants, which later runs need not have.
-void note_varying_sizes(const Frame& frame, Arguments results) {
-  bool vary = frame.op.hasTag(at::Tag::dynamic_output_shape);
-  // An index selects by data only if it is a mask.
-  if (vary && frame.count > 1 && frame[1].isList()) {
-    vary = false;
-    each_tensor(frame[1], [&](const Tensor& index) { vary = vary || index.element_size() == 1; });
-  }
-  each_tensor(frame.arguments(), [&](const Tensor& tensor) { vary = vary || sizes_vary(tensor); });
-  each_tensor(results, [&](const Tensor& result) {
-    if (!vary || !is_functional(result) || result.dim() == 0 ||
-        has_symbolic_geometry(unwrapped(result)))
-      return;
-    if (Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true))
-      notes->sizes_vary = true;
-  });
-}
-
-void functional_kernel(Frame& frame) {
-  bool has_other_strides = false;
-  Stack stack = frame.arguments().vec();
-  map_last(stack, stack.size(), [&](const Tensor& tensor) {
-    Tensor value = current(tensor);
-    if (!is_functional(tensor) || !is_strided(value) ||
-        known_equal(tensor.sym_strides(), value.sym_strides()))
-      return value;
-    has_other_strides = true;
-    // Convolutions, poolings and their like give their result the format of their input.
-    return inherits_layout(frame.op) ? value : in_format_of(geometry_of(tensor), value);
-  });
-  redispatch(frame, frame.op, stack);
-  map_last(stack, stack.size(), wrapped);
-  if (has_other_strides && inherits_layout(frame.op) && stack[0].isTensor()) {
-    const Tensor& result = stack[0].toTensor();
-    const Geometry geometry = laid_out_like_inputs(frame, result);
-    if (geometry.strided && !geometry.has_strides_of(result)) present(wrapper_of(result), geometry);
-  }
-  if (is_included(DispatchKey::Python) && under_transform()) note_varying_sizes(frame, stack);
-  frame.give(std::move(stack));
-}
-
-}  // namespace
-}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
-
 // ---- core/inputs.h ----
 // torch.func.functionalize ends by copying each input's last value into it, with
 // the strides of that value. That is wrong for an input that was made another view
@@ -1571,7 +1651,8 @@ struct Original {
   WeakImpl wrapper;
   c10::Storage storage;
   Geometry geometry;
-  int64_t version;  // of the input, with that view counted
+  int64_t version;                                           // of the input, with that view counted
+  std::vector<std::pair<OperatorHandle, Stack>> calls = {};  // without the tensor itself
 };
 
 thread_local std::vector<Original> originals;
@@ -1607,6 +1688,15 @@ void remember_if_input(const Tensor& tensor) {
                        input.is_inference() ? 0 : input._version()});
 }
 
+// vmap cannot move a tensor by its strides, so there the input's in-place views are taken again.
+void remember_call(const Tensor& tensor, const OperatorHandle& op, Arguments arguments) {
+  if (!is_aten(op.operator_name()) || !is_wrapped_by_transform(wrapper_of(tensor).value())) return;
+  for (Original& original : originals) {
+    if (original.wrapper == WeakImpl(tensor.getIntrusivePtr()))
+      original.calls.emplace_back(op, arguments.slice(1).vec());
+  }
+}
+
 void move_to(const Tensor& input, const Geometry& geometry) {
   if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
 
@@ -1638,6 +1728,10 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     input.set_(restrided(wrapper.value(), geometry_of(tensor)));
     return;
   }
+  for (auto [op, arguments] : original.calls) {
+    arguments.insert(arguments.begin(), input);
+    op.callBoxed(arguments);
+  }
   move_to(input, geometry_of(tensor));
   if (was_written(storage) && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
   if (!was_written(storage) && !input.is_inference()) set_version(input, original.version);
@@ -1650,21 +1744,32 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     input.detach_();
 }
 
-// Returns true if the call, on tensors that are not functional, was such a copy.
+// Whether the argument is the value, as for the copy, or its sizes, as for the calls before it.
+bool stands_for(const IValue& argument, const Tensor& value) {
+  if (argument.isTensor()) return value.is_same(argument.toTensor());
+  return (argument.isIntList() || argument.isSymIntList()) &&
+         known_equal(argument.toSymIntVector(), value.sym_sizes());
+}
+
+// Returns true if the call, on tensors that are not functional, was part of such a copy.
 bool mend_write_back(const OperatorHandle& op, Stack& stack) {
   if (originals.empty()) return false;
   forget_dead_originals();
   // The program cannot name the value of a wrapper, so no other call has these arguments.
   const Arguments given = arguments_of(op, stack);
-  if (given.size() < 2 || !given[0].isTensor() || !given[1].isTensor()) return false;
-  const Tensor input = given[0].toTensor(), value = given[1].toTensor();
+  if (given.size() < 2 || !given[0].isTensor() || !is_written(op.schema().arguments()[0]))
+    return false;
+  const Tensor input = given[0].toTensor();
   for (auto found = originals.begin(); found != originals.end(); ++found) {
     const auto impl = found->wrapper.lock();
-    if (!impl || !wrapper_of(Tensor(impl)).value().is_same(value)) continue;
-    if (!possible_input(*as_shared(found->storage)).is_same(input)) continue;
-    const Original original = std::move(*found);
-    originals.erase(found);
-    write_back(input, original, Tensor(impl));
+    if (!impl || !possible_input(*as_shared(found->storage)).is_same(input) ||
+        !stands_for(given[1], wrapper_of(Tensor(impl)).value()))
+      continue;
+    if (given[1].isTensor()) {
+      const Original original = std::move(*found);
+      originals.erase(found);
+      write_back(input, original, Tensor(impl));
+    }
     torch::jit::drop(stack, op.schema().arguments().size());
     stack.emplace_back(input);
     return true;
@@ -1774,6 +1879,22 @@ bool covers_in_place_views(const Names& registered) {
   });
 }
 
+// PyTorch has a kernel of its own for a cast, for the sake of moves to and from lazy devices.
+void serve_casts() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const auto& name : dispatcher.getAllOpNamesForDispatchKey(DispatchKey::Functionalize)) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || !is_aten(name) || op->schema().hasAnyAliasInfo() || !inherits_layout(*op) ||
+        op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+        has_authors_kernel(*op, DispatchKey::Functionalize))
+      continue;
+    keep(extend_kernel(*op, DispatchKey::Functionalize, [](const OperatorHandle& op, Stack& stack) {
+      return under_transform() && is_included(DispatchKey::Functionalize) &&
+             run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
+    }));
+  }
+}
+
 void warn_of(const Names& left_out) {
   std::vector<std::string> names;
   for (const c10::OperatorName& name : left_out) names.push_back(c10::toString(name));
@@ -1790,9 +1911,14 @@ void warn_of(const Names& left_out) {
 }
 
 void install() {
-  TORCH_CHECK(running_release() == GEN_FUNCTIONALIZATION_TORCH, "it was compiled against PyTorch ",
-              TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR, ", but this process runs ",
-              running_release() / 100, ".", running_release() % 100, ". Build it again.");
+  if (running_release() != GEN_FUNCTIONALIZATION_TORCH) {
+    const std::string why =
+        c10::str("RegisterFunctionalizationEverything was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
+                 TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
+                 running_release() % 100, ". Build it again.");
+    TORCH_CHECK(raise_in_python(why), why);
+    return;
+  }
   Names registered, left_out;
   auto& unregistered = *new std::unordered_map<OperatorHandle, c10::KernelFunction>;
   for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {
@@ -1810,6 +1936,7 @@ void install() {
     }
   }
   has_all_in_place_views = covers_in_place_views(registered);
+  if (has_all_in_place_views) serve_casts();
   const auto fallback = [&unregistered](const OperatorHandle& op, DispatchKeySet keys,
                                         Stack& stack) {
     if (const auto found = unregistered.find(op); found != unregistered.end()) {

@@ -13,16 +13,33 @@
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
+// XLA's as_strided and as_strided_scatter can address the wrong elements, so there they
+// are named by index.
+Tensor indices_of(const Geometry& geometry, const std::optional<SymInt>& offset) {
+  const SymInt first = offset.value_or(0);
+  return at::as_strided_copy_symint(at::arange(first + geometry.span(), at::kLong), geometry.sizes,
+                                    geometry.strides, first);
+}
+
+Tensor written_into(const Tensor& storage, const Tensor& value, const Geometry& geometry,
+                    std::optional<SymInt> offset) {
+  if (!storage.is_xla())
+    return storage.as_strided_scatter_symint(value, geometry.sizes, geometry.strides, offset);
+  const Tensor row = at::view_copy(storage, {-1}).index_put({indices_of(geometry, offset)}, value);
+  return at::view_copy(row, storage.sizes());
+}
+
 // The storage of a tensor with `geometry`, from position `first` on, as one row.
 Tensor laid_into(const Tensor& row, const Tensor& value, const Geometry& geometry,
                  const SymInt& first) {
   if (geometry.is_empty()) return row;
-  return row.as_strided_scatter_symint(value, geometry.sizes, geometry.strides,
-                                       geometry.offset - first);
+  return written_into(row, value, geometry, geometry.offset - first);
 }
 
 Tensor read_from(const Tensor& storage, const Geometry& geometry, std::optional<SymInt> offset,
                  bool reapply) {
+  if (storage.is_xla() && !geometry.is_empty())
+    return at::view_copy(storage, {-1}).index({indices_of(geometry, offset)});
   return reapply ? storage.as_strided_symint(geometry.sizes, geometry.strides, offset)
                  : at::as_strided_copy_symint(storage, geometry.sizes, geometry.strides, offset);
 }
@@ -47,8 +64,7 @@ Tensor scattered_by_strides(const Step& step, const Tensor& base, const Tensor& 
   const bool may_be_fake = base.key_set().has(DispatchKey::Python);
   if (before.has_strides_of(base) && !has_bits(base) &&
       (!may_be_fake || (before.is_dense() && known_equal(base.sym_storage_offset(), 0)))) {
-    return base.as_strided_scatter_symint(view, after.sizes, after.strides,
-                                          offset_in(base, before, after));
+    return written_into(base, view, after, offset_in(base, before, after));
   }
   const Tensor row = laid_into(as_row(base, before), view, after, before.offset);
   return read_from(row, before, 0, step.reapply);
@@ -496,12 +512,12 @@ void resize_for(const Tensor& tensor, const Tensor& value, const Geometry& resul
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
-// A custom kernel may be written in Python, where a tracer's torch function mode would
-// see it, and may call operators that take symbolic sizes only through Python.
+// A custom kernel may be written in Python, where a tracer's torch function mode would see it.
+// Some operators take symbolic sizes only through Python, and would otherwise fix their values.
 class UnobservedKernel {
  public:
-  explicit UnobservedKernel(bool is_custom) {
-    if (!is_custom || !has_python_dispatcher_) return;
+  explicit UnobservedKernel(bool needs_python) {
+    if (!needs_python || !has_python_dispatcher_) return;
     const LocalKeys keys = local_keys();
     python_.emplace(keys.included.add(DispatchKey::PythonDispatcher),
                     keys.excluded.remove(DispatchKey::PythonDispatcher));
@@ -514,13 +530,21 @@ class UnobservedKernel {
   std::optional<ForceKeys> python_;
 };
 
+bool is_symbolic(const IValue& value) {
+  if (!value.isList()) return value.isSymInt() && value.toSymInt().is_symbolic();
+  const auto items = value.toListRef();
+  return std::any_of(items.begin(), items.end(),
+                     [](const IValue& item) { return !item.isInt() && is_symbolic(item); });
+}
+
 // Runs the view on meta tensors with eager's geometry. The last item is the base.
 std::vector<Tensor> meta_outputs(const View& view, Arguments given) {
   Stack stack = given.vec();
   map_last(stack, stack.size(), [](const Tensor& tensor) { return geometry_of(tensor).as_meta(); });
   const Tensor base = stack[view.base].toTensor();
   const OperatorHandle& op = operator_named(view.view);
-  const UnobservedKernel guard(/*is_custom=*/!is_aten(op.operator_name()));
+  const UnobservedKernel guard(!is_aten(op.operator_name()) ||
+                               std::any_of(given.begin(), given.end(), is_symbolic));
   call_boxed(op, stack);
   std::vector<Tensor> outputs = view.copy_only ? std::vector{base} : tensors_in(stack);
   outputs.push_back(base);
@@ -542,10 +566,73 @@ std::vector<Tensor> meta_outputs_if_any(const View& view, Arguments given, bool 
 }  // namespace
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
+// ---- views/bounds.h ----
+// Bounds of slices and selects, in the forms that tracers and vmap can take.
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+bool comes_from_data(const SymInt& number) { return number.is_symbolic() && !number.has_hint(); }
+
+// Nothing here asks how numbers compare, so that a tracer need not know.
+SymInt from_the_start(const SymInt& index, const SymInt& size) {
+  if (TORCH_STATICALLY_KNOWN_TRUE(index.sym_ge(0))) return index;
+  return index + (-index).max(0).min(1) * size;
+}
+
+SymInt clamped(const IValue& bound, const SymInt& preset, const SymInt& low, const SymInt& size) {
+  if (bound.isNone()) return preset;
+  if (bound.isInt() && bound.toInt() == std::numeric_limits<int64_t>::max()) return size;
+  return from_the_start(bound.toSymInt(), size).max(low).min(size);
+}
+
+void expect_in_order(c10::SymIntArrayRef numbers) {
+  for (size_t high = 1; high < numbers.size(); ++high) {
+    for (size_t low = 0; low < high; ++low)
+      TORCH_SYM_CHECK(numbers[low].sym_le(numbers[high]), "index out of range");
+  }
+}
+
+bool is_select(const OperatorHandle& op) {
+  return is_aten(op.operator_name()) && op.schema().argumentIndexWithName("index");
+}
+
+// If `op` is one of aten's slices or selects, or their scatter, wraps and clamps its bounds.
+// Their copying forms need that of numbers from data, and the batching rule of slice_scatter
+// of constants.
+void normalize_bounds(const OperatorHandle& op, Stack& stack, bool also_constants) {
+  const auto& schema = op.schema();
+  const auto dim = schema.argumentIndexWithName("dim"), end = schema.argumentIndexWithName("end");
+  if (!is_aten(op.operator_name()) || !dim || !(end || is_select(op))) return;
+  const SymInt size = stack[0].toTensor().sym_size(stack[*dim].toInt());
+  IValue &first = stack[*dim + 1], &last = stack[end.value_or(*dim + 1)];
+  const auto is_from_data = [](const IValue& it) {
+    return it.isSymInt() && comes_from_data(it.toSymInt());
+  };
+  const bool are_constants = !size.is_symbolic() && !first.isSymInt() && !last.isSymInt();
+  if (!comes_from_data(size) && !is_from_data(first) && !is_from_data(last) &&
+      !(also_constants && are_constants))
+    return;
+  if (!end) {
+    const SymInt index = from_the_start(first.toSymInt(), size);
+    expect_in_order({0, index, size - 1});
+    first = index;
+    return;
+  }
+  const SymInt start = clamped(first, 0, 0, size), stop = clamped(last, size, start, size);
+  expect_in_order({0, start, stop, size});
+  first = start;
+  last = stop;
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
 // ---- views/operator_step.h ----
 // The step of an ordinary view operator, with each kind of inverse.
 
 #include <ATen/WrapDimUtils.h>
+#include <ATen/ops/complex.h>
 #include <ATen/ops/permute_copy.h>
 #include <ATen/ops/select_copy.h>
 #include <ATen/ops/squeeze_copy.h>
@@ -562,20 +649,6 @@ bool are_same_numbers(const IValue& a, const IValue& b) {
   return (a.isNone() && b.isNone()) || (a.isInt() && b.isInt() && a.toInt() == b.toInt());
 }
 
-// The batching rule of slice_scatter neither wraps nor clamps its bounds.
-void clamp_bounds(const OperatorHandle& op, Stack& stack) {
-  if (!is_aten(op.operator_name()) || op.schema().argumentIndexWithName("end") != 4) return;
-  const auto size = stack[0].toTensor().sym_size(stack[2].toInt()).maybe_as_int();
-  IValue &start = stack[3], &end = stack[4];
-  if (!size || start.isSymInt() || end.isSymInt()) return;
-  const auto clamped = [&](const IValue& bound, int64_t preset) {
-    const int64_t position = bound.isNone() ? preset : bound.toInt();
-    return std::clamp<int64_t>(position < 0 ? position + *size : position, 0, *size);
-  };
-  start = clamped(start, 0);
-  end = std::max(start.toInt(), clamped(end, *size));
-}
-
 // One output of a view operator.
 class OperatorStep final : public Step {
  public:
@@ -589,17 +662,18 @@ class OperatorStep final : public Step {
   bool is_last_piece = false;
   bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
 
-  const Stack& arguments() const { return arguments_; }
+  Stack& arguments() { return arguments_; }
 
-  // Lays the base out as the view needs, and returns the view or its copying form.
-  static const OperatorHandle& prepare(const View& view, Tensor& base, const Geometry& geometry,
-                                       bool reapply) {
-    const bool copies = !reapply || view.copy_only;
+  // The view or its copying form.
+  static const OperatorHandle& operator_for(const View& view, bool reapply) {
+    return operator_named(!reapply || view.copy_only ? view.copy : view.view);
+  }
+
+  // For a base that `geometry` does not describe.
+  static void lay_out(const View& view, Tensor& base, const Geometry& geometry, bool reapply) {
     // A compiled function replays a step on real tensors, which have eager's layout.
-    const auto is_replay = [&] { return geometry.symbolic() && !has_symbolic_geometry(base); };
-    if (view.needs != Needs::any && !geometry.describes(base) && !is_replay())
-      base = laid_out(view, base, geometry, copies);
-    return operator_named(copies ? view.copy : view.view);
+    if (view.needs == Needs::any || (geometry.symbolic() && !has_symbolic_geometry(base))) return;
+    base = laid_out(view, base, geometry, /*copies=*/!reapply || view.copy_only);
   }
 
   // Whether a call of `view` on the same base would give this very output.
@@ -613,6 +687,7 @@ class OperatorStep final : public Step {
   }
 
   Tensor take(const Tensor& base) override {
+    if (becomes_complex(base, after)) return as_complex(base);
     if (!reapply && is_recorded_complex(base) && is_of_aten() && !hides_gradient) {
       if (only_flips()) return flipped(base);
       if (only_selects() && view_.inverse != Inverse::reshape)
@@ -637,8 +712,10 @@ class OperatorStep final : public Step {
       return base.as_strided_symint(after.sizes, after.strides, offset);
     }
     Stack arguments = arguments_;
-    arguments[view_.base] = before.dtype == after.dtype ? base : without_bits(base);
-    call_boxed(prepare(view_, arguments[view_.base].toTensor(), before, reapply), arguments);
+    Tensor seen = before.dtype == after.dtype ? base : without_bits(base);
+    if (!before.describes(seen)) lay_out(view_, seen, before, reapply);
+    arguments[view_.base] = std::move(seen);
+    call_boxed(operator_for(view_, reapply), arguments);
     return on_device_of(base, tensors_in(arguments).at(out_index));
   }
 
@@ -647,6 +724,7 @@ class OperatorStep final : public Step {
       case Inverse::scatter:
         return scattered(base, view);
       case Inverse::view:
+        if (becomes_complex(view, before)) return as_complex(view);
         if (!reapply && is_recorded_complex(view) && is_of_aten() && only_flips())
           return flipped(view);
         return call_with_others(reapply ? view_.inverse_operator : view_.inverse_copy,
@@ -663,7 +741,7 @@ class OperatorStep final : public Step {
       case Inverse::reinterpret:
         return reinterpreted(view, base.scalar_type());
       case Inverse::select_piece:
-        return base.select_scatter(view, dim(), out_index);
+        return with_selected(base, view, dim(), out_index);
       case Inverse::slice_piece:
         return base.slice_scatter_symint(view, dim(), start, end());
       default:
@@ -705,6 +783,16 @@ class OperatorStep final : public Step {
  private:
   bool is_of_aten() const {
     return view_.needs != Needs::strides && std::string_view(view_.view).starts_with("aten::");
+  }
+
+  // view_as_complex_copy has no derivative.
+  bool becomes_complex(const Tensor& value, const Geometry& result) const {
+    return !reapply && view_.inverse == Inverse::view && c10::isComplexType(result.dtype) &&
+           !value.is_complex() && has_derivatives(value) && is_of_aten();
+  }
+
+  static Tensor as_complex(const Tensor& pairs) {
+    return at::complex(at::select_copy(pairs, -1, 0), at::select_copy(pairs, -1, 1));
   }
 
   bool only_flips() const { return before.dtype == after.dtype && !before.reads_like(after); }
@@ -787,15 +875,27 @@ class OperatorStep final : public Step {
     const OperatorHandle& op = operator_named(name);
     const Tensors values = tensors_in(stack);
     if (!sizes_vary && std::any_of(values.begin(), values.end(), is_transformed))
-      clamp_bounds(op, stack);
+      normalize_bounds(op, stack, /*also_constants=*/true);
     call_boxed(op, stack);
     return std::move(stack[0]).toTensor();
   }
 
   Tensor scattered(const Tensor& base, const Tensor& view) const {
+    if (is_select(operator_named(view_.view)))
+      return with_selected(base, view, arguments_[1].toInt(), arguments_[2].toSymInt());
     const bool fits = view_.needs == Needs::any || before.describes(base);
     const Tensor laid = fits ? base : laid_out(view_, base, before, false);
     return call_with_others(view_.inverse_operator, {laid, view}, is_multi_output);
+  }
+
+  // Under vmap, the derivative of select_scatter counts the view once for each index.
+  Tensor with_selected(const Tensor& base, const Tensor& view, int64_t dim, SymInt index) const {
+    if (!is_wrapped_by_transform(base) && !is_wrapped_by_transform(view))
+      return base.select_scatter_symint(view, dim, std::move(index));
+    dim = at::maybe_wrap_dim(dim, base.dim());
+    index = from_the_start(index, base.sym_size(dim));
+    const Tensor piece = reapply ? view.unsqueeze(dim) : at::unsqueeze_copy(view, dim);
+    return base.slice_scatter_symint(piece, dim, index, index + 1);
   }
 
   Tensor unpermuted(const Tensor& view) const {
@@ -876,21 +976,24 @@ Planned plan_storage_view(const View& view, Arguments given) {
   return planned;
 }
 
-bool holds_symbols(const IValue& value) {
-  if (value.isList()) {
-    const auto items = value.toListRef();
-    return std::any_of(items.begin(), items.end(),
-                       [](const IValue& item) { return !item.isInt() && holds_symbols(item); });
-  }
-  return value.isTensor() || (value.isSymInt() && value.toSymInt().is_symbolic());
+// Only constants can be replayed on real tensors.
+bool is_constant(const IValue& value) {
+  if (!value.isList()) return !value.isTensor() && !is_symbolic(value);
+  const auto items = value.toListRef();
+  return std::all_of(items.begin(), items.end(),
+                     [](const IValue& item) { return item.isInt() || is_constant(item); });
 }
 
-Stack without_base(const View& view, Arguments given) {
-  Stack others(given.size());
-  for (size_t i = 0; i < given.size(); ++i) {
-    if (static_cast<int>(i) != view.base) others[i] = map_tensors(given[i], value_for_view);
-  }
+Stack without_base(const View& view, const Stack& given) {
+  Stack others = given;
+  others[view.base] = IValue();
   return others;
+}
+
+// Its value is what it began as, and so has eager's geometry.
+bool is_untouched_root(Wrapper& wrapper) {
+  SharedStorage& storage = storage_of(wrapper);
+  return chain_of(wrapper).empty() && storage.generation() == 0 && !notes_of(storage);
 }
 
 // The outputs of one call of a view, and what is known of their geometry in eager.
@@ -905,7 +1008,10 @@ class ViewCall {
         others_(first_->arguments()),
         outputs_(std::move(given)) {
     // Filled in where it stays: moving a geometry costs as much as reading it.
-    if (const Geometry* recorded = recorded_geometry(base_)) {
+    const bool is_untouched = is_untouched_root(wrapper_of(base_));
+    if (is_untouched) {
+      first_->before.read(wrapper_of(base_).value());
+    } else if (const Geometry* recorded = recorded_geometry(base_)) {
       first_->before = *recorded;
     } else {
       first_->before.read(base_);
@@ -915,27 +1021,39 @@ class ViewCall {
         view.inverse == Inverse::view || view.inverse == Inverse::reinterpret;
     value_ = writes ? value_before(*writes, wrapper_of(base_)) : synced(base_);
     if (may_change_dtype && !before_.conj && !before_.neg) value_ = without_bits(value_);
-    map_last(outputs_, outputs_.size(), value_for_view);
+    const bool is_as_in_eager = is_untouched || before_.describes(value_);
+    can_replay_ = std::all_of(others_.begin(), others_.end(), is_constant);
+    if (!can_replay_) {
+      for (IValue& other : first_->arguments()) other = map_tensors(other, value_for_view);
+      outputs_ = others_;
+    }
     // A custom view may return its base, which a compiler would then take for the result.
     const bool hides_base = view.needs == Needs::strides && under_compiler();
     outputs_[view.base] = hides_base ? value_.alias() : value_;
-    const OperatorHandle& op =
-        OperatorStep::prepare(view, outputs_[view.base].toTensor(), before_, reapply);
-    {
+    if (!is_as_in_eager)
+      OperatorStep::lay_out(view, outputs_[view.base].toTensor(), before_, reapply);
+    const OperatorHandle& op = OperatorStep::operator_for(view, reapply);
+    if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
+      outputs_ = {detached(value_, reapply)};
+    } else {
       std::optional<WithoutDerivatives> guard;
-      takes_again_ = !reapply && view.needs != Needs::strides && is_recorded_complex(value_);
+      takes_again_ = !reapply && view.needs != Needs::strides &&
+                     (value_.is_complex() ||
+                      (view.inverse == Inverse::view && view.needs == Needs::contiguous)) &&
+                     has_derivatives(value_);
       if (takes_again_ || (view.inverse == Inverse::detach && !reapply)) guard.emplace();
       is_paired_ = reapply && !frame.is_outermost && under_compiler() && before_.strided &&
                    tensors_in(others_).empty() && call_pytorchs_view(op, outputs_, view.base);
       if (!is_paired_) redispatch(frame, op, outputs_, /*is_view=*/reapply);
     }
 
-    const bool values_tell = reapply && !view.copy_only && before_.describes(value_);
+    const bool values_tell = reapply && !view.copy_only && is_as_in_eager;
     located_ = is_located(base_);
     if (!values_tell && !keeps_geometry() && before_.strided && view.inverse != Inverse::none) {
       const bool is_strict = (reapply || has_certain_layout(base_)) && located_ &&
                              before_.concrete() && before_.describes(base_) &&
-                             view.needs != Needs::strides;
+                             view.needs != Needs::strides &&
+                             std::none_of(others_.begin(), others_.end(), is_symbolic);
       Stack arguments = others_;
       arguments[view.base] = base_;
       metas_ = meta_outputs_if_any(view, arguments, is_strict);
@@ -973,7 +1091,6 @@ class ViewCall {
     const Link pytorchs = is_paired_ ? unwrap_pytorchs(output) : nullptr;
     const Tensor& witness = metas_.empty() ? output : metas_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
-    const bool can_replay = std::none_of(others_.begin(), others_.end(), holds_symbols);
     // With one output the step is given away, and outlives this call in its chain.
     auto step = !is_multi_output_ ? std::move(first_)
                 : number == 0     ? first_
@@ -985,7 +1102,7 @@ class ViewCall {
       step->after.read(witness);
     }
     step->located = located_ && (knows_geometry_ || keeps_geometry());
-    step->can_replay = can_replay;
+    step->can_replay = can_replay_;
     step->sizes_vary = sizes_vary(base_);
     step->needs_eager_strides = is_paired_ && view_.needs != Needs::any;
     // The same bits under another dtype have no gradient.
@@ -1016,6 +1133,7 @@ class ViewCall {
   Stack outputs_;
   Tensor value_;
   Tensors metas_;
+  bool can_replay_ = false;
   bool is_paired_ = false;
   bool takes_again_ = false;  // by operators that can differentiate complex numbers
   bool located_ = false;
@@ -1052,10 +1170,10 @@ Tensor last_written_view(const View& view, Arguments given) {
       !std::equal(own.begin(), own.end(), write->chain().begin()))
     return Tensor();
   auto step = std::dynamic_pointer_cast<OperatorStep>(write->chain().back());
-  if (!step || !step->is_call_of(view, given)) return Tensor();
-  Tensor again = wrap_view(
-      base,
-      {std::move(step), pending_updates(storage_of(wrapper_of(base))).back().new_val, own.size()});
+  const Tensor& written = pending_updates(storage_of(wrapper_of(base))).back().new_val;
+  if (!step || !step->is_call_of(view, given) || (step->hides_gradient && has_derivatives(written)))
+    return Tensor();
+  Tensor again = wrap_view(base, {std::move(step), written, own.size()});
   set_generation(wrapper_of(again), 0);
   return again;
 }
@@ -1101,6 +1219,8 @@ void Call::view(const View& view, Positions arguments) {
   const bool may_wait = view.needs != Needs::strides && view.inverse != Inverse::none;
   const PieceWrites* writes = may_wait ? collected_writes(storage_of(wrapper_of(base))) : nullptr;
   Stack given = take_arguments(frame_, arguments);
+  if (view.inverse == Inverse::scatter && !reapplies_views() && is_included(DispatchKey::Python))
+    normalize_bounds(operator_named(view.view), given, /*also_constants=*/false);
   if (Tensor again = last_written_view(view, given); again.defined())
     return put_returns(frame_, only(std::move(given), std::move(again)));
   const auto wrap = [](const Tensor& base, const Planned& planned) {
@@ -1115,6 +1235,10 @@ void Call::view_in_place(const View& view, Positions arguments) {
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
   shorten_chain(base);
   remember_if_input(base);
+  remember_call(base, frame_.op, frame_.arguments());
+  // The tensor keeps its history, also under no_grad.
+  const c10::AutoGradMode guard(c10::GradMode::is_enabled() ||
+                                (under_transform() && !c10::InferenceMode::is_enabled()));
   const auto turn = [](const Tensor& base, const Planned& planned) {
     if (planned.step) {
       turn_into_view(base, planned);

@@ -40,6 +40,12 @@ def backend(compiler: str | Function, *options: Any) -> Function:
     return backend(compiler, _graph_options(*options))
 
 
+def reinplace(graph: Any, library: Library, modules: Iterable[Any]) -> Any:
+    from .graphs.reinplace import reinplace
+
+    return reinplace(graph, [library, *_libraries(modules)])
+
+
 def _graph_options(
     library: Library,
     remove: str,

@@ -41,15 +41,20 @@ def missing_names(loads_modules: bool = False) -> dict[str, bool]:
     for statement in statements * 2:
         scope.update(_bindings(statement, scope))
     missing: dict[str, bool] = {}
-    for statement in statements:
-        is_function = isinstance(statement, ast.FunctionDef)
-        for name in filterfalse(_NOT_PYTORCHS.match, _names_in(statement, scope)):
+    for part in (part for s in statements for part in _parts_of(s)):
+        is_function = isinstance(part, ast.FunctionDef)
+        for name in filterfalse(_NOT_PYTORCHS.match, _names_in(part, scope)):
             if lack := _first_lacking(name, loads_modules or not is_function):
                 missing[lack] = missing.get(lack) or not is_function
     return missing
 
 
-def _names_in(statement: ast.stmt, outer: _Scope) -> Iterator[str]:
+def _parts_of(statement: ast.stmt) -> list[ast.AST]:
+    is_class = isinstance(statement, ast.ClassDef)
+    return [*ast.iter_child_nodes(statement)] if is_class else [statement]
+
+
+def _names_in(statement: ast.AST, outer: _Scope) -> Iterator[str]:
     scope = dict(outer)
     for node in ast.walk(statement):
         if isinstance(node, ast.arg):
@@ -75,7 +80,7 @@ def _bindings(node: ast.AST, scope: _Scope) -> _Scope:
 
 def _dotted(node: ast.AST | None, scope: _Scope) -> str:
     if isinstance(node, ast.Attribute) and (owner := _dotted(node.value, scope)):
-        return f"{owner}.{node.attr}"
+        return f"{owner}.{node.attr}" if isinstance(node.ctx, ast.Load) else ""
     return scope.get(node.id, "") if isinstance(node, ast.Name) else ""
 
 
@@ -99,12 +104,8 @@ def _first_lacking(name: str, loads_modules: bool) -> str | None:
 
 def _check() -> None:
     if RUNNING < OLDEST:
-        raise ImportError(
-            "These functionalization kernels need PyTorch {}.{} or later,".format(
-                *OLDEST
-            )
-            + f" and this is {torch.__version__}"
-        )
+        message = "These functionalization kernels need PyTorch {}.{} or later, not {}"
+        raise ImportError(message.format(*OLDEST, torch.__version__))
     if RUNNING > NEWEST_TRIED and (missing := missing_names()):
         message = (
             f"PyTorch {torch.__version__} lacks {', '.join(sorted(missing))}, which these"

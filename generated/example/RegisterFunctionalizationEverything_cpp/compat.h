@@ -119,6 +119,18 @@ inline bool is_auto_functionalized(const OperatorHandle& op) {
          });
 }
 
+// Puts `serve(op, stack)` in front of the operator's kernel for `key`, which still gets
+// the calls for which it returns false.
+template <class Serve>
+c10::RegistrationHandleRAII extend_kernel(const OperatorHandle& op, DispatchKey key, Serve serve) {
+  const auto* earlier = new c10::SafeKernelFunction(op.getComputedKernelForDispatchKey(key));
+  const auto kernel = [earlier, serve](const OperatorHandle& op, DispatchKeySet keys,
+                                       Stack& stack) {
+    if (!serve(op, stack)) earlier->callBoxed(op, keys, &stack);
+  };
+  return register_kernel(op.operator_name(), key, boxed_kernel(kernel));
+}
+
 // Puts `serve(op, keys, stack)` in front of the dispatcher's fallback for `key`, which
 // still gets the calls for which it returns false. A registered kernel comes before both,
 // whenever it is registered, and PyTorch goes on treating the operator as one without.
@@ -144,6 +156,7 @@ void extend_fallback(DispatchKey key, Serve serve) {
 // What only a TensorImpl can tell or do.
 
 #include <ATen/TensorUtils.h>
+#include <ATen/functorch/BatchedTensorImpl.h>
 
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
@@ -190,8 +203,21 @@ inline bool is_known_to_python(const Tensor& tensor) {
 
 inline bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(0).defined(); }
 
+inline void give_tangent_of(const Tensor& source, const Tensor& tensor) {
+  tensor._set_fw_grad(source._fw_grad(0), 0, /*is_inplace_op=*/false);
+}
+
+// What vmap has wrapped knows nothing of its own derivatives.
+inline const Tensor& unbatched(const Tensor& tensor) {
+  const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
+  return batched ? unbatched(batched->value()) : tensor;
+}
+
+inline bool needs_gradient(const Tensor& tensor) { return unbatched(tensor).requires_grad(); }
+
 inline bool has_derivatives(const Tensor& tensor) {
-  return impl_of(tensor).autograd_meta() && (tensor.requires_grad() || has_tangent(tensor));
+  const Tensor& inner = unbatched(tensor);
+  return impl_of(inner).autograd_meta() && (inner.requires_grad() || has_tangent(inner));
 }
 
 inline bool shares_version(const Tensor& tensor) {
@@ -330,15 +356,9 @@ class StridedWrapper : public Wrapper {
   bool is_strides_like_custom(c10::MemoryFormat format) const final {
     return impl_of(stand_in()).is_strides_like(format);
   }
-#if GEN_FUNCTIONALIZATION_TORCH >= 210
   c10::SymBool sym_is_non_overlapping_and_dense_custom() const final {
     return impl_of(stand_in()).sym_is_non_overlapping_and_dense();
   }
-#else
-  bool is_non_overlapping_and_dense_custom() const final {
-    return stand_in().is_non_overlapping_and_dense();
-  }
-#endif
 
  private:
   virtual const Tensor& stand_in() const = 0;
@@ -463,6 +483,34 @@ inline void bump_version(const Tensor& tensor) { autograd::impl::bump_version(te
 
 inline void set_version(const Tensor& tensor, int64_t version) {
   c10::VariableVersion(impl_of(tensor).version_counter()).set_version(version);
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- compat/loader.h ----
+// Refusing to load into another PyTorch than the one that the library was compiled against.
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+#ifdef __ELF__
+// Each is null in a process without Python.
+[[gnu::weakref("Py_IsInitialized")]] static int python_is_running();
+[[gnu::weakref("PyGILState_Check")]] static int holds_python_lock();
+[[gnu::weakref("PyErr_SetString")]] static void set_python_error(void* type, const char* message);
+[[gnu::weakref("PyExc_ImportError")]] static void* import_error;
+#endif
+
+// No exception can leave the loader, but Python looks for its own once that returns.
+inline bool raise_in_python([[maybe_unused]] const std::string& message) {
+#ifdef __ELF__
+  if (python_is_running && python_is_running() && holds_python_lock()) {
+    set_python_error(import_error, message.c_str());
+    return true;
+  }
+#endif
+  return false;
 }
 
 }  // namespace

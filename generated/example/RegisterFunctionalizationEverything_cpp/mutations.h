@@ -39,7 +39,7 @@ bool records_history(const Frame& frame) {
   if (!c10::GradMode::is_enabled() || !under_transform()) return false;
   bool found = false;
   each_tensor(frame.arguments(), [&](const Tensor& tensor) {
-    found = found || (is_functional(tensor) ? wrapper_of(tensor).value() : tensor).requires_grad();
+    found = found || needs_gradient(is_functional(tensor) ? wrapper_of(tensor).value() : tensor);
   });
   return found;
 }
@@ -222,7 +222,8 @@ void Call::check(Overlap policy, Positions targets) {
     });
   }
   if (written.size() > 1) refuse_shared_targets(frame_.op, written);
-  if (policy == Overlap::fill) return;
+  frame_.fills = policy == Overlap::fill;
+  if (frame_.fills) return;
   for (const Tensor& target : written) {
     // Eager returns at once from a copy onto itself.
     if (policy == Overlap::copy && frame_[1].isTensor() && target.is_same(frame_[1].toTensor()))
@@ -245,6 +246,7 @@ void Call::check(Overlap policy, Positions targets) {
 // The kernels of mutations: call the functional variant, and write its results.
 
 #include <ATen/ops/copy.h>
+#include <ATen/ops/fill.h>
 
 #include "views.h"
 
@@ -278,6 +280,20 @@ Tensor transformable_copy(const Tensor& target, Tensor source) {
   // The target stays in the graph, so that it gets eager's gradient of zero.
   if (target.dim() > 0 && !Geometry(target).is_broadcast()) return target.slice_scatter(source);
   return source.where(target.new_ones({}, at::dtype(at::kBool)), target);
+}
+
+// A fill that is given no value writes zeros. PyTorch differentiates its functional form only
+// for a single real tensor.
+bool zeroed_with_derivative(const Frame& frame, Stack& values) {
+  if (!frame.fills || values.size() != 1 || !is_aten(frame.op.operator_name())) return false;
+  const Tensors targets = tensors_in(values);
+  if (std::none_of(targets.begin(), targets.end(), [&](const Tensor& target) {
+        return is_transformed(target) && (values[0].isList() || target.is_complex());
+      }))
+    return false;
+  const SkipFunctionalize guard;
+  map_last(values, 1, [](const Tensor& target) { return at::fill(target, 0); });
+  return true;
 }
 
 // A tensor that the program captured is written to at once, as an input is at the end.
@@ -367,16 +383,18 @@ void Call::compute(const char* functional, std::initializer_list<Source> sources
     return map_last(stack, stack.size(), current);
   }
   const bool saves = records_history(frame_);
+  const auto& returns = frame_.op.schema().returns();
+  const bool has_fresh_result = !returns.empty() && !returns[0].alias_info();
   map_last(stack, stack.size(), [&](const Tensor& tensor) {
     Tensor value = saves && shares_storage_with_target(frame_, tensor) ? safe_to_save(tensor)
                                                                        : current(tensor);
-    if (!is_custom) return value;
+    if (!is_custom) return has_fresh_result ? in_format_of(geometry_of(tensor), value) : value;
     // Nothing says how a custom kernel treats strides, so it gets eager's.
     const Geometry geometry = geometry_of(tensor);
     const SkipFunctionalize skip;
     return restrided(value, geometry);
   });
-  redispatch(frame_, op, stack);
+  if (!zeroed_with_derivative(frame_, stack)) redispatch(frame_, op, stack);
 }
 
 void Call::compute_copy(int target, int source) {

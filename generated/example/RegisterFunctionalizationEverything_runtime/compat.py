@@ -6,13 +6,17 @@ Other rooms use `op._schema` and `tensor._version`, and nothing else that is pri
 
 from __future__ import annotations
 
+import inspect
+import keyword
 import re
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from traceback import walk_tb
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +27,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from .release import RUNNING
 
 # PyTorch's C++ bindings and containers, which have no usable types.
 
@@ -41,7 +47,38 @@ tree_flatten = pytree.tree_flatten
 tree_unflatten = pytree.tree_unflatten
 
 
+# Lazy devices, whose tensors have no memory, and what torch_xla 2.9 gets wrong.
+
+
+def is_lazy_device(device: torch.device) -> bool:
+    return device.type in ("lazy", "xla")
+
+
+def misreads_views(device: torch.device) -> bool:
+    """XLA's as_strided, as_strided_scatter and diagonal can address the wrong elements."""
+    return device.type == "xla"
+
+
+def device_decompositions() -> dict[Any, Callable[..., Any]]:
+    """For calls that a loaded backend refuses, although eager takes them."""
+    if "torch_xla" not in sys.modules:
+        return {}
+    scans = torch.ops.aten.cumsum.default, torch.ops.aten.cumprod.default
+    return dict.fromkeys(scans, _scan_of_nothing)
+
+
+def _scan_of_nothing(tensor: torch.Tensor, dim: int, dtype: Any = None) -> Any:
+    if tensor.device.type != "xla" or (tensor.dim() and tensor.numel()):
+        return NotImplemented
+    like = torch.empty_like(tensor, device="meta").cumsum(dim, dtype=dtype)
+    return tensor.to(like.dtype, copy=True)
+
+
 # Sizes that a tracer holds as symbols.
+
+
+# Whether PyTorch's own slice takes bounds that depend on data.
+SLICES_BY_DATA = RUNNING >= (2, 10)
 
 
 def _shapes() -> Any:
@@ -77,6 +114,27 @@ def depends_on_data(number: Any) -> bool:
 def with_symbolic_kernels() -> Any:
     """A guard that prefers the Meta kernels written in Python, which take symbols."""
     return torch._C._EnablePythonDispatcher()  # type: ignore[attr-defined, unused-ignore]
+
+
+def symbolic_view_kernel(name: str) -> Any:
+    """Before 2.12, only a fake tensor's `view` takes sizes that depend on data."""
+    if name != "aten::view" or RUNNING >= (2, 12):
+        return None
+    return partial(vars(torch._subclasses.fake_impls)["_view_meta"], None, None)
+
+
+def name_needed_release(error: BaseException) -> None:
+    """Add to an error of 2.9's tracer, where later releases do better."""
+    if RUNNING >= (2, 10) or "or later" in str(error):
+        return
+    frames = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        feature = "A slice whose bounds depend on data"
+    elif isinstance(error, AttributeError) and "trace_scan" in frames:
+        feature = "The gradient of scan"
+    else:
+        return
+    error.args = (f"{feature} can need PyTorch 2.10 or later to be traced.\n{error}",)
 
 
 def assume(condition: Any) -> None:
@@ -127,8 +185,10 @@ EXPORT_KEYS = key_set(["PreDispatch"])
 AHEAD_KEY = "TESTING_ONLY_GenericMode"
 AHEAD = _C._dispatch_key_parse(AHEAD_KEY)
 AHEAD_KEYS = _C.DispatchKeySet(AHEAD)
-_OBSERVER_KEYS = PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
-_OBSERVER_KEYS = _OBSERVER_KEYS | EXPORT_KEYS | AHEAD_KEYS
+# What would come before a mode, and belongs below the pass. Each lazy tensor is a wrapper.
+BELOW_PASS_KEYS = EXPORT_KEYS | key_set(["Functionalize"])
+_TRACKING_KEYS = VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
+_OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | AHEAD_KEYS
 
 
 def silently() -> Any:
@@ -186,6 +246,13 @@ class SharedSwitch:
                 del self._holds[threading.get_ident()]
             self._turn(bool(self._holds))
 
+    def reset(self, count: int) -> None:
+        """After an interrupt, which may have left this thread with the lock."""
+        with suppress(RuntimeError):
+            while True:
+                self._lock.release()
+        self.set_holds(count)
+
     def __enter__(self) -> None:
         self.set_holds(self.holds() + 1)
 
@@ -201,15 +268,17 @@ _FLAGS_IN_A_MODE = {
     if n.startswith("_is_in_") and type(v) is bool
 }
 _flags_before: dict[str, bool] = {}
+# In 2.9, Dynamo's guards have no copy of the flag.
+_tell_guards: Callable[[bool], object] = getattr(
+    _C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals", bool
+)
 
 
 def _turn_mode_flags(is_on: bool) -> None:
     if is_on and not _flags_before:
         _flags_before.update({name: _mode_flags[name] for name in _FLAGS_IN_A_MODE})
     _mode_flags.update(_FLAGS_IN_A_MODE if is_on else _flags_before)
-    _C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(
-        python_dispatch.is_in_any_mode_without_ignore_compile_internals()
-    )
+    _tell_guards(python_dispatch.is_in_any_mode_without_ignore_compile_internals())
     if not is_on:
         _flags_before.clear()
 
@@ -398,6 +467,9 @@ def composite_kernel(op: Overload) -> Callable[..., Any] | None:
 
 def default_kernel(op: Overload) -> Callable[..., Any] | None:
     """The kernel that serves backends without their own."""
+    if op is torch.ops.aten._assert_tensor_metadata.default:
+        # It makes the same checks, and leaves symbolic sizes symbolic.
+        return lambda *args, **kwargs: op._op_dk(DispatchKey.Meta, *args, **kwargs)
     for key in (
         DispatchKey.CompositeExplicitAutogradNonFunctional,
         DispatchKey.CompositeExplicitAutograd,
@@ -465,7 +537,10 @@ def remove_operator(
         packet._dir[:] = [name for name in packet._dir if name != overload]
     if _C._jit_get_schemas_for_operator(op._schema.name):
         torch._ops._refresh_packet(packet)
-        setattr(getattr(torch.ops, op.namespace), packet.__name__, packet)
+        space = getattr(torch.ops, op.namespace)
+        setattr(space, packet.__name__, packet)
+        # 2.9 cannot destroy another library unless the name is listed too.
+        space._dir[:] = dict.fromkeys([*space._dir, packet.__name__])
 
 
 def composite_schemas(namespace: str) -> dict[str, Any]:
@@ -612,6 +687,8 @@ forbid_raw_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_dat
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"].__get__
 data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
+# The last call that unpickling makes on a tensor.
+end_of_loading: Any = vars(_C.TensorBase)["_backward_hooks"].__set__
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -664,6 +741,20 @@ def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return tensor.grad
+
+
+class _OwningRef(weakref.ref[Any]):
+    def __call__(self) -> Any:
+        tensor: Any = super().__call__()
+        if tensor is not None:
+            tensor._fix_weakref()
+        return tensor
+
+
+# In 2.9, C++ owns the Python object of a tensor or a storage that only it holds. A reference
+# that does not take it back leads to a second free.
+tensor_ref: Callable[[Any], weakref.ref[Any]]
+tensor_ref = _OwningRef if RUNNING < (2, 10) else weakref.ref
 
 
 def is_solitary(tensor: torch.Tensor) -> bool:
@@ -744,13 +835,13 @@ def register_kernel(
 
 def current_kernel(name: str, key: str) -> Callable[..., Any]:
     """What a call would run now, with the keys first."""
-    kernel = torch.library.get_kernel(name, key)
-    return kernel.call_boxed  # type: ignore[no-any-return]
+    return torch.library.get_kernel(name, key).call_boxed
 
 
 def autograd_kernel(op: Overload) -> Callable[..., Any]:
-    """The one for devices that have none of their own."""
-    return current_kernel(name_of(op), "AutogradIPU")
+    """The one for devices that have none of their own, which may be the fallback."""
+    keys = "AutogradHPU", "AutogradMPS", "AutogradXPU"
+    return current_kernel(name_of(op), min(keys, key=partial(has_kernel, op)))
 
 
 def device_kernel(op: Overload, device: torch.device) -> Callable[..., Any]:
@@ -900,11 +991,11 @@ is_base_wrapper: Callable[[Tensor], bool] = torch._is_functional_tensor_base
 
 
 def replace_value(wrapper: Tensor, value: Tensor) -> None:
+    """The write reaches the base when `from_functional_wrapper` next reads an alias."""
     if value.device.type == "xla":
         torch._propagate_xla_data(torch._from_functional_tensor(wrapper), value)
     torch._functionalize_replace(wrapper, value)
     torch._functionalize_commit_update(wrapper)
-    torch._functionalize_sync(wrapper)
 
 
 def count_recorded_write(tensor: Tensor) -> None:
@@ -965,8 +1056,14 @@ def view_steps(wrapper: Tensor) -> list[ViewStep] | None:
     return steps
 
 
+def is_strided_view(wrapper: Tensor) -> bool:
+    """Whether `as_strided` is among the views from its base to it."""
+    views = _C._functionalization.get_view_meta_sequence(wrapper)
+    return any(type(view).__name__.startswith("as_strided") for view in views)
+
+
 def is_on_lazy_device(tensor: Tensor) -> bool:
-    return tensor.device.type in ("lazy", "xla")
+    return is_lazy_device(tensor.device)
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
@@ -975,6 +1072,21 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return all(
         not is_on_lazy_device(t) and t.layout is torch.strided for t in (first, second)
     ) and is_alias_of(first, second)
+
+
+def is_transforms_wrapper(tensor: Tensor) -> bool:
+    """As opposed to a lazy tensor, which is a wrapper for all its life."""
+    is_lazy = is_on_lazy_device(tensor)
+    return is_transformed(tensor) or (is_functional_wrapper(tensor) and not is_lazy)
+
+
+def is_only_lazy_alias(tensor: Tensor) -> bool:
+    """Whether it is all of a lazy storage that no other tensor refers to."""
+    if not is_on_lazy_device(tensor) or is_transformed(tensor):
+        return False
+    # The storage's Python object holds it too.
+    users = _C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return is_base_wrapper(tensor) and bool(users <= 2)
 
 
 def is_wrapped_below(tensor: torch.Tensor) -> bool:
@@ -987,6 +1099,7 @@ def is_wrapped_below(tensor: torch.Tensor) -> bool:
 
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 below_autograd = _C._AutoDispatchBelowAutograd
+versions_kept = torch.autograd.grad_mode._unsafe_preserve_version_counter
 forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 
@@ -1068,6 +1181,17 @@ def auto_functionalize(mode: Any, op: Overload, args: Sequence[Any]) -> Any:
     if config.enable_auto_functionalized_v2:
         return module.do_auto_functionalize_v2(mode, op, tuple(args), {})
     return module.do_auto_functionalize(mode, op, tuple(args), {})
+
+
+def can_be_keyword(name: str) -> bool:
+    """`auto_functionalized` passes arguments by name, to functions with names of their own."""
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+
+    handler = auto_functionalized_v2.python_key_table[FakeTensorMode]
+    own = inspect.signature(handler).parameters.get(name)
+    return not (
+        keyword.iskeyword(name) or (own and own.kind is own.POSITIONAL_OR_KEYWORD)
+    )
 
 
 def is_tracing_for_inductor() -> bool:

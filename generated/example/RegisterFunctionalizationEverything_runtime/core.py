@@ -73,7 +73,7 @@ class Geometry:
         order: list[int] = []
         for dim, stride in enumerate(self.stride):
             place = len(order)
-            while place and surely(self.stride[order[place - 1]] < stride):
+            while place and _is_finer(self.stride[order[place - 1]], stride):
                 place -= 1
             order.insert(place, dim)
         return order
@@ -182,6 +182,8 @@ class Geometry:
             return False
         if (self.dense and other.dense) or self is other:
             return True
+        if (self.dense and self.covers(other)) or (other.dense and other.covers(self)):
+            return True
         periods = [
             s * each.dtype.itemsize for each in (self, other) for s, _ in each.long_dims
         ]
@@ -268,6 +270,13 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
 def sizes_agree(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """For sizes that the program needs equal. Where data decides, a tracer assumes so."""
     return len(a) == len(b) and all(map(compat.expect_equal, a, b))
+
+
+def _is_finer(first: Any, second: Any) -> bool:
+    """A stride that comes from data, as nonzero's does, is the size of a dimension within."""
+    return surely(first < second) or (
+        compat.depends_on_data(second) and surely(first == 1)
+    )
 
 
 def _is_packed(inner_first: list[tuple[int, int]]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import keyword
 import re
 import sys
 import threading
@@ -1088,8 +1087,7 @@ class CompileRule:
             _keep_copies(targets, tensors_in(values))
         wants_variant = for_export and self.export_variants and _can_be_written(targets)
         if not (is_misleading or wants_variant) and self._pytorch_can_wrap(values):
-            types = [compat.CompilerTensor]
-            result = mode.__torch_dispatch__(op.overload, types, args, kwargs)
+            result = self._wrapped_by_pytorch(mode, args, kwargs)
         elif op.kernel.decomposition is not None:
             with mode:
                 result = op.kernel.decomposition(*values)
@@ -1108,10 +1106,15 @@ class CompileRule:
         op = self.op
         if not op.is_auto_functionalized() or op.hides_writes(values):
             return False
-        # It makes keywords of the arguments' names.
-        if any(keyword.iskeyword(argument.name) for argument in op.schema.arguments):
-            return False
-        return not self._has_holes(values)
+        names = [a.name for a in op.schema.arguments if not a.is_write]
+        return all(map(compat.can_be_keyword, names)) and not self._has_holes(values)
+
+    def _wrapped_by_pytorch(self, mode: Any, args: Any, kwargs: Any) -> Any:
+        """With the tag `inplace` or `out`, its result would not alias the argument."""
+        op, values = self.op.overload, self.op.values(args, kwargs)
+        result = mode.__torch_dispatch__(op, [compat.CompilerTensor], args, kwargs)
+        pairs = zip(as_list(op, result), self.in_place_form.returned, strict=True)
+        return as_result([item if at is None else values[at] for item, at in pairs])
 
     def _form_can_stand_in(self, values: list[Any]) -> bool:
         form, targets = self.in_place_form, self.op.targets(values)
@@ -1213,12 +1216,7 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
         tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors
     ):
         return everything
-    blanks = [
-        _Blank(
-            *compat.hints((t.shape, t.stride())), t.dtype, t.device, needs_history([t])
-        )
-        for t in tensors
-    ]
+    blanks = list(map(_blank_of, tensors))
     plain = compat.hints(values)
     kinds = with_tensors(plain, [(len(blank.size), *blank[2:]) for blank in blanks])
     key = op.overload, repr([None if type(v) is float else v for v in kinds])
@@ -1229,6 +1227,13 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
         with ThreadPoolExecutor(1, f"{running}<{op.name}>") as thread:
             _known[key] = thread.submit(_run, op, plain, blanks, everything).result()
     return _known[key]
+
+
+def _blank_of(tensor: Tensor) -> _Blank:
+    size, stride = compat.hints((tensor.shape, tensor.stride()))
+    # A lazy backend falls back on the CPU's kernel.
+    device = torch.device("cpu") if compat.is_on_lazy_device(tensor) else tensor.device
+    return _Blank(size, stride, tensor.dtype, device, needs_history([tensor]))
 
 
 def _run(
@@ -1303,7 +1308,7 @@ class _Slot:
             if (result := handler(keys, args, kwargs)) is not NotImplemented:
                 return result
         if self.place[1] in compat.LAZY_AUTOGRAD_KEYS:
-            # The author may have registered an Autograd kernel since.
+            # The author may have registered a kernel since, or our C++ been loaded.
             return compat.autograd_kernel(self.op.overload)(keys, *args, **kwargs)
         return self._earlier(keys, *args, **kwargs)
 
@@ -1404,6 +1409,8 @@ class ViewTracker(Tracker):
         is_needed = _has_wrapper(inputs) or needs_history(inputs)
         if op.kernel.decomposition and can_follow and is_needed:
             return op.kernel.decomposition(*values)
+        if has_lazy_wrapper(inputs):
+            return NotImplemented  # only the C++ can take this view, and it tracks it
         if not op.declared_writes:
             return call_view(op.name, lambda: op.below_autograd(values), inputs)
         at = op.declared_writes[0]
@@ -1446,21 +1453,25 @@ class MutationTracker(Tracker):
         if op.kernel.decomposition and (is_differentiated or _has_wrapper(inputs)):
             return op.kernel.decomposition(*values)
         targets, run = op.targets(values), partial(op.below_autograd, values)
-        if is_ours:
-            run = partial(counting_writes, run, targets)
         if not is_differentiated:
-            return run()
+            return counting_writes(run, targets)
         if self._variant is None and not any(map(is_parameter, targets)):
             try:
                 return op.run_kernel(_FormulaContext(), values)
             except _NoFormula:
                 pass
-        if is_ours:
-            return self._recorded(run, values, targets)
         written = recorded_writes(op, values)
-        if written is None:
-            return NotImplemented
-        return self._recorded(run, values, [targets[index] for index in written])
+        seen = [targets[index] for index in written or ()]
+        if not is_ours:
+            return (
+                NotImplemented if written is None else self._recorded(run, values, seen)
+            )
+        # A change that autograd does not see would make these histories wrong. They raise.
+        seen += [target for target in targets if needs_history([target])]
+        if written is not None:
+            return self._recorded(partial(counting_writes, run, targets), values, seen)
+        with compat.versions_kept(tuple(t for t in targets if not t.is_inference())):
+            return self._recorded(run, values, seen)
 
     def _needs_us(self, values: list[Any]) -> bool:
         """Whether PyTorch alone cannot run this call. If it can, its gradient stays."""

@@ -128,7 +128,9 @@ class _Borrowing(compat.DispatchMode):
             return None
         for tensor in tensors_in(result):
             self._borrowed[tensor] = True
-            self._borrowers.setdefault(_memory(tensor), []).append(weakref.ref(tensor))
+            self._borrowers.setdefault(_memory(tensor), []).append(
+                compat.tensor_ref(tensor)
+            )
         return result
 
     def _separate(self, tensor: Tensor | None) -> None:

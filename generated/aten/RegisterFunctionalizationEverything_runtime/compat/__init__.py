@@ -12,6 +12,7 @@ from .distributed import *
 from .functorch import *
 from .fx_graphs import *
 from .higher_order import *
+from .lazy_devices import *
 from .operators import *
 from .registrations import *
 from .sizes import *

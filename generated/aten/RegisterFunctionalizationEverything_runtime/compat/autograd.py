@@ -25,6 +25,7 @@ from .wrapper import FUNCTIONALIZE_KEYS
 
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 below_autograd = _C._AutoDispatchBelowAutograd
+versions_kept = torch.autograd.grad_mode._unsafe_preserve_version_counter
 forward_ad_enabled = torch.autograd.forward_ad._set_fwd_grad_enabled
 is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 

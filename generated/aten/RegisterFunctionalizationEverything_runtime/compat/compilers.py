@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+import inspect
+import keyword
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -33,6 +35,17 @@ def auto_functionalize(mode: Any, op: Overload, args: Sequence[Any]) -> Any:
     if config.enable_auto_functionalized_v2:
         return module.do_auto_functionalize_v2(mode, op, tuple(args), {})
     return module.do_auto_functionalize(mode, op, tuple(args), {})
+
+
+def can_be_keyword(name: str) -> bool:
+    """`auto_functionalized` passes arguments by name, to functions with names of their own."""
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+
+    handler = auto_functionalized_v2.python_key_table[FakeTensorMode]
+    own = inspect.signature(handler).parameters.get(name)
+    return not (
+        keyword.iskeyword(name) or (own and own.kind is own.POSITIONAL_OR_KEYWORD)
+    )
 
 
 def is_tracing_for_inductor() -> bool:

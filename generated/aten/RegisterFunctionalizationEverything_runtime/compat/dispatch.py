@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -53,8 +53,10 @@ EXPORT_KEYS = key_set(["PreDispatch"])
 AHEAD_KEY = "TESTING_ONLY_GenericMode"
 AHEAD = _C._dispatch_key_parse(AHEAD_KEY)
 AHEAD_KEYS = _C.DispatchKeySet(AHEAD)
-_OBSERVER_KEYS = PYTHON_KEYS | VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
-_OBSERVER_KEYS = _OBSERVER_KEYS | EXPORT_KEYS | AHEAD_KEYS
+# What would come before a mode, and belongs below the pass. Each lazy tensor is a wrapper.
+BELOW_PASS_KEYS = EXPORT_KEYS | key_set(["Functionalize"])
+_TRACKING_KEYS = VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
+_OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | AHEAD_KEYS
 
 
 def silently() -> Any:
@@ -112,6 +114,13 @@ class SharedSwitch:
                 del self._holds[threading.get_ident()]
             self._turn(bool(self._holds))
 
+    def reset(self, count: int) -> None:
+        """After an interrupt, which may have left this thread with the lock."""
+        with suppress(RuntimeError):
+            while True:
+                self._lock.release()
+        self.set_holds(count)
+
     def __enter__(self) -> None:
         self.set_holds(self.holds() + 1)
 
@@ -127,15 +136,17 @@ _FLAGS_IN_A_MODE = {
     if n.startswith("_is_in_") and type(v) is bool
 }
 _flags_before: dict[str, bool] = {}
+# In 2.9, Dynamo's guards have no copy of the flag.
+_tell_guards: Callable[[bool], object] = getattr(
+    _C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals", bool
+)
 
 
 def _turn_mode_flags(is_on: bool) -> None:
     if is_on and not _flags_before:
         _flags_before.update({name: _mode_flags[name] for name in _FLAGS_IN_A_MODE})
     _mode_flags.update(_FLAGS_IN_A_MODE if is_on else _flags_before)
-    _C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals(
-        python_dispatch.is_in_any_mode_without_ignore_compile_internals()
-    )
+    _tell_guards(python_dispatch.is_in_any_mode_without_ignore_compile_internals())
     if not is_on:
         _flags_before.clear()
 

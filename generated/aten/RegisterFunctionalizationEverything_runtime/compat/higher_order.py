@@ -43,6 +43,11 @@ def only_calls_its_body(operator: Any) -> bool:
     return isinstance(operator, torch._higher_order_ops.BaseHOP)
 
 
+def without_write_hints(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Later releases tell control flow which operands a body writes. The pass sees that."""
+    return {k: v for k, v in kwargs.items() if k != "mutated_arg_indices"}
+
+
 def carry_structure(body: Callable[..., Any]) -> Any:
     """How `torch.while_loop` flattened the carry for `body`; None if it did not."""
     if not inspect.isfunction(body):
@@ -57,7 +62,7 @@ def indexing_by_scalars() -> Any:
     """Within flex_attention's functions, `table[index]` does not read `index` on the host."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
-    return TransformGetItemToIndex()  # type: ignore[no-untyped-call]
+    return TransformGetItemToIndex()
 
 
 def run_ahead_of_autograd(op: Overload, kernel: Callable[..., Any]) -> None:

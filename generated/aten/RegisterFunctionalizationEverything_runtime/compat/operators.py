@@ -131,6 +131,9 @@ def composite_kernel(op: Overload) -> Callable[..., Any] | None:
 
 def default_kernel(op: Overload) -> Callable[..., Any] | None:
     """The kernel that serves backends without their own."""
+    if op is torch.ops.aten._assert_tensor_metadata.default:
+        # It makes the same checks, and leaves symbolic sizes symbolic.
+        return lambda *args, **kwargs: op._op_dk(DispatchKey.Meta, *args, **kwargs)
     for key in (
         DispatchKey.CompositeExplicitAutogradNonFunctional,
         DispatchKey.CompositeExplicitAutograd,
@@ -198,7 +201,10 @@ def remove_operator(
         packet._dir[:] = [name for name in packet._dir if name != overload]
     if _C._jit_get_schemas_for_operator(op._schema.name):
         torch._ops._refresh_packet(packet)
-        setattr(getattr(torch.ops, op.namespace), packet.__name__, packet)
+        space = getattr(torch.ops, op.namespace)
+        setattr(space, packet.__name__, packet)
+        # 2.9 cannot destroy another library unless the name is listed too.
+        space._dir[:] = dict.fromkeys([*space._dir, packet.__name__])
 
 
 def composite_schemas(namespace: str) -> dict[str, Any]:

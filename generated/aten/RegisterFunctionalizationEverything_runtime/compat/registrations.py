@@ -16,7 +16,7 @@ import torch
 
 from .bindings import _C, DispatchKey, KeySet, Overload, _functorch
 from .dispatch import AUTOGRAD_KEYS, key_set, never_compile
-from .operators import name_of
+from .operators import has_kernel, name_of
 
 # Each kernel of ours has this in place of a file name, then `/python` or `/cpp`.
 _MARK = "gen-functionalization/"
@@ -71,13 +71,13 @@ def register_kernel(
 
 def current_kernel(name: str, key: str) -> Callable[..., Any]:
     """What a call would run now, with the keys first."""
-    kernel = torch.library.get_kernel(name, key)
-    return kernel.call_boxed  # type: ignore[no-any-return]
+    return torch.library.get_kernel(name, key).call_boxed
 
 
 def autograd_kernel(op: Overload) -> Callable[..., Any]:
-    """The one for devices that have none of their own."""
-    return current_kernel(name_of(op), "AutogradIPU")
+    """The one for devices that have none of their own, which may be the fallback."""
+    keys = "AutogradHPU", "AutogradMPS", "AutogradXPU"
+    return current_kernel(name_of(op), min(keys, key=partial(has_kernel, op)))
 
 
 def device_kernel(op: Overload, device: torch.device) -> Callable[..., Any]:

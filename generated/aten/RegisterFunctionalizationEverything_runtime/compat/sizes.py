@@ -3,9 +3,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+from traceback import walk_tb
 from typing import Any
 
 import torch
+
+from ..release import RUNNING
+
+# Whether PyTorch's own slice takes bounds that depend on data.
+SLICES_BY_DATA = RUNNING >= (2, 10)
 
 
 def _shapes() -> Any:
@@ -41,6 +48,27 @@ def depends_on_data(number: Any) -> bool:
 def with_symbolic_kernels() -> Any:
     """A guard that prefers the Meta kernels written in Python, which take symbols."""
     return torch._C._EnablePythonDispatcher()  # type: ignore[attr-defined, unused-ignore]
+
+
+def symbolic_view_kernel(name: str) -> Any:
+    """Before 2.12, only a fake tensor's `view` takes sizes that depend on data."""
+    if name != "aten::view" or RUNNING >= (2, 12):
+        return None
+    return partial(vars(torch._subclasses.fake_impls)["_view_meta"], None, None)
+
+
+def name_needed_release(error: BaseException) -> None:
+    """Add to an error of 2.9's tracer, where later releases do better."""
+    if RUNNING >= (2, 10) or "or later" in str(error):
+        return
+    frames = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        feature = "A slice whose bounds depend on data"
+    elif isinstance(error, AttributeError) and "trace_scan" in frames:
+        feature = "The gradient of scan"
+    else:
+        return
+    error.args = (f"{feature} can need PyTorch 2.10 or later to be traced.\n{error}",)
 
 
 def assume(condition: Any) -> None:

@@ -4,11 +4,13 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..release import RUNNING
 from .bindings import _C, DispatchKey
 from .dispatch import EXPORT_KEYS, ExcludeKeys, key_set, silently
 
@@ -22,6 +24,8 @@ forbid_raw_access: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_dat
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"].__get__
 data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
+# The last call that unpickling makes on a tensor.
+end_of_loading: Any = vars(_C.TensorBase)["_backward_hooks"].__set__
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -74,6 +78,20 @@ def stored_grad(tensor: torch.Tensor) -> torch.Tensor | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return tensor.grad
+
+
+class _OwningRef(weakref.ref[Any]):
+    def __call__(self) -> Any:
+        tensor: Any = super().__call__()
+        if tensor is not None:
+            tensor._fix_weakref()
+        return tensor
+
+
+# In 2.9, C++ owns the Python object of a tensor or a storage that only it holds. A reference
+# that does not take it back leads to a second free.
+tensor_ref: Callable[[Any], weakref.ref[Any]]
+tensor_ref = _OwningRef if RUNNING < (2, 10) else weakref.ref
 
 
 def is_solitary(tensor: torch.Tensor) -> bool:

@@ -4,8 +4,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import repeat, starmap
 from typing import Any
 
@@ -20,6 +20,20 @@ _OURS = __name__.rpartition(".compat")[0]
 
 def _function_modes() -> list[Any]:
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+@contextmanager
+def with_others_functions() -> Iterator[None]:
+    """`__torch_function__` is on again, but for our own modes."""
+    modes = _function_modes()
+    others = [mode for mode in modes if not type(mode).__module__.startswith(_OURS)]
+    ends = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
+    try:
+        _refill(modes, others, *ends)
+        with _C._EnableTorchFunction():
+            yield
+    finally:
+        _refill(_function_modes(), modes, *ends)
 
 
 class ThreadState:
@@ -65,7 +79,7 @@ class ThreadState:
         _C._set_fwd_grad_enabled(self._forward_grad)
         _C._set_torch_function_state(self._torch_function)
         for switch, holds in zip(SharedSwitch.all, self._holds, strict=False):
-            switch.set_holds(holds)
+            switch.reset(holds)
 
     def _restore_keys(self) -> None:
         """There is no setter. The guard that ends last puts back what it found: these keys."""

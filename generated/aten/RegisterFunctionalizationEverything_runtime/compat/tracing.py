@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from ..release import RUNNING
 from .bindings import _C, Overload
 from .dispatch import EXPORT_KEYS, ExcludeKeys, mode_stack, without_modes
 
@@ -61,7 +62,7 @@ def trace_apart(function: Callable[..., Any], values: Sequence[Any]) -> Any:
     with disable_proxy_modes_tracing():
         with torch.no_grad():
             copies = [v.clone() if isinstance(v, Tensor) else v for v in values]
-        graph = _maybe_reenter_make_fx(function)(*copies)  # type: ignore[no-untyped-call]
+        graph = _maybe_reenter_make_fx(function)(*copies)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
@@ -79,6 +80,18 @@ def composites_recorded() -> Iterator[None]:
         yield
     finally:
         mode.pre_dispatch = False
+
+
+def tracer_decomposes_all() -> bool:
+    """In 2.9, make_fx also takes apart a composite that has a kernel for the device."""
+    mode = _C._get_dispatch_mode(_MODE_KEYS.PROXY) if RUNNING < (2, 10) else None
+    return mode is not None and not mode.pre_dispatch
+
+
+def tracer_drops_detach() -> bool:
+    """From 2.14, make_fx records it as an alias unless it is given a table of its own."""
+    table = getattr(_C._get_dispatch_mode(_MODE_KEYS.PROXY), "decomposition_table", ())
+    return torch.ops.aten.detach.default in table
 
 
 def may_alias_or_mutate(op: Overload) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..release import RUNNING
 from .bindings import _C
 
 storage_address: Callable[[Tensor], int] = _C._storage_address
@@ -85,7 +86,10 @@ def is_being_recorded(tensor: Tensor) -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
 
     mode = get_proxy_mode()
-    return mode is not None and has_proxy_slot(tensor, mode.tracer)
+    if mode is None:
+        return False
+    # A real tensor becomes a constant of the graph on its first use.
+    return type(tensor) is Tensor or has_proxy_slot(tensor, mode.tracer)
 
 
 def node_of(value: Any) -> Any:
@@ -103,6 +107,19 @@ def named_compiler(name: str, settings: dict[str, Any]) -> Callable[..., Any]:
     if name == "inductor":
         return torch._TorchCompileInductorWrapper(mode, options, None)
     return torch._TorchCompileWrapper(name, mode, options, None)
+
+
+def resolve_bits_for_inductor(module: Any) -> None:
+    """Before 2.13, it can lose the conj or neg bit of a value that it copies or slices."""
+    aten = torch.ops.aten
+    computed = {
+        aten._conj.default: aten._conj_physical.default,
+        aten._neg_view.default: aten.neg.default,
+    }
+    if RUNNING < (2, 13):
+        for node in module.graph.nodes:
+            node.target = computed.get(node.target, node.target)
+        module.recompile()
 
 
 def recompile_limit() -> int:

@@ -26,6 +26,7 @@ from .dispatch import (
     mode_pushed,
 )
 from .functorch import is_functional_wrapper, is_transformed, layers_of
+from .lazy_devices import is_lazy_device
 from .tensors import is_alias_of
 
 FUNCTIONALIZE_KEYS = key_set(["Functionalize"])
@@ -105,11 +106,11 @@ is_base_wrapper: Callable[[Tensor], bool] = torch._is_functional_tensor_base
 
 
 def replace_value(wrapper: Tensor, value: Tensor) -> None:
+    """The write reaches the base when `from_functional_wrapper` next reads an alias."""
     if value.device.type == "xla":
         torch._propagate_xla_data(torch._from_functional_tensor(wrapper), value)
     torch._functionalize_replace(wrapper, value)
     torch._functionalize_commit_update(wrapper)
-    torch._functionalize_sync(wrapper)
 
 
 def count_recorded_write(tensor: Tensor) -> None:
@@ -170,8 +171,14 @@ def view_steps(wrapper: Tensor) -> list[ViewStep] | None:
     return steps
 
 
+def is_strided_view(wrapper: Tensor) -> bool:
+    """Whether `as_strided` is among the views from its base to it."""
+    views = _C._functionalization.get_view_meta_sequence(wrapper)
+    return any(type(view).__name__.startswith("as_strided") for view in views)
+
+
 def is_on_lazy_device(tensor: Tensor) -> bool:
-    return tensor.device.type in ("lazy", "xla")
+    return is_lazy_device(tensor.device)
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
@@ -180,6 +187,21 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return all(
         not is_on_lazy_device(t) and t.layout is torch.strided for t in (first, second)
     ) and is_alias_of(first, second)
+
+
+def is_transforms_wrapper(tensor: Tensor) -> bool:
+    """As opposed to a lazy tensor, which is a wrapper for all its life."""
+    is_lazy = is_on_lazy_device(tensor)
+    return is_transformed(tensor) or (is_functional_wrapper(tensor) and not is_lazy)
+
+
+def is_only_lazy_alias(tensor: Tensor) -> bool:
+    """Whether it is all of a lazy storage that no other tensor refers to."""
+    if not is_on_lazy_device(tensor) or is_transformed(tensor):
+        return False
+    # The storage's Python object holds it too.
+    users = _C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return is_base_wrapper(tensor) and bool(users <= 2)
 
 
 def is_wrapped_below(tensor: torch.Tensor) -> bool:

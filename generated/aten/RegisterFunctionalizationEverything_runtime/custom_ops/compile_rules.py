@@ -8,7 +8,6 @@ its own. For the others, an operator with a schema that it does wrap stands in.
 from __future__ import annotations
 
 import itertools
-import keyword
 from functools import cached_property
 from typing import Any
 
@@ -141,8 +140,7 @@ class CompileRule:
             _keep_copies(targets, tensors_in(values))
         wants_variant = for_export and self.export_variants and _can_be_written(targets)
         if not (is_misleading or wants_variant) and self._pytorch_can_wrap(values):
-            types = [compat.CompilerTensor]
-            result = mode.__torch_dispatch__(op.overload, types, args, kwargs)
+            result = self._wrapped_by_pytorch(mode, args, kwargs)
         elif op.kernel.decomposition is not None:
             with mode:
                 result = op.kernel.decomposition(*values)
@@ -161,10 +159,15 @@ class CompileRule:
         op = self.op
         if not op.is_auto_functionalized() or op.hides_writes(values):
             return False
-        # It makes keywords of the arguments' names.
-        if any(keyword.iskeyword(argument.name) for argument in op.schema.arguments):
-            return False
-        return not self._has_holes(values)
+        names = [a.name for a in op.schema.arguments if not a.is_write]
+        return all(map(compat.can_be_keyword, names)) and not self._has_holes(values)
+
+    def _wrapped_by_pytorch(self, mode: Any, args: Any, kwargs: Any) -> Any:
+        """With the tag `inplace` or `out`, its result would not alias the argument."""
+        op, values = self.op.overload, self.op.values(args, kwargs)
+        result = mode.__torch_dispatch__(op, [compat.CompilerTensor], args, kwargs)
+        pairs = zip(as_list(op, result), self.in_place_form.returned, strict=True)
+        return as_result([item if at is None else values[at] for item, at in pairs])
 
     def _form_can_stand_in(self, values: list[Any]) -> bool:
         form, targets = self.in_place_form, self.op.targets(values)

@@ -59,12 +59,7 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
         tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors
     ):
         return everything
-    blanks = [
-        _Blank(
-            *compat.hints((t.shape, t.stride())), t.dtype, t.device, needs_history([t])
-        )
-        for t in tensors
-    ]
+    blanks = list(map(_blank_of, tensors))
     plain = compat.hints(values)
     kinds = with_tensors(plain, [(len(blank.size), *blank[2:]) for blank in blanks])
     key = op.overload, repr([None if type(v) is float else v for v in kinds])
@@ -75,6 +70,13 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
         with ThreadPoolExecutor(1, f"{running}<{op.name}>") as thread:
             _known[key] = thread.submit(_run, op, plain, blanks, everything).result()
     return _known[key]
+
+
+def _blank_of(tensor: Tensor) -> _Blank:
+    size, stride = compat.hints((tensor.shape, tensor.stride()))
+    # A lazy backend falls back on the CPU's kernel.
+    device = torch.device("cpu") if compat.is_on_lazy_device(tensor) else tensor.device
+    return _Blank(size, stride, tensor.dtype, device, needs_history([tensor]))
 
 
 def _run(

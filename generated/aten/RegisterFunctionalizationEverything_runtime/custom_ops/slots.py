@@ -44,7 +44,7 @@ class _Slot:
             if (result := handler(keys, args, kwargs)) is not NotImplemented:
                 return result
         if self.place[1] in compat.LAZY_AUTOGRAD_KEYS:
-            # The author may have registered an Autograd kernel since.
+            # The author may have registered a kernel since, or our C++ been loaded.
             return compat.autograd_kernel(self.op.overload)(keys, *args, **kwargs)
         return self._earlier(keys, *args, **kwargs)
 

@@ -91,6 +91,8 @@ class ViewTracker(Tracker):
         is_needed = _has_wrapper(inputs) or needs_history(inputs)
         if op.kernel.decomposition and can_follow and is_needed:
             return op.kernel.decomposition(*values)
+        if has_lazy_wrapper(inputs):
+            return NotImplemented  # only the C++ can take this view, and it tracks it
         if not op.declared_writes:
             return call_view(op.name, lambda: op.below_autograd(values), inputs)
         at = op.declared_writes[0]
@@ -133,21 +135,25 @@ class MutationTracker(Tracker):
         if op.kernel.decomposition and (is_differentiated or _has_wrapper(inputs)):
             return op.kernel.decomposition(*values)
         targets, run = op.targets(values), partial(op.below_autograd, values)
-        if is_ours:
-            run = partial(counting_writes, run, targets)
         if not is_differentiated:
-            return run()
+            return counting_writes(run, targets)
         if self._variant is None and not any(map(is_parameter, targets)):
             try:
                 return op.run_kernel(_FormulaContext(), values)
             except _NoFormula:
                 pass
-        if is_ours:
-            return self._recorded(run, values, targets)
         written = recorded_writes(op, values)
-        if written is None:
-            return NotImplemented
-        return self._recorded(run, values, [targets[index] for index in written])
+        seen = [targets[index] for index in written or ()]
+        if not is_ours:
+            return (
+                NotImplemented if written is None else self._recorded(run, values, seen)
+            )
+        # A change that autograd does not see would make these histories wrong. They raise.
+        seen += [target for target in targets if needs_history([target])]
+        if written is not None:
+            return self._recorded(partial(counting_writes, run, targets), values, seen)
+        with compat.versions_kept(tuple(t for t in targets if not t.is_inference())):
+            return self._recorded(run, values, seen)
 
     def _needs_us(self, values: list[Any]) -> bool:
         """Whether PyTorch alone cannot run this call. If it can, its gradient stays."""

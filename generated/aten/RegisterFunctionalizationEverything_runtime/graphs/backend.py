@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -35,7 +36,7 @@ def backend(compiler: str | Function, options: Options) -> Function:
     def functionalized(
         graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
     ) -> Function:
-        return Program(graph, example_inputs, Compiler(compiler, settings), options)
+        return Program(graph, example_inputs, Compiler(compiler, settings, options))
 
     return functionalized
 
@@ -48,13 +49,9 @@ class Program:
     """
 
     def __init__(
-        self,
-        graph: fx.GraphModule,
-        examples: Sequence[Any],
-        compiler: Compiler,
-        options: Options,
+        self, graph: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
     ) -> None:
-        self._compiler, self._options = compiler, options.for_program(graph)
+        self._compiler, self._options = compiler, compiler.options.for_program(graph)
         self._graph, self._attributes = _with_attributes_as_inputs(graph)
         inputs = [*examples, *self._attributes]
         self._tensors = [s for s, x in enumerate(inputs) if isinstance(x, Tensor)]
@@ -125,14 +122,17 @@ class Program:
             self._wrappers and (self._varying or self._floats)
         )
         if plan is not None and not (self._flattened or self._is_always_special):
-            self._make_usual = lambda real: Call(plan, self._compiler, fake_mode, real)
+            self._make_usual = functools.partial(Call, plan, self._compiler, fake_mode)
             # A guard that a compiler adds on sizes only counts while Dynamo is waiting.
             if self._varying or self._floats or not self._groups(inputs):
                 self._usual = self._make_usual(inputs)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         inputs = [*arguments, *self._attributes]
-        if (groups := self._groups(inputs)) or self._is_always_special:
+        groups = self._groups(inputs)
+        if self._wrappers:
+            self._check_wrappers(inputs, groups)
+        if groups or self._is_always_special:
             return self._call_special(inputs, groups)
         if self._usual is None:
             self._usual = self._make_usual(inputs)
@@ -150,8 +150,6 @@ class Program:
             ]
             alone = self._flattened.union(moved).difference(*groups)
             groups += [[slot] for slot in sorted(alone)]
-        if self._wrappers:
-            self._check_wrappers(inputs, groups)
         return groups
 
     def _check_wrappers(self, inputs: list[Any], groups: list[list[int]]) -> None:
@@ -168,7 +166,9 @@ class Program:
                 " clone(), or take the views inside."
             )
 
-    def _call_special(self, arguments: list[Any], groups: list[list[int]]) -> Any:
+    def _call_special(
+        self, arguments: list[Any], groups: list[list[int]]
+    ) -> tuple[Any, ...]:
         inputs = list(arguments)
         links: list[Link] = []
         for group in groups:
@@ -183,7 +183,7 @@ class Program:
         if key not in self._special:
             if len(self._special) >= _special_limit():
                 _warn_of_limit()
-                return self._graph(*arguments)
+                return tuple(self._graph(*arguments))
             self._special[key] = self._trace_special_call(inputs, links)
         return self._special[key](inputs)
 

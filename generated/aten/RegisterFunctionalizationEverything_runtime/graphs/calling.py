@@ -20,7 +20,7 @@ class Call:
         self, plan: Plan, compiler: Compiler, fake_mode: Any, inputs: Sequence[Any]
     ) -> None:
         """`inputs` are the real ones of some call, for a compiler that wants examples."""
-        self.plan = plan = compiler.with_writes_handed_on(plan)
+        self.plan = plan = compiler.with_writes_handed_on(plan, fake_mode)
         self.forward = CompiledGraph(plan.graph, compiler, fake_mode)
         self.forward.compile([inputs[slot] for slot in plan.inputs])
         self._compiler, self._fake_mode = compiler, fake_mode

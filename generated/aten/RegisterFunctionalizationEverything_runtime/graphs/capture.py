@@ -93,7 +93,7 @@ class Capture:
         tidying.attribute_write_backs(graph, libraries)
         placeholders = graph.find_nodes(op="placeholder")
         slots = dict(zip(placeholders, self._slots, strict=True))
-        returned = list(graph.output_node().args[0])  # type: ignore[arg-type]
+        returned = tidying.results_of(graph)
         results = dict(zip(edges.values, returned, strict=False))
 
         training = None
@@ -127,6 +127,7 @@ class Capture:
     # While the pass runs.
 
     def _run(self, recording: Recording, values: Sequence[Any]) -> list[Any]:
+        recording.holds_its_backward()
         inputs = self._inputs(recording, values)
         edges = self._edges = Edges(recording, inputs, self.passed)
         had_grad = torch.is_grad_enabled()

@@ -13,10 +13,9 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from .. import compat
-from ..core.geometry import geometry_of
 from . import inductor
 from .capture import Plan
-from .tracing import SYMBOLS, fake_at
+from .tracing import SYMBOLS, Options, fake_like
 
 Function = Callable[..., Any]
 
@@ -24,11 +23,11 @@ Function = Callable[..., Any]
 class Compiler:
     """`settings` are the `mode` and `options` that torch.compile was given."""
 
-    def __init__(self, compiler: str | Function, settings: dict[str, Any]) -> None:
-        self.takes_fakes, self.is_inductor = (
-            isinstance(compiler, str),
-            compiler == "inductor",
-        )
+    def __init__(
+        self, compiler: str | Function, settings: dict[str, Any], options: Options
+    ) -> None:
+        self.options, self.takes_fakes = options, isinstance(compiler, str)
+        self.is_inductor = compiler == "inductor"
         self.function: Function = (
             compat.named_compiler(compiler, settings)
             if isinstance(compiler, str)
@@ -41,8 +40,10 @@ class Compiler:
         other.takes_fakes = other.is_inductor = False
         return other
 
-    def with_writes_handed_on(self, plan: Plan) -> Plan:
-        return inductor.with_writes_handed_on(plan) if self.is_inductor else plan
+    def with_writes_handed_on(self, plan: Plan, fake_mode: Any) -> Plan:
+        if not self.is_inductor:
+            return plan
+        return inductor.with_writes_handed_on(plan, self.options, fake_mode)
 
 
 class CompiledGraph:
@@ -60,7 +61,8 @@ class CompiledGraph:
         """A user's function gets real tensors, as from Dynamo, unless sizes are symbolic."""
         fake_mode = None
         if self._compiler.takes_fakes or self.is_symbolic:
-            fake_mode, inputs = self._fake_mode, [*map(self._fake, self._values)]
+            fake_mode = self._fake_mode
+            inputs = [fake_like(value, fake_mode) for value in self._values]
         else:
             inputs = [i.detach() if isinstance(i, Tensor) else i for i in inputs]
         with (
@@ -70,21 +72,16 @@ class CompiledGraph:
             compat.compiling_with(fake_mode),
         ):
             # A compiler may change the graph that it is given.
-            function = self._compiler.function(_copy_of(self._graph), inputs)
+            module = _copy_of(self._graph)
+            if self._compiler.is_inductor:
+                compat.resolve_bits_for_inductor(module)
+            function = self._compiler.function(module, inputs)
         if not callable(function):
             raise TypeError(
                 f"the compiler given to backend() returned {function!r}, not a function"
             )
         self._function = function
         return function  # type: ignore[no-any-return]
-
-    def _fake(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.layout is not torch.strided:
-            return value
-        fake = fake_at(geometry_of(value), value.device, self._fake_mode)
-        if isinstance(number := compat.number_in(value), torch.SymFloat):
-            compat.put_number_in(fake, number)
-        return fake
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         function = self._function or torch.compiler.disable(self.compile)(inputs)

@@ -8,6 +8,7 @@ on `known`, a list of the call's inputs, the graph's results, and what earlier s
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ def _resolved(window: Window, known: list[Any]) -> Window:
     return window.with_numbers(lambda n: known[n.place] if type(n) is Symbol else n)
 
 
-class Write(NamedTuple):
+@dataclass
+class Write:
     """A write that autograd does not record. `is_counted` bumps the version."""
 
     target: int
@@ -44,14 +46,16 @@ class Write(NamedTuple):
         target.copy_(value.detach())
 
 
-class CountWrite(NamedTuple):
+@dataclass
+class CountWrite:
     target: int
 
     def __call__(self, known: list[Any]) -> None:
         torch.autograd.graph.increment_version(known[self.target])
 
 
-class WriteWithHistory(NamedTuple):
+@dataclass
+class WriteWithHistory:
     target: int
     value: int
 
@@ -60,7 +64,8 @@ class WriteWithHistory(NamedTuple):
             known[self.target].copy_(known[self.value])
 
 
-class Restride(NamedTuple):
+@dataclass
+class Restride:
     """A compiler may choose other strides, and views of the value rely on the traced ones."""
 
     value: int
@@ -75,7 +80,8 @@ class Restride(NamedTuple):
                 known[self.value] = blank.copy_(value)
 
 
-class Detach(NamedTuple):
+@dataclass
+class Detach:
     result: int
     source: int
 
@@ -83,7 +89,8 @@ class Detach(NamedTuple):
         known[self.result] = known[self.source].detach()
 
 
-class TakeView(NamedTuple):
+@dataclass
+class TakeView:
     result: int
     source: int
     window: Window
@@ -95,7 +102,8 @@ class TakeView(NamedTuple):
             known[self.result] = view_at(known[self.source], window)
 
 
-class GiveHistory(NamedTuple):
+@dataclass
+class GiveHistory:
     result: int
     memory: int
     value: int
@@ -105,7 +113,8 @@ class GiveHistory(NamedTuple):
         known[self.result] = with_history(memory, known[self.value])
 
 
-class Move(NamedTuple):
+@dataclass
+class Move:
     """An in-place view of an input, or `set_`. `source` lies where it is to be."""
 
     target: int

@@ -20,11 +20,11 @@ from torch.export.graph_signature import (
     OutputSpec,
     TensorArgument,
 )
-from torch.overrides import TorchFunctionMode
 
 from .. import compat
 from . import tidying
-from .export_gradients import clone_what_is_saved
+from .export_capture import captured
+from .export_gradients import clone_what_is_saved, detach_results
 from .export_tracing import ExportTrace
 from .tracing import Options
 
@@ -39,7 +39,7 @@ def export(
     program: Any, args: Any, kwargs: Any, dynamic_shapes: Any, options: Options
 ) -> ExportedProgram:
     source = compat.without_effect_tokens(
-        _captured(program, args, kwargs, dynamic_shapes)
+        captured(program, args, kwargs, dynamic_shapes)
     )
     with compat.for_any_device():
         traced = ExportTrace(source, options.for_program(source.graph_module))
@@ -58,8 +58,9 @@ def export(
     _restore_placeholders(placeholders, source)
     if torch.is_grad_enabled():
         written = [placeholders[slot] for slot in traced.written]
-        updates = zip(written, graph.output_node().args[0], strict=False)  # type: ignore[arg-type]
+        updates = zip(written, tidying.results_of(graph), strict=False)
         clone_what_is_saved(graph, dict(updates))
+        detach_results(graph, traced.without_history, options.remove)
     _lift_constants(module, specs, constants)
     _sort_placeholders(graph, specs)
     _name_nodes(graph, specs)
@@ -75,13 +76,13 @@ def export(
         for spec in source.graph_signature.output_specs
         if spec.kind not in _MUTATIONS.values()
     ]
-    returned = graph.output_node().args[0]
+    returned = tidying.results_of(graph)
     result = ExportedProgram(
         root=module,
         graph=module.graph,
         graph_signature=ExportGraphSignature(
             [specs[node] for node in module.graph.find_nodes(op="placeholder")],
-            [_naming(*pair) for pair in zip(outputs, returned, strict=True)],  # type: ignore[arg-type]
+            [_naming(*pair) for pair in zip(outputs, returned, strict=True)],
         ),
         state_dict={**source.state_dict},
         range_constraints=compat.updated_ranges(module, source.range_constraints),
@@ -91,72 +92,6 @@ def export(
     )
     compat.keep_input_guards(source, result)
     return result
-
-
-def _captured(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
-    """With its mutations and views as the user wrote them."""
-    if isinstance(program, ExportedProgram):
-        if args is None and kwargs is None and dynamic_shapes is None:
-            return program
-        if args is None and kwargs is None and program.example_inputs is not None:
-            args, kwargs = program.example_inputs
-        program = program.module()
-    if not isinstance(program, torch.nn.Module):
-        raise TypeError(
-            "export() takes a torch.nn.Module or an ExportedProgram, not"
-            f" {type(program).__name__}. Call a function from a module's forward."
-        )
-    if args is None and kwargs is None:
-        raise TypeError(
-            "export() needs example inputs for a module: pass `args`, a tuple, which is ()"
-            " if it takes none"
-        )
-    args = () if args is None else args
-    mode = _Capturing()
-    try:
-        with mode:
-            return torch.export.export(
-                program, args, kwargs, dynamic_shapes=dynamic_shapes
-            )
-    except IndexError as error:
-        if not mode.changes_of_rank:
-            raise
-        raise NotImplementedError(
-            f"functionalize: cannot export {mode.changes_of_rank[0]} on an input: it changes"
-            " its shape in place, which a signature cannot say. Use the out-of-place view."
-        ) from error
-
-
-class _Capturing(TorchFunctionMode):
-    """torch.export loses track of `Tensor.data`, so that is spelt with operators.
-
-    It also fails, without a reason, once an input has more dimensions than it had.
-    """
-
-    def __init__(self) -> None:
-        self.changes_of_rank: list[str] = []
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func == compat.get_data and compat.is_being_recorded(args[0]):
-            return args[0].detach()
-        if func == compat.data_setter and compat.is_being_recorded(args[0]):
-            with torch.no_grad():
-                args[0].set_(args[1].detach())
-            return None
-        name = getattr(func, "__name__", "")
-        rank = (
-            args[0].dim() if name[-1:] == "_" and args and _is_fake(args[0]) else None
-        )
-        result = func(*args, **(kwargs or {}))
-        if rank is not None and args[0].dim() > rank:
-            self.changes_of_rank.append(name)
-        return result
-
-
-def _is_fake(item: Any) -> bool:
-    return isinstance(item, Tensor) and hasattr(item, "fake_mode")
 
 
 def _restore_placeholders(nodes: Sequence[fx.Node], source: ExportedProgram) -> None:
@@ -220,7 +155,10 @@ def _settle_metadata(module: fx.GraphModule, source: ExportedProgram) -> None:
                 node.meta.pop("nn_module_stack", None)
                 node.meta.pop("stack_trace", None)
             elif node.op == "call_function":
-                node.meta.setdefault("val", None)
+                value = node.meta.setdefault("val", None)
+                # The serializer takes only a tuple from a higher-order operator.
+                if compat.is_higher_order(node.target) and isinstance(value, list):
+                    node.meta["val"] = tuple(value)
     module.recompile()
 
 
@@ -235,8 +173,11 @@ def _naming(spec: OutputSpec, result: Any) -> OutputSpec:
 
 
 def _module_calls(source: ExportedProgram, renamed: dict[str, fx.Node]) -> Any:
-    calls = copy.deepcopy(source.module_call_graph)
-    for signature in (call.signature for call in calls if call.signature):
+    calls: list[Any] = [copy.copy(call) for call in source.module_call_graph]
+    for call in (call for call in calls if call.signature):
+        signature = call.signature = copy.copy(call.signature)
+        signature.inputs = copy.deepcopy(signature.inputs)
+        signature.outputs = copy.deepcopy(signature.outputs)
         for argument in (*signature.inputs, *signature.outputs):
             if argument.name in renamed:
                 argument.name = renamed[argument.name].name

@@ -3,14 +3,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import compat
-from .tidying import ancestors, is_view
+from .tidying import ancestors, is_view, results_of, take_origin
+
+_DETACHING = _DETACH, _RETYPE = (
+    torch.ops.aten.detach.default,
+    torch.ops.aten.view_copy.dtype,
+)
 
 
 def without_gradients(op: compat.Overload, args: Any, kwargs: Any) -> Any:
@@ -31,17 +37,49 @@ def _detached(argument: Any) -> Any:
     return argument.detach() if is_tracked else argument
 
 
+def _tracked(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that may require grad."""
+    tracked: set[fx.Node] = set()
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        is_cut = node.target in _DETACHING or (
+            isinstance(value, Tensor) and not _is_inexact(value)
+        )
+        is_reached = not (is_cut or tracked.isdisjoint(node.all_input_nodes))
+        if is_reached or getattr(value, "requires_grad", False):
+            tracked.add(node)
+    return tracked
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def detach_results(graph: fx.Graph, positions: Iterable[int], remove: str) -> None:
+    """These have no history in eager, but a decomposition of batch_norm gives them one."""
+    tracked, results = _tracked(graph), results_of(graph)
+    for position in positions:
+        node = results[position]
+        # An operator with several results knows which of them have a gradient.
+        if node in tracked and node.target is not operator.getitem:
+            with graph.inserting_after(node):
+                results[position] = (
+                    graph.call_function(_DETACH, (node,))
+                    if remove == "mutations"
+                    else graph.call_function(_RETYPE, (node, node.meta["val"].dtype))
+                )
+            results[position].meta["val"] = node.meta["val"].detach()
+            take_origin(results[position], node)
+    graph.output_node().args = (tuple(results),)
+
+
 def clone_what_is_saved(graph: fx.Graph, updates: Mapping[fx.Node, fx.Node]) -> None:
     """`updates` has the new value of each written placeholder.
 
     Where `mul_` or batch_norm wrote to an input, the functional form saves the old value for
     its derivative, and the write that follows the graph would spoil it.
     """
-    tracked: set[fx.Node] = set()
-    for node in graph.nodes:
-        is_leaf = getattr(node.meta.get("val"), "requires_grad", False)
-        if is_leaf or not tracked.isdisjoint(node.all_input_nodes):
-            tracked.add(node)
+    tracked = _tracked(graph)
     for placeholder, update in updates.items():
         aliases = [placeholder]
         for alias in aliases:
@@ -69,8 +107,7 @@ def _saves(node: fx.Node, operand: fx.Node, tracked: set[fx.Node]) -> bool:
         value = each.meta.get("val")
         if not isinstance(value, Tensor):
             return value
-        is_inexact = value.is_floating_point() or value.is_complex()
-        return value.detach().requires_grad_(is_inexact and each in tracked)
+        return value.detach().requires_grad_(each in tracked)
 
     values = {each: example(each) for each in node.all_input_nodes}
     saved: list[Tensor] = []

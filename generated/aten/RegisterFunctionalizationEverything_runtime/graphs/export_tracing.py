@@ -15,6 +15,7 @@ from .. import compat
 from ..core.geometry import geometry_of
 from ..core.overlap import Region, overlapping_pairs
 from .export_gradients import without_gradients
+from .tidying import ancestors
 from .tracing import SYMBOLS, Input, Options, Recording, Replay, fake_at, trace
 from .windows import view_at, window_of
 
@@ -52,6 +53,7 @@ class _Replay(Replay):
 class ExportTrace:
     """`module` returns the new value of each `written` input, and then the user's results.
 
+    `without_history` are the positions of new values that do not require grad in eager.
     `renamed` has the new node for each name in a preserved call signature.
     """
 
@@ -67,6 +69,22 @@ class ExportTrace:
         if hosts := self._hosts_of_written():
             self._hosts = hosts
             self.module = self._trace(options)
+        self._check_numbers()
+
+    def _check_numbers(self) -> None:
+        """torch.export fixes the value of a tensor that it takes for a constant."""
+        graph = self._source.graph
+        reads = graph.find_nodes(op="call_function", target=torch.ops.aten.item.default)
+        fixed = ancestors(
+            n for n in reads if not isinstance(n.meta.get("val"), SYMBOLS)
+        )
+        for slot, node in enumerate(graph.find_nodes(op="placeholder")):
+            if self._hosts.get(slot, slot) in self.written and node in fixed:
+                self._refuse(
+                    slot,
+                    "writes to it and reads a number from it, which torch.export has fixed."
+                    " Make it a buffer, and reach it as an attribute of the module",
+                )
 
     def _trace(self, options: Options) -> fx.GraphModule:
         fakes = [
@@ -99,7 +117,8 @@ class ExportTrace:
             inputs[slot] = inputs[host] if is_same else view_at(inputs[host], window)
 
         signatures = [call.signature for call in self._source.module_call_graph]
-        renamed = {a.name: None for s in signatures if s for a in s.inputs + s.outputs}
+        names = [a.name for s in signatures if s for a in s.inputs + s.outputs]
+        renamed: dict[str, Any] = dict.fromkeys(names)
         replay = _Replay(self._source.graph_module, recording, renamed)
         outputs = self._with_mutations_made(replay.run(*inputs), inputs)
         self.renamed: dict[str, fx.Node] = {k: v for k, v in renamed.items() if v}
@@ -120,6 +139,9 @@ class ExportTrace:
             ):
                 updates[slot] = inputs[slot].clone()
         self.written = sorted(updates)
+        self.without_history = [
+            i for i, slot in enumerate(self.written) if not updates[slot].requires_grad
+        ]
         return recording.value_of([*(updates[s] for s in self.written), *outputs])  # type: ignore[no-any-return]
 
     def _with_mutations_made(self, outputs: Any, inputs: list[Any]) -> list[Any]:

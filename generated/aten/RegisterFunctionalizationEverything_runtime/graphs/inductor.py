@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -12,43 +13,52 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import compat
 from .capture import Plan
+from .direct_writes import with_direct_writes
 from .epilogue import Write
-from .tidying import is_view
+from .tidying import is_view, results_of
+from .tracing import Options
 
 aten = torch.ops.aten
 
 
-def with_writes_handed_on(plan: Plan) -> Plan:
+def with_writes_handed_on(plan: Plan, options: Options, fake_mode: Any) -> Plan:
     """End the graph with a `copy_` into each written input, which Inductor does in place."""
-    graph = plan.graph.graph
-    output = graph.output_node()
-    inputs = dict(zip(plan.inputs, graph.find_nodes(op="placeholder"), strict=True))
-    results = dict(zip(plan.results, output.args[0], strict=True))  # type: ignore[arg-type]
-    writes, steps = {}, []
+    module = plan.graph
+    inputs, results = module.graph.find_nodes(op="placeholder"), results_of(
+        module.graph
+    )
+    written, steps = {}, []
     for step in plan.steps:
-        if type(step) is Write and step.is_counted and _has_size(inputs, results, step):
-            writes[inputs[step.target]] = results.pop(step.value)
-        else:
-            steps.append(step)
-    if not writes:
+        if type(step) is Write and step.is_counted:
+            position, slot = plan.results.index(step.value), plan.inputs.index(
+                step.target
+            )
+            # They differ where the program has grown the input's storage.
+            if _same_count(inputs[slot], results[position]):
+                written[position] = slot
+                continue
+        steps.append(step)
+    if not written:
         return plan
+    if plan.training is None:
+        module = with_direct_writes(module, written, options, fake_mode)
+    _end_with_copies(module.graph, written)
+    module.recompile()
+    places = [place for i, place in enumerate(plan.results) if i not in written]
+    return plan._replace(graph=module, results=places, steps=steps)
 
-    holders = _possible_holders(graph, writes)
+
+def _end_with_copies(graph: fx.Graph, written: dict[int, int]) -> None:
+    inputs, results = graph.find_nodes(op="placeholder"), results_of(graph)
+    writes = {inputs[slot]: results[position] for position, slot in written.items()}
+    holders, output = _possible_holders(graph, writes), graph.output_node()
     for target, value in writes.items():
         value = _copied(value) if holders.get(value, set()) - {target} else value
         with graph.inserting_before(output):
             write = graph.call_function(aten.copy_.default, (target, value))
         write.meta["val"] = target.meta["val"]
-    output.args = (tuple(_copied(n) if n in holders else n for n in results.values()),)
-    plan.graph.recompile()
-    return plan._replace(results=list(results), steps=steps)
-
-
-def _has_size(
-    inputs: dict[int, fx.Node], results: dict[int, fx.Node], write: Write
-) -> bool:
-    """False where the program has grown the input's storage."""
-    return _same_count(inputs[write.target], results[write.value])
+    others = [node for position, node in enumerate(results) if position not in written]
+    output.args = (tuple(_copied(n) if n in holders else n for n in others),)
 
 
 def _same_count(first: fx.Node, second: fx.Node) -> bool:

@@ -5,12 +5,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .tidying import has_effect, is_random, is_view, remove_dead_nodes
+from .tidying import (
+    has_effect,
+    is_random,
+    is_view,
+    remove_dead_nodes,
+    results_of,
+    take_origin,
+)
 from .tracing import SYMBOLS
 
 
@@ -79,7 +86,7 @@ def without_tangents(
     Zeros would stand for those, but zero times an infinite derivative is NaN.
     """
     inputs = backward.graph.find_nodes(op="placeholder")
-    outputs: Any = backward.graph.output_node().args[0]
+    outputs = results_of(backward.graph)
     calls = {node for node in backward.graph.nodes if node.op != "output"}
     module = extract(backward, inputs, outputs, calls)
     graph = module.graph
@@ -97,11 +104,13 @@ def without_tangents(
 def _zeros_like(node: fx.Node) -> fx.Node:
     value, graph = node.meta["val"], node.graph
     options = {"dtype": value.dtype, "device": value.device}
-    with graph.inserting_before(min(node.users)):
+    user = min(node.users)
+    with graph.inserting_before(user):
         zeros = graph.call_function(
             torch.ops.aten.zeros.default, ([*value.shape],), options
         )
-    zeros.meta.update(node.meta, val=value.new_empty(value.shape))
+    zeros.meta["val"] = value.new_empty(value.shape)
+    take_origin(zeros, user if node.op == "placeholder" else node)
     return zeros
 
 

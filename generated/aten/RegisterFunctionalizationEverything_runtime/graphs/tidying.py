@@ -4,11 +4,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from .. import compat
+from ..core.geometry import geometry_of
 from ..core.library import Library
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
@@ -17,6 +19,11 @@ _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "cus
 def graphs_in(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """Itself, and the bodies of its higher-order operators."""
     return (each for each in module.modules() if isinstance(each, fx.GraphModule))
+
+
+def results_of(graph: fx.Graph) -> list[Any]:
+    results: Any = graph.output_node().args[0]
+    return list(results)
 
 
 def name_of_target(node: fx.Node) -> str:
@@ -84,9 +91,18 @@ def remove_aliases(graph: fx.Graph, libraries: Sequence[Library]) -> None:
         for name in (view.name, view.copy.name)
     }
     for node in graph.nodes:
-        if name_of_target(node) in names:
+        # The pass spells `detach` as a view with the same dtype, where it removes views.
+        is_retyped = node.target is torch.ops.aten.view_copy.dtype
+        if (is_retyped or name_of_target(node) in names) and _lies_as_operand(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def _lies_as_operand(node: fx.Node) -> bool:
+    own, operand = node.meta["val"], node.all_input_nodes[0].meta["val"]
+    if own.layout is not torch.strided:
+        return True
+    return geometry_of(own).same_as(geometry_of(operand))
 
 
 def attribute_write_backs(graph: fx.Graph, libraries: Sequence[Library]) -> None:
@@ -108,19 +124,19 @@ def attribute_write_backs(graph: fx.Graph, libraries: Sequence[Library]) -> None
         )
         operands = [n for n in node.all_input_nodes if n.meta.get("from_node")]
         if is_late and operands:
-            _take_origin(node, max(operands))
+            take_origin(node, max(operands))
             max(node.all_input_nodes).append(node)
     for node in reversed(calls):
         users = [user for user in node.users if user.op == "call_function"]
         if users and not node.meta.get("from_node"):
-            _take_origin(node, min(users))
+            take_origin(node, min(users))
     placed = [node for node in calls if node.meta.get("from_node")]
     for node in calls if placed else ():
         if not node.meta.get("from_node"):
-            _take_origin(node, max((n for n in placed if n < node), default=placed[0]))
+            take_origin(node, max((n for n in placed if n < node), default=placed[0]))
 
 
-def _take_origin(node: fx.Node, source: fx.Node) -> None:
+def take_origin(node: fx.Node, source: fx.Node) -> None:
     for key in (*_ORIGIN, "from_node"):
         if key in source.meta:
             node.meta[key] = source.meta[key]

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .. import compat
-from ..core.geometry import Geometry
+from ..core.geometry import Geometry, geometry_of
 from ..custom_ops.module_library import ModuleLibrary
 from ..python_pass.engine.aliases import Node, Storage
 from ..python_pass.engine.state import Mode
@@ -82,6 +82,10 @@ class Recording:
         self.sources: list[tuple[int, fx.Node]] = []
         # Nodes that a backward pass computes again, instead of saving their results.
         self.checkpointed: set[fx.Node] = set()
+
+    def holds_its_backward(self) -> None:
+        """The graph then needs no nodes that only keep a later gradient right."""
+        self._state.is_differentiated_later = False
 
     def tensor_for(self, value: Tensor) -> Tensor:
         with self._state.in_kernel("functionalize"):
@@ -206,7 +210,8 @@ def trace(
         compat.python_dispatcher(),
         fx_traceback.preserve_node_meta(),
     ):
-        graph: fx.GraphModule = make_fx(flat)(*inputs)
+        # Without a table, some releases record detach as an alias.
+        graph: fx.GraphModule = make_fx(flat, decomposition_table={})(*inputs)
     return graph
 
 
@@ -218,3 +223,13 @@ def fake_at(geometry: Geometry, device: torch.device, fake_mode: Any) -> Tensor:
         size, stride, dtype = geometry.size, geometry.stride, geometry.dtype
         fake = torch.empty_strided(size, stride, dtype=dtype, device=device)
         return geometry.with_bits(fake)
+
+
+def fake_like(value: Any, fake_mode: Any) -> Any:
+    """For what a placeholder was traced with."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        return value
+    fake = fake_at(geometry_of(value), value.device, fake_mode)
+    if isinstance(number := compat.number_in(value), torch.SymFloat):
+        compat.put_number_in(fake, number)
+    return fake

@@ -58,7 +58,8 @@ def _settings(
             f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
         )
     kept = preserved.as_set(preserve, _kernels(libraries, frozenset()))
-    table = {op: f for op, f in as_table(decompositions).items() if op not in kept}
+    table = compat.device_decompositions() | as_table(decompositions)
+    table = {op: f for op, f in table.items() if op not in kept}
     whole = frozenset(op for op in kept if compat.composite_kernel(op))
     composites = composites_in(table)
     composites |= {op: functools.partial(preserved.call, op) for op in whole}

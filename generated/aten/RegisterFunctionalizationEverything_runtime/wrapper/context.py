@@ -61,16 +61,18 @@ class WrapperContext:
         with compat.below_functionalization():
             if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
                 return op(old, new, non_blocking)
-            # PyTorch's write-back through as_strided has a wrong derivative. `op` raises.
-            if has_history(old) and compat.view_steps(target) is None:
-                return op(old, new, non_blocking)
             always = torch.ones((), dtype=torch.bool, device=old.device)
             return torch.where(always, new.to(old.device, old.dtype), old)
 
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        for target, value in paired(targets, values):
+        is_above_autograd = compat.under_func_functionalize()
+        pairs = [
+            (t, v, is_above_autograd and has_history(_read(t)))
+            for t, v in paired(targets, values)
+        ]
+        for target, value, had_history in pairs:
             if not compat.is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
@@ -82,10 +84,12 @@ class WrapperContext:
             if (value.dtype, value.device) != (target.dtype, target.device):
                 with compat.below_functionalization():
                     value = value.to(target.device, target.dtype)
-            if torch.is_grad_enabled() or not compat.under_func_functionalize():
-                compat.replace_value(target, value)
+            if had_history and value.shape == target.shape:
+                _replace_with_history(target, value)
             else:
-                _replace_keeping_history(target, value)
+                compat.replace_value(target, value)
+        for target, *_ in pairs:
+            _read(target)
 
     def assign(
         self, targets: Any, results: Any, dtype: str, resizes: bool = False
@@ -151,15 +155,18 @@ def _read_restrided(tensor: Tensor) -> Tensor:
         return blank.slice_scatter(value)
 
 
-def _replace_keeping_history(target: Tensor, value: Tensor) -> None:
-    """In eager, a write under no_grad leaves the tensor's history as it was."""
-    old = _read(target)
-    if not has_history(old) or old.shape != value.shape:
-        return compat.replace_value(target, value)
-    with torch.enable_grad():
+def _replace_with_history(target: Tensor, value: Tensor) -> None:
+    if not torch.is_grad_enabled():
+        # In eager, a write under no_grad leaves the tensor's history as it was.
+        with torch.enable_grad(), compat.below_functionalization():
+            compat.replace_value(target, with_history_of(_read(target), value))
+            _read(target)
+        return
+    if compat.is_strided_view(target):
+        # PyTorch's write-back through as_strided has a wrong derivative. This one raises.
         with compat.below_functionalization():
-            value = with_history_of(old, value)
-        compat.replace_value(target, value)
+            value = torch.ops.aten.copy.default(_read(target), value)
+    compat.replace_value(target, value)
 
 
 def _wrap(value: Tensor) -> Tensor:

@@ -37,6 +37,11 @@ def has_history(value: Tensor) -> bool:
 
 def with_history_of(old: Tensor, new: Tensor) -> Tensor:
     """The elements of `new`, with their gradient going to `old`. It needs grad mode."""
+    # With no mode to see a mutation, this is exact. A mode pushed here would not be asked.
+    if not compat.mode_count():
+        result = old.clone()
+        with torch.no_grad():
+            return result.copy_(new)
     constant = old.detach()
     # Infinities leave NaN. Seen by autograd, removing that would remove their gradient too.
     with substituted(torch.ops.aten.sub.Tensor, lambda a, b: (a - b).nan_to_num()):

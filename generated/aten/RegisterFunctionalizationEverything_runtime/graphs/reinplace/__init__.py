@@ -7,22 +7,19 @@ planner decides, by the rule in safety, where each value lies, and rewrite build
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from ... import compat
 from ...core.library import Library
 from . import exported
-from .analysis import Rewritten, requires_grad, rewrite
+from .analysis import requires_grad, rewrite
 from .checked import called_like, check_for, checked
 from .normalize import copy_of
 from .table import Table, table_for
-
-__all__ = ["reinplace", "reinplace_unchecked"]
 
 
 def reinplace(graph: Any, libraries: Sequence[Library]) -> Any:
@@ -38,15 +35,6 @@ def reinplace(graph: Any, libraries: Sequence[Library]) -> Any:
     result = rewrite(graph, functional, table, {}, keeps_backward=False)
     check = check_for(graph, functional.find_nodes(op="placeholder"), result.inputs)
     return checked(graph, called_like(graph, result.graph), check)
-
-
-def reinplace_unchecked(
-    module: GraphModule, libraries: Sequence[Library]
-) -> GraphModule:
-    """For a caller whose inputs have the traced strides, and overlap only as they did."""
-    table = table_for(tuple(libraries))
-    result = rewrite(module, copy_of(module.graph), table, {}, keeps_backward=True)
-    return GraphModule(module, called_like(module, result.graph))
 
 
 def _program(given: ExportedProgram, table: Table) -> ExportedProgram:

@@ -150,12 +150,10 @@ class Aliases:
         if node.op != "call_function" or not (
             is_plain and all(map(self._is_known, operands))
         ):
-            form = (
-                form_of(node, self._table) if compat.is_operator(node.target) else None
+            is_pure = compat.is_operator(node.target) and isinstance(
+                form_of(node, self._table), Compute | View | Update | Scatter
             )
-            return Unknown(
-                operands, not isinstance(form, Compute | View | Update | Scatter)
-            )
+            return Unknown(operands, may_write=not is_pure)
         if self._is_placed_by_data(node):
             return Unknown(operands, may_write=False)
         if has_pieces(node, self._table):

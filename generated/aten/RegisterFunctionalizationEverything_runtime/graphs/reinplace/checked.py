@@ -91,7 +91,7 @@ class CheckedModule(GraphModule):
                 self, *args
             )
 
-        type(self).forward = forward  # type: ignore[method-assign]
+        type(self).forward = forward
         return code
 
     def __copy__(self) -> GraphModule:

@@ -142,5 +142,5 @@ def program_with(
     module = GraphModule(program.graph_module, graph)
     module.meta.update(program.graph_module.meta)
     signature = ExportGraphSignature(copy.deepcopy(signature.input_specs), kept)
-    result: ExportedProgram = compat.mutating_program(owner, module, signature, guards)
-    return result
+    made: ExportedProgram = compat.mutating_program(owner, module, signature, guards)
+    return made

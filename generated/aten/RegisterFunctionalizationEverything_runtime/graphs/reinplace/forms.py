@@ -24,7 +24,7 @@ Path = tuple[int, ...]
 
 
 class Step(NamedTuple):
-    """A view of a base that is yet to be chosen. `index` picks one of several outputs.
+    """A view of a base that is yet to be chosen. `piece` picks one of several outputs.
 
     It `needs` "any" strides, "contiguous" elements where it merges them, the traced
     "strides", or those and the traced "offset".
@@ -34,7 +34,7 @@ class Step(NamedTuple):
     others: tuple[Any, ...]
     needs: str = "any"
     position: int = 0
-    index: int | None = None
+    piece: int | None = None
     detaches: bool = False
     may_repeat: bool = False
 

@@ -149,7 +149,7 @@ class Memory:
         def take(tensor: Tensor) -> Any:
             given = mapped(lambda c: tensor if c is base else c.value, (args, kwargs))
             outputs = step.op(*given[0], **given[1])
-            return outputs if step.index is None else outputs[step.index]
+            return outputs if step.piece is None else outputs[step.piece]
 
         is_aten = step.op.namespace == "aten"
         value = (trials.attempt if is_aten else trials.custom_view)(take, base.value)
@@ -166,10 +166,10 @@ class Memory:
         key = layouts.key_of(value), is_detached
         if key not in base.buffer.views or compat.has_data_dependent_symbols(value):
             call = Call(self.origin, step.op, tuple(args), kwargs, value)
-            if step.index is not None:
+            if step.piece is not None:
                 whole = self._whole(call)
                 call = Call(
-                    self.origin, operator.getitem, (whole, step.index), {}, value
+                    self.origin, operator.getitem, (whole, step.piece), {}, value
                 )
             place = Place(**vars(call), buffer=base.buffer, parent=base)
             is_unsure = base.may_repeat or step.may_repeat or not is_aten

@@ -93,14 +93,16 @@ def _follow_copies(graph: Graph, table: Table) -> None:
             recent.add(node)
         elif target in recent and _repeats(node, target, table):
             _replace(node, target)
-        elif node.op != "get_attr" and node.is_impure():
+        elif node.op == "call_module" or (node.op != "get_attr" and node.is_impure()):
             recent.clear()
 
 
 def _repeats(second: Node, first: Node, table: Table) -> bool:
-    """The pass copies a clone of the same value again, to give an input its history."""
+    """The pass copies the same value again, to give an input its history."""
     value: Any = first.args[1]
-    cloned = _operands(second.args[1], aten.clone.default)
+    cloned = _operands(second.args[1], aten.clone.default, aten.alias.default)
+    if cloned is not None and cloned[0] is first:
+        return True
     if cloned is None or cloned[0] is not value:
         return False
     while view := table.views.get(name_of(value)):
@@ -139,7 +141,7 @@ def _take_pieces_singly(node: Node, view: Any, table: Table) -> None:
     if compat.has_data_dependent_symbols(example(bounds[-1])):
         return
     for user in list(node.users):
-        index = user.args[1] % len(node.meta["val"])  # type: ignore[operator]
+        index = example(user.args[1]) % len(node.meta["val"])
         where = (index,) if is_select else (bounds[index], bounds[index + 1], 1)
         value = node.meta["val"][index]
         _replace(user, _insert(node, op, (base, dim, *where), value))

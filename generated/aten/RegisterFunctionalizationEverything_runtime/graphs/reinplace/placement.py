@@ -38,6 +38,9 @@ class Placement:
     def traced(self, node: Node) -> Any:
         return in_mode(example(node), self._fake_mode)
 
+    def is_pinned(self, node: Node) -> bool:
+        return self._aliases.why_pinned(node) is not None
+
     def put(self, node: Node, value: Any) -> None:
         old = self.values.get(node)
         if isinstance(old, Place):
@@ -67,7 +70,7 @@ class Placement:
 
     def _is_as_traced(self, node: Node, at_start: bool = False) -> bool:
         place = self.values[node]
-        if not isinstance(place, Place) or self._aliases.why_pinned(node):
+        if not isinstance(place, Place) or self.is_pinned(node):
             return True
         if at_start and not compat.proven(place.value.storage_offset() == 0):
             return False
@@ -128,9 +131,8 @@ class Placement:
             value = None if minds_strides else self._on_other_strides(node, operands)
             if value is None:
                 operands = {n: self.as_traced(n, n in at_start) for n in operands}
-        args, kwargs = torch.fx.node.map_arg(
-            (node.args, node.kwargs), operands.__getitem__
-        )
+        args: Any = torch.fx.node.map_arg(node.args, operands.__getitem__)
+        kwargs = torch.fx.node.map_arg(node.kwargs, operands.__getitem__)
         if node.target is operator.getitem and isinstance(args[0].value, list | tuple):
             value = args[0].value[args[1]]
         value = self.traced(node) if value is None else value

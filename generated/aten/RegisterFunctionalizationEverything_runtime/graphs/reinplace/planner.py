@@ -170,6 +170,8 @@ class _Planner:
         base = self._placement.for_step(form.base, form.step)
         place = self._placement.view_of(node, form, base)
         root = self._aliases.roots[node]
+        if is_external(root) and base is not self._placement.values[form.base]:
+            place = None  # A view of a copy would not alias the input.
         is_reshape = form.step is not None and form.step.needs == "contiguous"
         if place is None and is_reshape and not is_external(root):
             why = f"{node.name} cannot be taken with the strides that {form.base.name} has now"

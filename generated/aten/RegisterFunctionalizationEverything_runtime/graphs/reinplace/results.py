@@ -31,7 +31,7 @@ class Results:
         by_root: dict[Node, list[Node]] = {}
         for result in node.all_input_nodes:
             by_root.setdefault(self._aliases.roots[result], []).append(result)
-        results, taken = {}, set[Buffer]()
+        results, taken = dict[Node, Any](), set[Buffer]()
         for root, views in by_root.items():
             place = self._placement.values[root]
             if (

@@ -94,7 +94,7 @@ class Safety:
 
     def overwritten(self, region: Place, time: int, limit: float) -> Iterator[Node]:
         """The values that have elements in `region` which are read after `time`."""
-        residents, live, dead = region.buffer.residents, [], []
+        residents, live, dead = region.buffer.residents, list[Node](), list[Node]()
         for node in residents:
             (live if self._liveness.is_live(node, time) else dead).append(node)
             if len(live) > limit:

@@ -35,7 +35,9 @@ class Writes:
     def scatter(self, node: Node, form: Scatter) -> Place:
         base = self._placement.for_step(form.base, form.step)
         region = self._region(base, form)
-        if not _holds(region, self._placement.get(form.source)) or base.may_repeat:
+        # Views of pinned memory have their traced values, which may lack the offsets.
+        is_known = not (base.may_repeat or self._placement.is_pinned(form.base))
+        if not (is_known and _holds(region, self._placement.get(form.source))):
             tracked = bool(self._placement.tracked_operands(node))
             self._check_worth(node, base)
             self._clear(

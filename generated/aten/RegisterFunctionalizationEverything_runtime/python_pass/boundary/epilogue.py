@@ -81,7 +81,7 @@ class _Epilogue:
             handle = reference()
             if type(handle) is not Handle or not state.is_private(handle.place[0]):
                 continue
-            if handle not in histories or handle.external is not None:
+            if not histories.replaces(handle) or handle.external is not None:
                 escaped.make_plain(handle)
         return results
 
@@ -130,8 +130,9 @@ class _Epilogue:
         if state.is_private(storage):
             # Outputs are views of the tensor itself, so that autograd knows. But holding one
             # with a history could close a cycle through its grad_fn.
-            has_history_after = real.requires_grad or (
-                external.handle is not None and external.handle.requires_grad
+            holders = [real] if external.handle is None else [real, external.handle]
+            has_history_after = any(
+                t.requires_grad or compat.has_tangent(t) for t in holders
             )
             is_plain = is_needed and not (changes or has_history_after)
             root.value = _laid_out(

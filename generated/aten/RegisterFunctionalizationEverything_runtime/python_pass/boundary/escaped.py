@@ -147,7 +147,9 @@ def make_plain(handle: Handle) -> None:
     if not compat.is_only_held_by_python(handle):
         return
     real = settled(handle)
-    if type(real) is not Tensor or compat.is_functional_wrapper(real):
+    if type(real) is not Tensor or (
+        compat.is_functional_wrapper(real) and not compat.is_on_lazy_device(real)
+    ):
         return
     plain, attributes = detached(real), attributes_of(handle)
     if attributes.pop("_is_param", False):

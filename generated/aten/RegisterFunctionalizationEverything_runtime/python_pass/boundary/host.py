@@ -13,7 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from ... import compat
 from ...core.checks import Unsupported
-from ..engine import write_back
+from ...core.geometry import geometry_of
+from ..engine import positions, write_back
 from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
@@ -49,7 +50,7 @@ _FROM_INDICES = {torch.tensor_split, Tensor.tensor_split}
 # Under any dispatch mode, these check and resize `out` but never write to it.
 _FORGETS_OUT = {torch.linalg.matrix_rank}
 _HIGHER_ORDER: set[Any] = set()
-_WATCHED = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
+_WATCHED: set[Any] = {*_READS, *_RAW_WRITES, *_FROM_LISTS, *_FROM_INDICES}
 _WATCHED |= {
     *in_place_views.OUT_OF_PLACE,
     *_FORGETS_OUT,
@@ -58,6 +59,7 @@ _WATCHED |= {
     *_WINDOWS,
     _GET_DATA,
     _SET_DATA,
+    compat.end_of_loading,
     Tensor.__deepcopy__,
 }
 
@@ -109,6 +111,9 @@ class HostMode(TorchFunctionMode):
             is_lazy = torch.nn.parameter.is_lazy(tensor)
             with compat.without_modes() if is_lazy else nullcontext():
                 return func(*args)
+        if func == compat.end_of_loading:
+            _take_bits(state, tensor)
+            return func(*args)
         if func in _HOOKS:
             state.has_hooks = True
             return func(*args, **kwargs)
@@ -158,6 +163,15 @@ def _on_handle(func: Any, args: Any, kwargs: Any) -> Any:
     return getattr(args[0], func.__name__)(*args[1:], **kwargs)
 
 
+def _take_bits(state: PassState, tensor: Tensor) -> None:
+    """torch.load sets the conj and neg bits of a tensor that it has made, with no operator."""
+    if type(tensor) is Handle and tensor.place[0].owner is state:
+        with state.in_kernel("torch.load"):
+            (storage, node), geometry = tensor.place, geometry_of(tensor)
+            if geometry.key[3:] != node.geometry.key[3:]:
+                tensor.place = storage, positions.node_at(storage, geometry)
+
+
 def _with_stand_ins(stand_ins: dict[int, Handle], argument: Any) -> Any:
     if type(argument) is list and any(id(item) in stand_ins for item in argument):
         return [stand_ins.get(id(item), item) for item in argument]
@@ -193,10 +207,14 @@ def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
     with compat.silently():
         snapshot = value.clone().requires_grad_(tensor.requires_grad)
         result = method(snapshot, *args, **kwargs)
-    if method is Tensor.numpy or (
-        method is Tensor.__array__ and result.base is not None
-    ):
-        _keep_current(result, *state.locate(tensor))
+        is_array = method is Tensor.numpy or (
+            method is Tensor.__array__ and result.base is not None
+        )
+        if is_array:
+            result.flags.writeable = False  # A write to it could not be seen.
+        if is_array or method is Tensor.__dlpack__:
+            _keep_current(snapshot, *state.locate(tensor))
+            state.externals.lent.add(snapshot.untyped_storage())
     return result
 
 
@@ -207,18 +225,17 @@ def symbols_in(tensor: Tensor) -> Any:
     return [symbols_in(tensor[index]) for index in range(tensor.shape[0])]
 
 
-def _keep_current(array: Any, storage: Storage, node: Node) -> None:
-    """The array follows later writes. A write to it could not be seen, so it raises."""
-    # Arrays taken from this one keep its base alive, not itself.
-    memory = weakref.ref(array.base)
+def _keep_current(snapshot: Tensor, storage: Storage, node: Node) -> None:
+    """Memory that was given out follows later writes, for as long as anything holds it."""
+    memory_ref = compat.tensor_ref(snapshot.untyped_storage())
     storage_ref = weakref.ref(storage)
-    array.flags.writeable = False
+    size, stride = snapshot.shape, snapshot.stride()
 
     def refresh() -> None:
-        tensor, storage = memory(), storage_ref()
-        if tensor is not None and storage is not None:
+        memory, storage = memory_ref(), storage_ref()
+        if memory is not None and storage is not None:
             value = storage.read(node)
             with compat.silently():
-                tensor.copy_(value)
+                value.new_empty(0).set_(memory, 0, size, stride).copy_(value)
 
     storage.watchers += (refresh,)

@@ -56,7 +56,7 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
     compat.swap_contents(handle, view)
     handle.place, view.place = view.place, handle.place
     if handle.external is not None:
-        handle.external.place = handle.place
+        handle.external.place, handle.external.replay = handle.place, None
     return handle
 
 
@@ -90,7 +90,20 @@ def window(func: Any, args: Any, kwargs: Any) -> Any:
     if type(view) is not Handle or not compat.is_ordinary_view(view):
         return view
     base, inner, outer = compat.base_of(view), geometry_of(view), geometry_of(given)
+    owner: Any = view.place[0].owner
+    # A tracer would take a base that the program has not named for a constant.
+    if not (
+        owner.runs_on_memory
+        or type(base) is Handle
+        or id(base) in owner.externals.by_id
+    ):
+        return view
     is_alike = geometry_of(base).key[3:] == inner.key[3:]
-    if base is given or not is_alike or outer.holds(inner):
+    # After set_, a view keeps a base that it has left.
+    if (
+        base is given
+        or not (is_alike and compat.is_alias_of(base, view))
+        or outer.holds(inner)
+    ):
         return view
     return base.as_strided(*inner.key[:3])

@@ -49,8 +49,8 @@ class OutputHistories:
         self._uses = Counter(handle.place[0] for handle, _ in reals)
         self._done: dict[int, Tensor] = {}
 
-    def __contains__(self, handle: Handle) -> bool:
-        return id(handle) in self._done
+    def replaces(self, handle: Handle) -> bool:
+        return self._done.get(id(handle), handle) is not handle
 
     def of(self, handle: Handle) -> Tensor:
         if id(handle) not in self._done:
@@ -76,10 +76,10 @@ class OutputHistories:
     def _with_history(self, handle: Handle) -> Tensor:
         if not has_history(handle) and not handle.requires_grad:
             return self._data(handle)
-        if self._state.is_private(handle.place[0]) and not compat.has_tangent(handle):
+        if self._state.is_private(handle.place[0]):
             if compat.is_view_without_grad(handle):
                 return self._taken_again(handle, with_grad=False)
-            if handle.is_leaf:
+            if handle.is_leaf and not compat.has_tangent(handle):
                 # Other outputs send their gradients here, so it has to stay itself.
                 return handle
             if self._is_alias(handle) and self._can_take_again(handle):
@@ -110,6 +110,11 @@ class OutputHistories:
         """Whether nothing but views lies between it and its base, in the backward pass."""
         return compat.is_ordinary_view(handle) and not self._state.has_hooks
 
+    def _is_untied_view(self, handle: Handle) -> bool:
+        """Forward AD would want the tangent of such a result to be a view too."""
+        is_view = self._is_alias(handle) and compat.is_view(handle)
+        return is_view and not compat.has_tangent(handle)
+
     def _through_function(self, handle: Handle) -> Tensor:
         state, real = self._state, self._data(handle)
         is_private = state.is_private(handle.place[0])
@@ -117,7 +122,7 @@ class OutputHistories:
         with escaped.value_keys(tracks_views=is_private):
             if not is_private:
                 plain = values.repacked(real) if state.copies else aten.alias(real)
-            elif self._is_alias(handle) and compat.is_view(handle):
+            elif self._is_untied_view(handle):
                 # Its history is not tied to its base's. Autograd refuses writes to such a view.
                 plain = aten.alias(real)
             else:
@@ -125,7 +130,7 @@ class OutputHistories:
         with torch.enable_grad():
             result: Tensor = _TakeHistory.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
         if handle.retains_grad:
-            retain = partial(_retain, weakref.ref(result))
+            retain = partial(_retain, compat.tensor_ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]
         return result
 

@@ -45,7 +45,7 @@ class RunningPass(PassState):
         is_ahead = bool(self.settings.composites)
         with (
             compat.IncludeKey(compat.AHEAD) if is_ahead else nullcontext(),
-            compat.ExcludeKeys(compat.EXPORT_KEYS),
+            compat.ExcludeKeys(compat.BELOW_PASS_KEYS),
             self.function_modes(),
             self.mode,
         ):

@@ -30,6 +30,7 @@ class Owner(Protocol):
     is_observed: bool
     runs_on_memory: bool
     has_autograd_above: bool
+    has_sizes_from_data: bool
     serial: int
 
     def take(self, step: Step, base: Tensor) -> Tensor: ...
@@ -65,7 +66,7 @@ class Storage:
     # The roots that have been written to, and the nodes whose values are behind.
     written: Set[Node] = frozenset()
     pending: dict[Node, Newer] = {}  # noqa: RUF012 (the first write gives it its own)
-    # One root in one dimension, for the views that are reached by index.
+    # One root in one dimension, for the views that are reached by position.
     flat: Node | None = None
     # The roots by their place, once there are many.
     index: GeometryIndex[Node] | None = None
@@ -234,6 +235,9 @@ class External:
         self.tensor, self.real = tensor, real
         self.geometry = geometry_of(real)
         self.is_addressable = not compat.is_wrapped_below(real)
+        self.is_only_lazy_alias = not self.is_addressable and compat.is_only_lazy_alias(
+            real
+        )
         self.nbytes = self.geometry.span[1]
         # Where they are equal, the span is the one that a tracer can work out from sizes.
         if self.is_addressable and not surely(
@@ -278,12 +282,15 @@ class External:
         finally:
             compat.set_data(self.tensor, disguise)
 
-    def whole_storage(self) -> Any:
-        count = self.nbytes // self.geometry.dtype.itemsize
+    def flat_storage(self, offset: int, count: int) -> Any:
+        """`count` elements of its storage, or as many as there are."""
+        held = self.nbytes // self.geometry.dtype.itemsize - offset
+        start = None if surely(offset == self.geometry.offset) else offset
+        count = held if surely(held < count) else count
         with self._as_it_was():
             # A copying operator would resolve a bit first, and so lose the rest of the storage.
             real = aten._conj.default(self.real) if self.geometry.conj else self.real
             real = aten._neg_view.default(real) if self.geometry.neg else real
-            flat = WINDOW.copy(real, [count], [1], 0)
+            flat = WINDOW.copy(real, [count], [1], start)
         flat = aten.conj_physical.default(flat) if self.geometry.conj else flat
         return aten.neg.default(flat) if self.geometry.neg else flat

@@ -22,8 +22,10 @@ def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any
     """The same arguments, with bounds that the tracer knows to be in order and in range."""
     length = base.size[dim]
     if not slicing:
-        index = _from_the_start(start, length)
+        _in_order(-length, start, length - 1)
+        index = start if surely(start >= 0) else start % length
         _in_order(0, index, length - 1)
+        compat.assume(-1 - index < length)  # The form in which select asks.
         return dim, index
     stop, step = slicing
     start = 0 if start is None else _clamped(_from_the_start(start, length), 0, length)

@@ -190,7 +190,8 @@ def run_unknown(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
     composite, aliases = compat.composite_kernel(op), has_aliases(op)
     if composite is not None:
         devices = [tensor.device for tensor in tensors_in(args)[:1]]
-        if aliases or not any(compat.has_backend_kernel(op, d) for d in devices):
+        has_kernel = any(compat.has_backend_kernel(op, d) for d in devices)
+        if aliases or not has_kernel or compat.tracer_decomposes_all():
             is_tracked = state.decomposing or compat.has_kernel(op, "ADInplaceOrView")
             with state.in_program(tracks_views=not is_tracked):
                 return composite(*args, **kwargs)

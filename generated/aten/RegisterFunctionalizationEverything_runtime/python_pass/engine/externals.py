@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from ... import compat
 from ...compat import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
-from . import positions
+from . import positions, write_back
 from .aliases import External, Owner, Storage
 from .handle import Handle
 from .nodes import Node
 from .subclasses import UnwrapFirst, inner_tensors, unwraps_above
+from .write_back import SharedStorage
 
 aten = torch.ops.aten
 
@@ -31,8 +33,10 @@ class Externals:
         self.storages: dict[Any, Storage] = {}
         # Storages that are one memory, though the pass cannot relate their elements.
         self._entangled: dict[Any, list[Storage]] = {}
+        # The copies that `numpy()` and DLPack gave out.
+        self.lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def add(self, tensor: torch.Tensor, kind: type[Storage] = Storage) -> External:
+    def add(self, tensor: torch.Tensor) -> External:
         if type(tensor) is not torch.Tensor and unwraps_above(tensor, self._owner):
             raise UnwrapFirst(tensor)
         check_supported(tensor)
@@ -46,17 +50,27 @@ class Externals:
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:
             root = Node(external.geometry, real)
-            storage = kind(self._owner, real.device, [root])
+            owner, is_foreign = self._owner, _is_foreign_memory(real)
+            is_shared = is_foreign and owner.runs_on_memory and not owner.is_observed
+            kind = SharedStorage if is_shared else Storage
+            storage = kind(owner, real.device, [root])
             storage.external, storage.nbytes = external, external.nbytes
             storage.sinks = {root: external}
+            if is_foreign and self._is_lent(real.data_ptr()):
+                storage.watchers = (_refuse_write_to_a_copy,)
             self.storages[key if external.is_addressable else id(tensor)] = storage
-            group = _FOREIGN if _is_foreign_memory(real) else key
+            group = _FOREIGN if is_foreign else key
             self._entangled.setdefault(group, []).append(storage)
         else:
             root = self._root_in(storage, external)
         external.origin = external.place = (storage, root)
         self.by_id[id(tensor)] = external
+        if compat.is_on_lazy_device(real) and self._owner.runs_on_memory:
+            _leave_aliasing_to_the_wrapper(self._entangled.get(key, []))
         return external
+
+    def _is_lent(self, address: int) -> bool:
+        return any(0 <= address - m.data_ptr() < m.nbytes() for m in self.lent)
 
     def knows_memory_of(self, tensor: torch.Tensor) -> bool:
         with compat.NoTorchFunction():
@@ -74,9 +88,8 @@ class Externals:
     def check_independent(self) -> None:
         """Refuse writes to inputs that alias each other behind a wrapper."""
         for group in self._entangled.values():
-            for lagging in (
-                s for s in group if len(group) > 1 and not s.follows_memory
-            ):
+            behind = [s for s in group if s.written or not s.follows_memory]
+            for lagging in behind if len(group) > 1 else ():
                 if any(_one_misses_a_write(lagging, other) for other in group):
                     raise NotImplementedError(
                         "functionalize: the program writes to a tensor that shares memory with"
@@ -99,6 +112,13 @@ class Externals:
         self._entangled.clear()
 
 
+def _leave_aliasing_to_the_wrapper(group: list[Storage]) -> None:
+    """Lazy inputs that alias see one another's writes, if each is made at once."""
+    for storage in group if len(group) > 1 else ():
+        if not storage.follows_memory:
+            write_back.share(storage)
+
+
 def is_opaque(tensor: torch.Tensor) -> bool:
     """Passed along untouched: it can be read, but has no strides to track."""
     return tensor.is_quantized or tensor.is_mkldnn
@@ -115,6 +135,13 @@ def check_supported(tensor: torch.Tensor) -> None:
             "sparse and nested tensors are not supported. Use dense tensors inside"
             " functionalize"
         )
+
+
+def _refuse_write_to_a_copy() -> None:
+    raise Unsupported(
+        "it writes to memory that came from numpy() or DLPack, which is a copy inside the"
+        " pass. Write to the tensor that it came from"
+    )
 
 
 def _memory_key(tensor: torch.Tensor) -> Any:

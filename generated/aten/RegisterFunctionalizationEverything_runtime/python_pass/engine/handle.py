@@ -131,9 +131,8 @@ def _placed(handle: Handle, storage: Storage, node: Node) -> Handle:
 
 def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Handle:
     geometry = node.geometry
-    handle: Handle
     if nbytes is None:
-        handle = compat.make_wrapper(
+        handle: Handle = compat.make_wrapper(
             Handle,
             geometry.size,
             geometry.stride,
@@ -177,7 +176,8 @@ def make_alias_handle(
             handle.place = storage, node
             return handle
     memory = base.untyped_storage()
-    if not compat.surely(geometry.span[1] <= memory.nbytes()):
+    is_unknown = any(map(compat.depends_on_data, geometry.stride))
+    if is_unknown or not compat.surely(geometry.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
     handle = make_handle(storage, node)
     compat.put_on_storage(handle, memory)

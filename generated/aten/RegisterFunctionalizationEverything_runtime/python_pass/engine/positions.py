@@ -3,12 +3,12 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
-from ...compat import surely
+from ...compat import is_lazy_device, misreads_views, surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, make_geometry
 from ...core.geometry_index import GeometryIndex
@@ -36,7 +36,7 @@ def write(
     path, geometry = [node] if node.parent is None else node.path(), node.geometry
     # A size that is 0 now may be another when a graph runs.
     is_empty = surely(geometry.numel == 0)
-    if is_empty and (storage.owner.runs_on_memory):
+    if is_empty and storage.owner.runs_on_memory:
         return
     is_indexed = type(node.step) is steps.IndexedStep
     for link in path[:-1] if is_indexed and is_uniform else path:
@@ -71,18 +71,35 @@ def _shortened(storage: Storage, path: list[Node]) -> list[Node]:
 
 def _hang_by_index(storage: Storage, node: Node) -> bool:
     """Whether that was possible."""
-    geometry = node.geometry
-    host = _host_of(storage, [geometry]) if node.parent is not None else None
+    indexed = None if node.parent is None else _indexed(storage, node.geometry)
+    if indexed is not None:
+        _become(storage, node, indexed)
+    return indexed is not None
+
+
+def _indexed(storage: Storage, geometry: Geometry) -> Node | None:
+    if storage.owner.has_sizes_from_data:
+        return None
+    host = _host_of(storage, [geometry])
     if host is None or host.geometry.key[3:] != geometry.key[3:]:
-        return False
+        return None
     if storage.owner.is_differentiated_below(host.value):
-        return False
-    if storage.flat is None or storage.flat.path()[0] is not host:
-        storage.flat = _flat(storage, host)
-    flat = storage.flat
+        return None
+    flat = _flat(storage, host)
     step = steps.IndexedStep(flat.geometry, geometry, storage.device)
-    _become(storage, node, Node(geometry, None, flat, step))
-    return True
+    return Node(geometry, None, flat, step)
+
+
+def is_being_written(storage: Storage) -> bool:
+    """Whether a graph's last write to it went by position, as the next is likely to."""
+    is_traced = not storage.owner.runs_on_memory
+    return is_traced and storage.flat is not None and storage.flat in storage.pending
+
+
+def node_to_write(storage: Storage, geometry: Geometry) -> Node:
+    """`node_at`, with the fewest operators there and back."""
+    is_short = geometry.contiguous or not geometry.is_concrete
+    return (not is_short and _indexed(storage, geometry)) or node_at(storage, geometry)
 
 
 def node_at(storage: Storage, geometry: Geometry) -> Node:
@@ -104,7 +121,7 @@ def node_at(storage: Storage, geometry: Geometry) -> Node:
     host = _host_of(storage, [geometry])
     if host is None:
         _check_reachable(storage, geometry)
-        host = flatten(storage, storage.nbytes)
+        host = flatten(storage, *_part_to_flatten(storage, geometry))
     return _window(storage, host, geometry)
 
 
@@ -135,27 +152,41 @@ def _overlapping_roots(storage: Storage, geometry: Geometry) -> list[Node]:
     return [root for root in near if root.geometry.shares_elements(geometry)]
 
 
-def flatten(storage: Storage, nbytes: int) -> Node:
-    """Put one flat root of `nbytes` over the whole storage."""
+def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
+    """In bytes. A graph's input may lie elsewhere when it runs, in a storage of another size."""
+    external, roots = storage.external, storage.roots
+    if external is None or not external.is_addressable or storage.owner.runs_on_memory:
+        return 0, storage.nbytes
+    own = external.geometry
+    is_alone = roots == [external.origin[1]] and wanted.dtype is own.dtype
+    is_relative = is_alone and surely(own.offset == wanted.offset)
+    if not is_relative and isinstance(storage.nbytes, int):
+        return 0, storage.nbytes
+    ends = [wanted.span[1], *[root.geometry.span[1] for root in roots]]
+    end = reduce(lambda a, b: a if surely(a >= b) else torch.sym_max(a, b), ends)
+    return own.span[0] if is_relative else 0, end
+
+
+def flatten(storage: Storage, start: int, end: int) -> Node:
+    """Put one flat root over those bytes of the storage, which hold all other roots."""
     storage.drop_mirror()
     external = storage.external
     reads_memory = external is not None and external.is_addressable
     like = external.geometry if external else storage.roots[0].geometry
     key = like.key[3:] if reads_memory else (like.dtype, False, False)
     width = key[0].itemsize
-    count = (nbytes + width - 1) // width
-    geometry = make_geometry((torch.Size([count]), (1,), 0, *key))
+    offset, count = start // width, (end - start + width - 1) // width
+    geometry = make_geometry((torch.Size([count]), (1,), offset, *key))
     if external is not None and reads_memory:
-        value = external.whole_storage()
+        value = external.flat_storage(offset, count)
         if surely(value.shape[0] < count):
             rest = [count - value.shape[0]]
             padding = aten.zeros.default(rest, dtype=key[0], device=storage.device)
             value = aten.cat.default([value, padding])
-        geometry = geometry.reshaped(value.shape, (1,), 0)
+        geometry = geometry.reshaped(value.shape, (1,), offset)
     else:
         value = aten.zeros.default([count], dtype=key[0], device=storage.device)
     flat, others = Node(geometry, value), storage.roots
-    storage.nbytes = nbytes
     storage.roots, storage.index = [flat, *others], None
     if external is not None and reads_memory:
         storage.sinks[flat] = external
@@ -206,7 +237,7 @@ def _join_overlapping_roots(storage: Storage, root: Node) -> None:
         return
     host = _host_of(storage, [member.geometry for member in group])
     if host is None:
-        flatten(storage, storage.nbytes)
+        flatten(storage, *_part_to_flatten(storage, root.geometry))
         return
     for member in group:
         if member is not host:
@@ -216,6 +247,7 @@ def _join_overlapping_roots(storage: Storage, root: Node) -> None:
 def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
     """Make `root` a view of `host`. Unless `is_current`, the host lacks its values."""
     storage.roots.remove(root)
+    storage.flat = None
     if surely(root.geometry.numel == 0):
         return
     value = None if is_current else storage.read(root)
@@ -247,6 +279,8 @@ def _view(storage: Storage, node: Node, record: View, *others: Any) -> Node:
 
 def _flat(storage: Storage, host: Node) -> Node:
     """A node without gaps, as one dimension in the order of its memory."""
+    if storage.flat is not None and storage.flat.path()[0] is host:
+        return storage.flat
     node = host
     if not node.geometry.contiguous:
         node = _view(storage, node, steps.PERMUTE, node.geometry.order)
@@ -255,6 +289,7 @@ def _flat(storage: Storage, host: Node) -> Node:
         node = Node(
             flat, None, node, steps.Step(steps.VIEW, ([-1],), node.geometry, flat)
         )
+    storage.flat = node
     return node
 
 
@@ -272,24 +307,23 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         node = view(node, steps.CONJ) if node.geometry.conj != conj else node
         return view(node, steps.NEG) if node.geometry.neg != neg else node
 
-    is_direct = host.geometry.contiguous and host.geometry.key[3:] == geometry.key[3:]
+    has_memory = storage.owner.runs_on_memory and not is_lazy_device(storage.device)
+    is_direct = has_memory and host.geometry.contiguous
+    is_direct = is_direct and host.geometry.key[3:] == geometry.key[3:]
     is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
-    if is_direct and storage.owner.runs_on_memory and not geometry.overlaps_itself:
+    if is_direct and not geometry.overlaps_itself:
         return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
     node = _flat(storage, host)
     start, end = geometry.span
     if node.geometry.dtype is not geometry.dtype:
-        if storage.owner.is_differentiated_below(host.value):
-            raise Unsupported(
-                "under a gradient transform, storage cannot be addressed as another dtype."
-                " Work on a clone()"
-            )
         wider = max(node.geometry.dtype.itemsize, geometry.dtype.itemsize)
         node = sliced(
             with_bits(node, False, False), start - start % wider, end + -end % wider
         )
         node = view(node, steps.RETYPE, geometry.dtype)
     node = with_bits(sliced(node, start, end), geometry.conj, geometry.neg)
+    if node is not storage.flat and node.geometry is geometry:
+        return node
     if geometry.contiguous:
         step = steps.Step(steps.VIEW, (list(geometry.size),), node.geometry, geometry)
     elif geometry.dense:
@@ -301,6 +335,8 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         )
         back = [order.index(dim) for dim in range(len(order))]
         step = steps.Step(steps.PERMUTE, (back,), packed, geometry)
+    elif misreads_views(storage.device):
+        step = steps.IndexedStep(node.geometry, geometry, storage.device)
     else:
         step = steps.Step(
             steps.WINDOW,

@@ -104,6 +104,8 @@ class PassState(Owner):
     """Autograd runs above the pass, on the program's tensors, and is off below it."""
 
     has_autograd_above = True
+    # Whether autograd may run on a traced graph. It does not on one that holds its backward.
+    is_differentiated_later = True
     _off_below = compat.AUTOGRAD_KEYS | compat.VIEW_TRACKING_KEYS
 
     def __init__(self, settings: Settings) -> None:
@@ -270,7 +272,7 @@ class PassState(Owner):
         return self._tracked(make_handle(storage, node))
 
     def _tracked(self, handle: Handle) -> Handle:
-        self.handles.append(weakref.ref(handle))
+        self.handles.append(compat.tensor_ref(handle))
         if len(self.handles) > self._prune_at:
             self.handles = [ref for ref in self.handles if ref() is not None]
             self._prune_at = 1024 + 2 * len(self.handles)
@@ -309,6 +311,9 @@ class PassState(Owner):
         return step.forward(base, self.copies)
 
     def take_all(self, whole: Step, steps: list[Step], base: Tensor) -> list[Tensor]:
+        # A lazy backend's fallback leaves a list of results on the CPU.
+        if compat.is_on_lazy_device(base):
+            return [self.take(step, base) for step in steps]
         outputs = whole.outputs(base, self.copies)
         return [
             values.conformed(v, s.geometry) for v, s in zip(outputs, steps, strict=True)

@@ -143,7 +143,7 @@ class Step:
             base = self._as_the_view_needs(base)
         op = (view.copy if copies or view.in_place else view.op).call
         if (
-            copies
+            (copies or not compat.SLICES_BY_DATA)
             and view.name in (SELECT.name, SLICE.name)
             and bounds.depend_on_data(self.base, self.others)
         ):
@@ -264,6 +264,8 @@ class IndexedStep(Step):
         return aten.index.Tensor(base, [self._positions])
 
     def alias_of(self, base: torch.Tensor) -> Any:
+        if compat.misreads_views(base.device):
+            return self.outputs(base, True)
         rest = SLICE.op(base, 0, self.geometry.offset - self.base.offset, None, 1)
         return WINDOW.op(rest, self.geometry.size, self.geometry.stride, None)
 
@@ -277,6 +279,13 @@ def _form(view: View, copies: bool) -> Op:
 
 def positions_of(geometry: Geometry, device: torch.device, start: Any = 0) -> Any:
     """For each element, its index in a flat base where the first one is at `start`."""
+    if compat.misreads_views(device):
+        positions = aten.full.default([], start, dtype=torch.int64, device=device)
+        for size, stride in zip(geometry.size, geometry.stride, strict=True):
+            along = aten.arange.default(size, dtype=torch.int64, device=device)
+            positions = UNSQUEEZE.copy(positions, -1)
+            positions = aten.add.Tensor(positions, along, alpha=stride)
+        return positions
     end = start + geometry.extent
     everything = aten.arange.start(start, end, dtype=torch.int64, device=device)
     return WINDOW.copy(everything, geometry.size, geometry.stride, None)

@@ -19,7 +19,6 @@ from .aliases import Storage
 from .handle import Handle
 from .nodes import Node
 from .state import PassState
-from .write_back import SharedStorage
 
 aten = torch.ops.aten
 
@@ -53,11 +52,11 @@ def _place(
             storage.sinks = {root: external}
         state.move(tensor, (storage, root))
         return
-    if external is not None and not external.is_addressable:
+    if external and not (external.is_addressable or external.is_only_lazy_alias):
         raise Unsupported(
             "it grows an input whose storage the pass cannot see. Resize a clone() instead"
         )
-    flat = positions.flatten(storage, needed)
+    flat, storage.nbytes = positions.flatten(storage, 0, needed), needed
     storage.write([flat], storage.read(flat))
     state.move(tensor, (storage, positions.node_at(storage, geometry)))
 
@@ -167,8 +166,6 @@ def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
 def _lift(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
     # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
     is_foreign = state.runs_on_memory and not tensor.untyped_storage().resizable()
-    if is_foreign and not state.is_observed and id(tensor) not in state.externals.by_id:
-        state.externals.add(tensor, SharedStorage)
     if is_foreign or hasattr(tensor, "place"):
         return tensor
     return state.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))

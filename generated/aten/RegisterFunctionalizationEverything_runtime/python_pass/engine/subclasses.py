@@ -36,7 +36,7 @@ def inner_tensors(tensor: Any) -> list[tuple[Tensor, str]]:
         names = tensor.__tensor_flatten__()[0]
     else:
         names = [*getattr(tensor, "__dict__", ()), *getattr(kind, "__slots__", ())]
-    found = []
+    found: list[tuple[Tensor, str]] = []
     for name in names:
         if isinstance(inner := getattr(tensor, name, None), Tensor):
             found += inner_tensors(inner) or [(tensor, name)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import torch
 
+from ... import compat
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 
 aten = torch.ops.aten
@@ -23,17 +24,26 @@ def contiguous(value: torch.Tensor) -> torch.Tensor:
 
 def without_history(value: torch.Tensor, copies: bool) -> torch.Tensor:
     """`detach` for a graph that may be differentiated, which `detach_copy` does not allow."""
-    if not copies:
+    if not (copies or compat.tracer_drops_detach()):
         return value.detach()
     plain = repacked(value) if value.is_conj() or value.is_neg() else value
-    result: torch.Tensor = aten.view_copy.dtype(plain, value.dtype)
+    result: torch.Tensor = (aten.view_copy if copies else aten.view).dtype(
+        plain, value.dtype
+    )
     return result
 
 
 def conformed(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """A value is contiguous where eager's tensor is, and has no bit that eager's lacks."""
+    # PyTorch's own test may ask a tracer about sizes that it does not know.
+    is_unknown = geometry.depends_on_data
     if (
-        (geometry.contiguous and not value.is_contiguous())
+        (
+            geometry.contiguous
+            and not (
+                geometry_of(value).contiguous if is_unknown else value.is_contiguous()
+            )
+        )
         or (value.is_conj() and not geometry.conj)
         or (value.is_neg() and not geometry.neg)
     ):

@@ -12,7 +12,7 @@ from ... import compat
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 from ...core.library import View
-from . import bounds
+from . import bounds, xla_steps
 from .steps import ALIAS, SELECT, SLICE, Step
 
 
@@ -23,6 +23,8 @@ def plan_steps(
     key: Any = (view, *others)
     if list in map(type, others):
         key = (view, *[tuple(a) if type(a) is list else a for a in others])
+    if is_for_xla := compat.misreads_views(device):
+        key = (key, "xla")
     try:
         return base.views[key]  # type: ignore[no-any-return]
     except TypeError:
@@ -31,6 +33,8 @@ def plan_steps(
         if any(isinstance(leaf, torch.Tensor) for leaf in compat.tree_leaves(others)):
             key = None
     steps = _plan_steps(view, others, base, device)
+    if is_for_xla and steps:
+        steps = [xla_steps.adapted(step) for step in steps]
     if key is not None and len(base.views) < CACHE_LIMIT:
         base.views[key] = steps
     return steps
@@ -52,8 +56,9 @@ def _plan_steps(
         geometry = bounds.geometry_of_cut(base, *others)
         steps: list[Step] | None = [Step(view, others, base, geometry)]
     else:
+        kernel = compat.symbolic_view_kernel(view.name)
         with compat.with_symbolic_kernels():
-            steps = _probed_steps(view, others, base, device)
+            steps = _probed_steps(view, others, base, device, kernel)
     # The strides of symbols cannot always show it.
     if not (view.may_overlap or view.layout == "strides" or base.overlaps_itself):
         for step in steps or ():
@@ -62,12 +67,16 @@ def _plan_steps(
 
 
 def _probed_steps(
-    view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
+    view: View,
+    others: tuple[Any, ...],
+    base: Geometry,
+    device: torch.device,
+    kernel: Any = None,
 ) -> list[Step] | None:
     with compat.silently():
         try:
             metas = compat.tree_map(_on_meta, others)
-            outputs, aliases = _probe(view, base.scratch(), metas)
+            outputs, aliases = _probe(view, base.scratch(), metas, kernel)
         except (RuntimeError, TypeError):
             # A custom view may have no Meta kernel, or read the values of an argument.
             if view.name.startswith("aten::") or not base.is_concrete:
@@ -96,9 +105,9 @@ def _on_meta(argument: Any) -> Any:
 
 
 def _probe(
-    view: View, base: torch.Tensor, others: Sequence[Any]
+    view: View, base: torch.Tensor, others: Sequence[Any], kernel: Any = None
 ) -> tuple[list[torch.Tensor], list[bool]]:
-    result = view.op(*others[: view.base], base, *others[view.base :])
+    result = (kernel or view.op)(*others[: view.base], base, *others[view.base :])
     if view.in_place:
         result = base
     outputs = [result] if view.outputs == "one" else list(result)

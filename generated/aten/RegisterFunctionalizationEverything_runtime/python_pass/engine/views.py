@@ -89,7 +89,9 @@ def _take_view(
     if len(steps) == 1 and not steps[0].by_geometry:
         return [(storage, _child(state, storage, parent, steps[0]))], steps
     if any(step.by_geometry for step in steps):
-        return [(storage, positions.node_at(storage, s.geometry)) for s in steps], steps
+        is_written = positions.is_being_written(storage)
+        node_at = positions.node_to_write if is_written else positions.node_at
+        return [(storage, node_at(storage, s.geometry)) for s in steps], steps
     whole = Step(record, others, parent.geometry, parent.geometry)
     pieces = state.take_all(whole, steps, storage.read(parent))
     nodes = [storage.child(parent, *pair) for pair in zip(steps, pieces, strict=True)]
@@ -105,6 +107,12 @@ def _child(state: PassState, storage: Storage, parent: Node, step: Step) -> Node
         node = newer.in_order[0]
         if type(node.step) is IndexedStep and node.geometry is step.geometry:
             return node
+    if positions.is_being_written(storage) and parent.seen != storage.generation:
+        # Reading the base would undo the flat form of the storage, only to make it again.
+        if not step.invertible:
+            return Node(step.geometry, None, parent, step)
+        if any(not link.step.invertible for link in parent.path()[1:]):
+            return positions.node_to_write(storage, step.geometry)
     above = parent.parent
     if (
         above is not None

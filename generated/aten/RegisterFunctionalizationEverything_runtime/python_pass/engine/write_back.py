@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
 from .aliases import External, Storage
 from .nodes import Node
-from .steps import Step
+from .steps import IndexedStep, Step
 
 aten = torch.ops.aten
 
@@ -61,33 +61,45 @@ def flush(storage: Storage, external: External) -> None:
 
 
 class SharedStorage(Storage):
-    """Memory that the program also reaches as a NumPy array, where nothing is observing."""
+    """Memory that may also be an array, a buffer or a file, where nothing is observing.
+
+    Or a lazy tensor with aliases, which hide where they lie in it.
+    """
 
     follows_memory = True
 
     def read(self, node: Node) -> Tensor:
         value = super().read(node)
-        self._forget_views()
+        self.forget_views()
         return value
 
     def child(self, parent: Node, step: Step, value: Tensor) -> Node:
         node = super().child(parent, step, value)
-        self._forget_views()
+        self.forget_views()
         return node
 
     def write(self, path: list[Node], value: Tensor) -> None:
         super().write(path, value)
+        self.write_through()
+
+    def write_through(self) -> None:
         # A tensor with other metadata than its memory's has to wait for the end.
         with suppress(Unsupported):
             if self.external is not None:
                 flush(self, self.external)
                 self.has_written_through = True
 
-    def _forget_views(self) -> None:
+    def forget_views(self) -> None:
         if not self.written:
             self.generation += 1
             for root in self.roots:
                 root.stamp += 1
+
+
+def share(storage: Any) -> None:
+    storage.__class__ = SharedStorage
+    storage.write_through()
+    storage.forget_views()
 
 
 def give_geometry(real: Tensor, geometry: Geometry) -> None:
@@ -116,6 +128,31 @@ def moves_storage(external: External) -> bool:
     return storage is not external.origin[0] or is_retyped
 
 
+def _is_replayed(external: External) -> bool:
+    """A pass that lies between this one and a transform cannot hand strides on to that."""
+    return (
+        bool(external.replay)
+        and not external.place[0].owner.has_autograd_above
+        and hasattr(external.real, "place")
+    )
+
+
+def _moved_lazy_tensor(external: External) -> Tensor:
+    """A view of the tensor as it was, since it cannot be given strides."""
+    view, (storage, node) = external.real, external.place
+    root, *views = node.path()
+    is_copy = any(type(each.step) is IndexedStep for each in views)
+    if root is external.origin[1] and not is_copy:
+        for each in views:
+            view = each.step.alias_of(view)
+        return view
+    if not external.is_only_lazy_alias:
+        raise Unsupported(
+            "it grows or restrides a lazy input that has other aliases. Pass a clone()"
+        )
+    return storage.read(node)
+
+
 def write_metadata(external: External, source: Tensor | None) -> None:
     """`source` is the tensor to become, for one that `moves_storage`."""
     real, (storage, node) = external.real, external.place
@@ -123,9 +160,12 @@ def write_metadata(external: External, source: Tensor | None) -> None:
         compat.set_data(real, source)
     elif source is not None:
         aten.set_.source_Tensor(real, source)
-    elif external.is_addressable:
+    elif external.is_addressable and not _is_replayed(external):
         give_geometry(real, node.geometry)
     elif node not in storage.sinks and not node.geometry.same_as(external.geometry):
+        if storage.owner.runs_on_memory and compat.is_on_lazy_device(real):
+            compat.set_data(real, _moved_lazy_tensor(external))
+            return
         if external.replay is None:
             raise Unsupported(
                 "it resizes an input whose storage the pass cannot see. Resize a clone()"

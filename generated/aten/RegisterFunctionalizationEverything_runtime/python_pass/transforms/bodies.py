@@ -161,7 +161,7 @@ class _BodyPass(TransformedPass):
     def _input(self, value: Any, layout: Layout | None) -> Any:
         if not isinstance(value, Tensor):
             return value
-        handle: Any = self.fresh(value, layout and layout.of(value))
+        handle: Any = self.fresh(value, layout.of(value) if layout else None)
         self._first[id(handle)] = handle.place, value
         return handle
 

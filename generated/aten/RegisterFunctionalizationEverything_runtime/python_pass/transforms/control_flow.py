@@ -35,14 +35,16 @@ def on_values(
         filled = list(constants)
         for position, tensor in zip(positions, tensors, strict=True):
             filled[position] = tensor
-        return list(function(*filled))
+        # A tracer needs it to record what it has assumed about sizes.
+        with compat.with_others_functions():
+            return list(function(*filled))
 
     def forward(*tensors: Tensor) -> list[Any]:
         with state.in_kernel(name):
             results = on_tensors(*state.read(tensors))
             known = [*layouts, *[None] * len(results)]
             return [
-                state.fresh(r, g and g.of(r)) if isinstance(r, Tensor) else r
+                state.fresh(r, g.of(r) if g else None) if isinstance(r, Tensor) else r
                 for r, g in zip(results, known, strict=False)
             ]
 

@@ -51,6 +51,7 @@ def _call(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
     name = op.name()
     if name in _CONTROL_FLOW:
         inlined, kept = _CONTROL_FLOW[name]
+        kwargs = compat.without_write_hints(kwargs)
         if _is_kept(state, name, tensors_in(args)):
             return kept(state, op, *args, **kwargs)
     elif name in _INLINED or compat.only_calls_its_body(op):
@@ -168,7 +169,7 @@ def _while_loop(
     additional: Sequence[Any],
     **_: Any,
 ) -> Any:
-    steps = []
+    steps: list[Sequence[Any]] = []
     is_stacked = op.name() != "while_loop"
     result = None
     while goes_on(*carry, *additional):

@@ -81,7 +81,7 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
         return whole(*args, **kwargs)
     # The backward pass must not keep the tensors alive through this list.
     constants = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    structure = []
+    structure: list[Any] = []
 
     def on(function: Callable[..., Any], *tensors: Tensor) -> list[Any]:
         given = iter(tensors)
@@ -97,7 +97,7 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad(), compat.ExcludeKeys(compat.AUTOCAST_KEYS):
             # Each slot gets a node of its own, as one argument may come from another.
-            own = [_Alias.apply(t, state) if t.requires_grad else t for t in saved]
+            own = [_alias(t, state) if t.requires_grad else t for t in saved]
             composite: Any = compat.composite_kernel(op)
             results = on(composite, *own)
             return recomputed.gradients_of(results, own, gradients, create_graph)
@@ -105,6 +105,10 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     held = [_kept_for_backward(state, tensor) for tensor in tensors]
     results = recomputed.apply(partial(on, whole), backward, held)
     return compat.tree_unflatten(results, structure[0])
+
+
+def _alias(tensor: Tensor, state: RunningPass) -> Any:
+    return _Alias.apply(tensor, state)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _flattened(result: Any) -> tuple[list[Any], list[Any]]:
@@ -116,7 +120,7 @@ def _kept_for_backward(state: RunningPass, tensor: Tensor) -> Any:
     """The pieces may not save an argument, and then the program is free to overwrite it."""
     with state.in_kernel("functionalize"):
         is_outside = state.locate(tensor)[0].external is not None
-    return tensor if is_outside else _Alias.apply(tensor, state)
+    return tensor if is_outside else _alias(tensor, state)
 
 
 class _Alias(torch.autograd.Function):

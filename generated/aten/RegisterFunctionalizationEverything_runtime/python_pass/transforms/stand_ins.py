@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -16,9 +17,15 @@ from ..engine.handle import Handle
 from .cuts import Cut
 
 _REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
+_OF_THE_VALUE = {_REQUIRES_GRAD, Tensor.register_hook}
 _OF_THE_REAL_TENSOR = {
     vars(Tensor.__base__)[name].__get__ for name in ("grad", "grad_fn", "is_leaf")
 }
+
+
+def _has_left(tensor: Tensor) -> bool:
+    """A pass inside the program asks about its own handles as it ends."""
+    return type(tensor) is Handle and not tensor.place[0].owner.is_active
 
 
 class StandIns(TorchFunctionMode):
@@ -30,17 +37,35 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _OF_THE_REAL_TENSOR:
+        if func in _OF_THE_REAL_TENSOR or (func == _REQUIRES_GRAD and _has_left(*args)):
             return func(*args)
         args, kwargs = compat.tree_map(
             self._stand_in, (args, kwargs or {}), is_leaf=holds_no_tensors
         )
         if func in DETACH_IN_PLACE and type(args[0]) is Handle:
             args[0].cut = Cut(True, args[0].place[1])
-        if func == _REQUIRES_GRAD and type(args[0]) is Handle and not func(*args):
-            with self._state.in_kernel("requires_grad"):
-                return self._state.read(args[0]).requires_grad
+        if func in _OF_THE_VALUE and self._is_ours(args[0]):
+            return self._on_value(func, *args, **kwargs)
         return func(*args, **kwargs)
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        is_own = type(tensor) is Handle and tensor.place[0].owner is self._state
+        return is_own and not tensor.requires_grad
+
+    def _on_value(self, func: Any, handle: Handle, *args: Any, **kwargs: Any) -> Any:
+        """Autograd runs below, perhaps below several passes."""
+        value: Any = handle
+        with ExitStack() as stack:
+            while type(value) is Handle and not value.requires_grad:
+                storage, node = value.place
+                owner: Any = storage.owner
+                stack.enter_context(owner.in_kernel("requires_grad"))
+                value = owner.read(value)
+                if func is Tensor.register_hook:
+                    # Views with values from before the last write would bypass the hook.
+                    node.stamp += 1
+                    storage.generation += 1
+            return func(value, *args, **kwargs)
 
     def _stand_in(self, argument: Any) -> Any:
         state = self._state

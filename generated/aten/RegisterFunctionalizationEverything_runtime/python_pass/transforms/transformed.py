@@ -21,15 +21,16 @@ from ...core.library import View
 from ..boundary.containers import Containers, holds_no_tensors
 from ..boundary.epilogue import release
 from ..boundary.running import RunningPass
-from ..engine import positions, views
+from ..engine import positions, values, views
 from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import Mode, Settings
-from ..engine.steps import SLICE, Step, put_by_index
+from ..engine.steps import RETYPE, SELECT, SLICE, UNSQUEEZE, Step, put_by_index
 from ..engine.subclasses import unwraps_above
 from . import custom_functions
-from .cuts import Cut, cut_of, keeping_history
+from .cuts import CUTTING, Cut, cut_of, keeping_history
+from .differentiated import DifferentiatedPass
 from .stand_ins import StandIns
 from .traced import TracedPass
 
@@ -48,6 +49,7 @@ def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> A
             return state.call_program(fn, args, kwargs, thread)
     except BaseException as error:
         thread.restore(error)
+        compat.name_needed_release(error)
         if state is not None:
             release(state)
         raise
@@ -63,7 +65,9 @@ compat.never_compile(run)
 def _kind_for(inputs: list[Any]) -> type[RunningPass]:
     if (
         compat.transforms_depth() > 0
-        or any(isinstance(x, Tensor) and compat.is_wrapped_below(x) for x in inputs)
+        or any(
+            isinstance(x, Tensor) and compat.is_transforms_wrapper(x) for x in inputs
+        )
         or _enclosing_pass() is not None
     ):
         return TransformedPass
@@ -75,7 +79,7 @@ def _enclosing_pass() -> TransformedPass | None:
     return next((s for s in states[::-1] if isinstance(s, TransformedPass)), None)
 
 
-class TransformedPass(TracedPass):
+class TransformedPass(DifferentiatedPass):
     has_autograd_above = False
     _off_below = compat.key_set([])
 
@@ -172,6 +176,17 @@ class TransformedPass(TracedPass):
     def writing_back(self, storage: Storage) -> Any:
         return torch.set_grad_enabled(storage in self._differentiated)
 
+    def assign_data(self, tensor: Tensor, source: Tensor) -> None:
+        if self.is_active:
+            with self.in_kernel("Tensor.data"):
+                if any(
+                    map(compat.tracks_gradient, compat.layers_of(self.read(tensor)))
+                ):
+                    raise Unsupported(
+                        "a gradient transform does not allow assigning to it. Use copy_"
+                    )
+        super().assign_data(tensor, source)
+
     def _nested(self, fn: Any, args: Any, kwargs: Any) -> Any:
         return run(self.settings, fn, args, kwargs)
 
@@ -226,9 +241,11 @@ class TransformedPass(TracedPass):
             return value.clone()
 
     def take(self, step: Step, base: Tensor) -> Tensor:
-        if step.view.inverse == "detach":
+        if _only_cuts(step):
             return base
         with torch.enable_grad():
+            if _splits_or_joins_parts(step):
+                return _with_other_parts(base)
             if self._needs_complex_derivative(step, base) or self._is_batched_unseen(
                 base
             ):
@@ -252,7 +269,12 @@ class TransformedPass(TracedPass):
 
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
         with torch.enable_grad():
-            if any(
+            if _only_cuts(step):
+                return values.conformed(view, step.base)
+            if _splits_or_joins_parts(step):
+                return _with_other_parts(view)
+            is_retyped = step.view.inverse == "reinterpret"
+            if not is_retyped and any(
                 self._needs_complex_derivative(step, value) for value in (base, view)
             ):
                 if step.view.inverse == "scatter" and step.view.name.startswith(
@@ -261,10 +283,9 @@ class TransformedPass(TracedPass):
                     return put_by_index(step, base, view)
                 return step.inverse(base, view, False)
             copies = self.copies and not self._is_batched_unseen(view)
+            if step.view.name == SELECT.name and _may_be_batched(base, view):
+                step, view = _as_slice(step, view, copies)
             result = _with_plain_bounds(step).inverse(base, view, copies)
-            is_retyped = (
-                step.view.inverse == "reinterpret" and base.dtype is not view.dtype
-            )
             if is_retyped and self.is_differentiated_below(base):
                 return keeping_history(base, result, keeps_tangent=True)
             return result
@@ -328,6 +349,40 @@ class TransformedPass(TracedPass):
             or type(layers[-1]) is Handle
             or (len(layers) == 1 and compat.has_tangent(value))
         )
+
+
+def _only_cuts(step: Step) -> bool:
+    """`detach`, or `view` as the dtype that it has."""
+    return step.view.inverse in CUTTING and step.base.key[3:] == step.geometry.key[3:]
+
+
+def _splits_or_joins_parts(step: Step) -> bool:
+    """Whether the pass itself looks at flat complex memory as real, or the reverse."""
+    first, second = step.base.dtype, step.geometry.dtype
+    is_pair = (
+        first.is_complex != second.is_complex and first.to_real() is second.to_real()
+    )
+    return step.view is RETYPE and is_pair
+
+
+def _with_other_parts(flat: Tensor) -> Tensor:
+    """Unlike `view(dtype)`, this has derivatives."""
+    if flat.is_complex():
+        return torch.view_as_real(flat).reshape(-1)
+    return torch.view_as_complex(values.repacked(flat).view(-1, 2))
+
+
+def _may_be_batched(*operands: Tensor) -> bool:
+    layers = [layer for value in operands for layer in compat.layers_of(value)]
+    return any(compat.is_batched(t) or type(t) is Handle for t in layers)
+
+
+def _as_slice(select: Step, view: Tensor, copies: bool) -> tuple[Step, Tensor]:
+    """vmap's select_scatter writes each element many times, which multiplies its gradient."""
+    dim, index = select.others
+    start = index + select.base.size[dim] if index < 0 else index
+    step = Step(SLICE, (dim, start, start + 1, 1), select.base, select.geometry)
+    return step, (UNSQUEEZE.copy if copies else UNSQUEEZE.op)(view, dim)
 
 
 def _with_plain_bounds(step: Step) -> Step:

@@ -49,7 +49,10 @@ def operators() -> dict[str, Any]:
 
     # Random operators reseed themselves through this; the harness seeds them instead.
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-    return {op.full_name: op for op in database.op_db if op.supported_dtypes("cpu")}
+    found = {op.full_name: op for op in database.op_db if op.supported_dtypes("cpu")}
+    if torch.__version__.startswith("2.10."):  # its samples ask for a CUDA device
+        del found["torch._scaled_mm_v2"]
+    return found
 
 
 def has_random_output(op: Any) -> bool:

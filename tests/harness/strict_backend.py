@@ -36,7 +36,7 @@ def listed_in(file_name: str) -> list[str]:
     rules = yaml.safe_load((resource_dir("yaml") / file_name).read_text("utf-8"))[
         "rules"
     ]
-    return [f"aten::{rule['op']}" for rule in rules]
+    return [f"aten::{rule['op']}" for rule in rules if operator(rule["op"])]
 
 
 def to_device(tree: Any) -> Any:

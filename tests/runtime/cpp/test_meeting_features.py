@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness.implementations import MODES
+from harness.releases import skip_before
 from harness.scenarios import ramp
 from harness.tensors import describe, difference
 
@@ -120,7 +121,9 @@ def test_derivatives_of_foreach_and_in_place_views(faults):
 def test_a_graph_with_detach_can_be_differentiated(faults):
     def observe(fn, is_functional):
         example = ramp(2).requires_grad_() * 1
-        return by_autograd(make_fx(fn)(example) if is_functional else fn, ramp(2))
+        # Without a table, make_fx records detach as an alias from 2.14.
+        trace = make_fx(fn, decomposition_table={})
+        return by_autograd(trace(example) if is_functional else fn, ramp(2))
 
     cases = ["x.exp().detach() * x", "y = x * x; y.detach().mul_(2); y * 1"]
     assert faults(cases, observe) == {}
@@ -194,6 +197,7 @@ def test_no_view_fixes_a_symbolic_size(faults):
 
 
 def test_bounds_that_come_from_data(faults):
+    skip_before("2.10", "slice takes no bounds that depend on data")
     uses = ["x[-n:] * 2", "x[:n].add_(1); x * 1", "y = x[x[:, 0] > 3]; y[1:].neg_(); y"]
     cases = bodies("n = (x[:, 0] > 8).sum().item(); {}", uses)
     assert faults(cases, traced_with(ramp(6, 4), ramp(7, 3), "symbolic")) == {}

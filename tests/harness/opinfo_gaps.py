@@ -40,7 +40,3 @@ GAPS = {
         "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
     },
 }
-if torch.__version__ < "2.10":
-    GAPS["cpp"][
-        "kron function_on_view"
-    ] = "eager refuses an input that is not contiguous"

@@ -171,9 +171,9 @@ build/xla/.ready: $(ENVS)/2.9/.ready
 rules: $(READY)
 	$(HARNESS) tools.derive_rules
 
-bench: $(READY)
+bench: $(READY) build/transformers/.ready
 	$(BIN)/python -m compileall -q codegen
-	$(HARNESS) benchmarks
+	OMP_NUM_THREADS=1 PYTHONPATH=tests:build/transformers $(BIN)/python -m benchmarks
 
 clean:
 	rm -rf build .hypothesis .mypy_cache .pytest_cache .ruff_cache

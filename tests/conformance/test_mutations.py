@@ -87,3 +87,16 @@ def test_gradients_and_vmap_pass_through_a_copy(under):
         ]
 
     assert under(work) == [None, None]
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_the_gradient_of_rrelu_uses_the_noise_that_it_drew(under, training, inplace):
+    def loss(x):
+        return torch.nn.functional.rrelu(x - 2, 0.1, 0.4, training, inplace).sum()
+
+    def gradient(fn):
+        torch.manual_seed(0)
+        return torch.func.grad(fn)(torch.arange(-2.5, 4)).tolist()
+
+    assert under(lambda functionalize: gradient(functionalize(loss))) == gradient(loss)

@@ -543,7 +543,7 @@ std::vector<Tensor> meta_outputs(const View& view, Arguments given) {
   map_last(stack, stack.size(), [](const Tensor& tensor) { return geometry_of(tensor).as_meta(); });
   const Tensor base = stack[view.base].toTensor();
   const OperatorHandle& op = operator_named(view.view);
-  const UnobservedKernel guard(!is_aten(op.operator_name()) ||
+  const UnobservedKernel guard(!is_aten(op.operator_name()) || risks_fixing_sizes(base) ||
                                std::any_of(given.begin(), given.end(), is_symbolic));
   call_boxed(op, stack);
   std::vector<Tensor> outputs = view.copy_only ? std::vector{base} : tensors_in(stack);

@@ -170,6 +170,11 @@ inline bool has_symbolic_geometry(const Tensor& tensor) {
   return impl_of(tensor).has_symbolic_sizes_strides();
 }
 
+// From 2.14, a kernel that asks for plain sizes fixes the symbols. Before, it raised.
+inline bool risks_fixing_sizes(const Tensor& tensor) {
+  return GEN_FUNCTIONALIZATION_TORCH >= 214 && has_symbolic_geometry(tensor);
+}
+
 inline bool known_contiguous(const Tensor& tensor) {
   return TORCH_GUARD_OR_FALSE(impl_of(tensor).sym_is_contiguous());
 }

@@ -55,6 +55,21 @@ bool zeroed_with_derivative(const Frame& frame, Stack& values) {
   return true;
 }
 
+// The derivative of a functional form that scales by noise reads the noise that it was given,
+// and not the noise that it drew.
+bool scaled_with_derivative(Frame& frame, const OperatorHandle& op, Stack& values) {
+  const auto& arguments = op.schema().arguments();
+  if (arguments.size() < 5 || arguments[1].name() != "noise" || arguments[4].name() != "training" ||
+      !is_aten(op.operator_name()) || op.schema().returns().size() != 2 || !values[4].toBool())
+    return false;
+  const Tensor source = values[0].toTensor();
+  if (!is_transformed(source)) return false;
+  redispatch(frame, op, values);
+  const SkipFunctionalize guard;
+  values[0] = source.mul(values[1].toTensor());
+  return true;
+}
+
 // A tensor that the program captured is written to at once, as an input is at the end.
 void write_outside(const Frame& frame, int position, const Tensor& target, const Tensor& value) {
   TORCH_CHECK(
@@ -153,7 +168,8 @@ void Call::compute(const char* functional, std::initializer_list<Source> sources
     const SkipFunctionalize skip;
     return restrided(value, geometry);
   });
-  if (!zeroed_with_derivative(frame_, stack)) redispatch(frame_, op, stack);
+  if (zeroed_with_derivative(frame_, stack) || scaled_with_derivative(frame_, op, stack)) return;
+  redispatch(frame_, op, stack);
 }
 
 void Call::compute_copy(int target, int source) {

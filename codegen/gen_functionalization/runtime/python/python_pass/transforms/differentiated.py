@@ -25,6 +25,12 @@ class DifferentiatedPass(RunningPass):
         self._shield_all("unchecked", [args[record.base]], [])
         return views.view_in_place(self, record, *args)
 
+    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        results = calls.call(self, op, *args, **kwargs)
+        if op is _DRAWS_NOISE and _needs_new_noise(self, *args):
+            return calls.call(self, aten.mul.Tensor, args[0], results[1]), results[1]
+        return results
+
     def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
         other = _WITH_DERIVATIVE.get(op)
         if other is not None and self.may_differentiate(*tensors_in(args)):
@@ -79,9 +85,19 @@ def _copy_each(
     return [state.copy(aten.copy.default, *pair, non_blocking) for pair in pairs]
 
 
+# Its derivative reads the noise that it was given, and not the noise that it drew.
+_DRAWS_NOISE = aten.rrelu_with_noise_functional.default
+
+
+def _needs_new_noise(state: DifferentiatedPass, source: Tensor, *others: Any) -> bool:
+    _noise, _lower, _upper, training, _generator = others
+    return bool(training) and state.may_differentiate(source)
+
+
 # PyTorch differentiates these in place, but not always out of place.
 _WITH_DERIVATIVE: dict[Overload, Callable[..., Any]] = {
     aten.zero.default: _zero,
     aten._foreach_zero.default: lambda state, ts: [_zero(state, t) for t in ts],
     aten._foreach_copy.default: _copy_each,
+    _DRAWS_NOISE: lambda state, *args: state.read(state.call(_DRAWS_NOISE, *args)),
 }

@@ -1,4 +1,4 @@
-# `make` sets up, generates and shows a demo. `make test` runs every check.
+# `make` sets up, generates and shows a demo. `make test` runs the checks of CI.
 # `make test TORCH=2.14.1` runs them on another release, in an environment of its own.
 
 PINNED_TORCH := 2.13.0
@@ -21,7 +21,7 @@ EXAMPLE := --yaml yaml/native_functions.yaml -o generated/example
 LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
 HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
 
-.PHONY: demo setup generate test quick lint types drift format library libraries sweep fuzz graphs models consumers matrix xla rules bench clean
+.PHONY: demo setup generate test long quick lint types drift format library libraries sweep fuzz graphs models consumers matrix xla rules bench clean
 
 demo: generate
 	@$(BIN)/python examples/demo.py
@@ -37,11 +37,17 @@ generate: $(READY)
 	$(GENERATE) $(ATEN)
 	$(GENERATE) $(EXAMPLE)
 
-test: lint types drift
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+# The static checks run beside the tests, which at first wait for one C++ build.
+test: $(READY)
+	$(MAKE) --no-print-directory lint types drift & checks=$$!; \
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not long"; tests=$$?; \
+	wait $$checks && exit $$tests
+
+long: $(READY)
+	$(BIN)/pytest --numprocesses $(JOBS) -m long
 
 quick: $(READY)
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow" --exitfirst --quiet
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile -m "not slow and not long" --exitfirst --quiet
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ SHARES = {
 
 @pinned_torch_only
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.long
 def test_rows_are_current(name):
     stale = stale_rows(FILES[name], SHARES[name])
     assert not stale, "run `python -m tools.derive_rules`"

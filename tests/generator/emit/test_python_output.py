@@ -62,6 +62,7 @@ def assert_black_agrees(source):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_aten_module_is_as_black_would_have_it(aten_dir):
     assert_black_agrees((aten_dir / f"{DEFAULT_NAME}.py").read_text())
 

@@ -91,6 +91,7 @@ def test_cmake_regenerates_for_rules_and_templates(generator):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_make_example(enter_example):
     enter_example("make")
     make = ("make", f"PYTHON={sys.executable}", "CXXFLAGS=-O0")

@@ -37,6 +37,7 @@ def unpacked(wheel, folder):
     return folder
 
 
+@pytest.mark.long
 def test_sdist_wheel_and_rebuild(enter_example, tmp_path, monkeypatch):
     enter_example("setuptools")
     with tarfile.open(backend("build_sdist", tmp_path / "sdist")) as archive:

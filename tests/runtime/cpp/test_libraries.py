@@ -75,6 +75,7 @@ def define():
         )
 
 
+@pytest.mark.long
 def test_editing_one_operator_recompiles_one_shard(library):
     folder = library.parent
     before = times(folder, "*.o")

@@ -471,3 +471,25 @@ def test_bad_options_are_named(aten_module):
         aten_module.functionalize(abs, libraries=[torch])
     with pytest.raises(TypeError, match="decompositions="):
         aten_module.functionalize(abs, decompositions={"addmm": abs})
+
+
+def test_an_in_place_view_of_a_viewed_input_under_two_passes(aten_module, remove):
+    def program(x):
+        row = x.fill_(3)[0]
+        x.unsqueeze_(-2)
+        return row.add_(1)
+
+    inner = aten_module.functionalize(program, remove=remove)
+    got, want = torch.zeros(4, 4), torch.zeros(4, 4)
+    assert torch.equal(aten_module.functionalize(inner)(got), program(want))
+    assert torch.equal(got, want)
+
+
+def test_an_in_place_view_of_an_input_with_a_history_under_two_passes(aten_module):
+    def program(x):
+        return x.t_().mul_(torch.arange(3.0)).sum()
+
+    twice = aten_module.functionalize(aten_module.functionalize(program))
+    leaf = torch.rand(3, 4, requires_grad=True)
+    got, want = (torch.autograd.grad(f(leaf.clone()), leaf) for f in (twice, program))
+    torch.testing.assert_close(got, want)

@@ -240,3 +240,14 @@ def test_real_models_with_any_batch_size(traces, name):
     fn = MODELS[name]().fn
     batches = (lambda: MODELS[name](7).inputs), (lambda: MODELS[name](9).inputs)
     traces(fn, *batches, tracing_mode="symbolic")
+
+
+def test_the_gradient_of_a_graph_that_fills_a_complex_row(aten_module, remove):
+    def program(x):
+        x[0].fill_(1)
+        return (x * x).real.sum()
+
+    leaf = torch.randn(3, 4, dtype=torch.complex64, requires_grad=True)
+    graph = make_fx(aten_module.functionalize(program, remove=remove))(leaf.clone())
+    got, want = (torch.autograd.grad(f(leaf.clone()), leaf) for f in (graph, program))
+    torch.testing.assert_close(got, want)

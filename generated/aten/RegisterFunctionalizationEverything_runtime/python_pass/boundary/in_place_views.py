@@ -16,6 +16,7 @@ from torch import Tensor
 from ... import compat
 from ...core.geometry import geometry_of
 from ..engine.handle import Handle
+from ..engine.state import running_passes
 
 _NAMES = (
     "as_strided",
@@ -63,6 +64,10 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
 def _needs_moving(handle: Handle) -> bool:
     owner = handle.place[0].owner
     if not (owner.is_active and owner.has_autograd_above):
+        return False
+    # To a pass inside its own, it is an outside tensor that changes when that call ends.
+    passes = running_passes()
+    if passes and passes[-1] is not owner:
         return False
     if not torch.is_grad_enabled():
         is_tracked = not torch.is_inference_mode_enabled() and compat.forward_ad_is_on()

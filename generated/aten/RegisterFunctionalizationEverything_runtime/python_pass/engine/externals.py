@@ -69,6 +69,13 @@ class Externals:
             _leave_aliasing_to_the_wrapper(self._entangled.get(key, []))
         return external
 
+    def keep_metadata(self, tensor: torch.Tensor) -> None:
+        """A pass inside this one is about to disguise it, and views are taken on first use."""
+        external = self.by_id.get(id(tensor))
+        if external is not None and external.origin[1].value is tensor:
+            with compat.without_modes():
+                external.origin[1].value = tensor.data
+
     def _is_lent(self, address: int) -> bool:
         return any(0 <= address - m.data_ptr() < m.nbytes() for m in self.lent)
 

@@ -96,8 +96,13 @@ class Mode(compat.DispatchMode):
 compat.never_compile(Mode.__torch_dispatch__)
 
 
+def running_passes() -> list[PassState]:
+    """Those that see this thread's next call, outermost first."""
+    return [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
+
+
 def _is_in_program() -> bool:
-    return any(isinstance(mode, Mode) for mode in compat.mode_stack())
+    return bool(running_passes())
 
 
 class PassState(Owner):
@@ -297,6 +302,9 @@ class PassState(Owner):
             tensor.place = place
         else:
             external = self.externals.by_id[id(tensor)]
+            for outer in running_passes():
+                if outer.has_autograd_above and not outer.is_observed:
+                    outer.externals.keep_metadata(tensor)
             external.disguise(node.geometry)
         if external is not None:
             external.place = place

@@ -31,7 +31,9 @@ def take(step: Step, base: Tensor) -> Tensor | None:
     if not step.geometry.dtype.is_complex:
         return None
     if step.view.name in (SELECT.name, SLICE.name):
-        value: Tensor = aten.take.default(base, _positions(step, base))
+        # Not `take`, whose derivative saves a base that the write-back may change.
+        flat = VIEW.copy(base, [-1])
+        value: Tensor = aten.index.Tensor(flat, [_positions(step, base)])
         return value
     form = _COPYING.get(step.view.name)
     return values.conformed(form(base), step.geometry) if form else None

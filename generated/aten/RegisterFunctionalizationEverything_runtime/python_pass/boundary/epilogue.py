@@ -94,10 +94,12 @@ class _Epilogue:
         updates = [
             u for s in storages if s.written for u in write_back.pending_updates(s)
         ]
-        moved = [e for e in externals if write_back.moves_storage(e)]
+        moved = dict.fromkeys(filter(write_back.moves_storage, externals))
         places = [handle.place for handle in wanted] + [e.place for e in moved]
         # Everything is computed before the first write, but for views of what is written.
-        late = [p for p in places if p[0].external is not None and self._aliases(p)]
+        late = dict.fromkeys(
+            p for p in places if p[0].external is not None and self._aliases(p)
+        )
         reals = {p: self._real(p) for p in places if p not in late}
         for update in updates:
             with state.writing_back(update.storage):

@@ -187,7 +187,7 @@ def flatten(storage: Storage, start: int, end: int) -> Node:
     else:
         value = aten.zeros.default([count], dtype=key[0], device=storage.device)
     flat, others = Node(geometry, value), storage.roots
-    storage.roots, storage.index = [flat, *others], None
+    storage.roots, storage.index = [flat], None
     if external is not None and reads_memory:
         storage.sinks[flat] = external
     for root in others:
@@ -239,14 +239,14 @@ def _join_overlapping_roots(storage: Storage, root: Node) -> None:
     if host is None:
         flatten(storage, *_part_to_flatten(storage, root.geometry))
         return
+    storage.roots = [r for r in storage.roots if r is host or r not in members]
     for member in group:
         if member is not host:
             _adopt(storage, host, member, is_current=member not in storage.written)
 
 
 def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
-    """Make `root` a view of `host`. Unless `is_current`, the host lacks its values."""
-    storage.roots.remove(root)
+    """Make a former root a view of `host`. Unless `is_current`, the host lacks its values."""
     storage.flat = None
     if surely(root.geometry.numel == 0):
         return
@@ -310,7 +310,9 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
     has_memory = storage.owner.runs_on_memory and not is_lazy_device(storage.device)
     is_direct = has_memory and host.geometry.contiguous
     is_direct = is_direct and host.geometry.key[3:] == geometry.key[3:]
-    is_direct = is_direct and not (geometry.dense and geometry.covers(host.geometry))
+    # Reshaping and permuting all of the host costs less, unless each of them copies.
+    if geometry.contiguous or (geometry.dense and not storage.owner.copies):
+        is_direct = is_direct and not geometry.covers(host.geometry)
     if is_direct and not geometry.overlaps_itself:
         return Node(geometry, None, host, steps.StridedStep(host.geometry, geometry))
     node = _flat(storage, host)

@@ -25,6 +25,7 @@ aten = torch.ops.aten
 class Owner(Protocol):
     """What a storage, and a tensor on it, ask of the pass that made them."""
 
+    copies: bool
     is_active: bool
     is_observed: bool
     runs_on_memory: bool

@@ -14,6 +14,8 @@ from gen_functionalization import Config, build, generate
 
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A forked child would wait for ever on the pool of compilers that its parent started.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 # A cached graph would hide what the kernels under test do.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 

@@ -91,10 +91,7 @@ def test_gradients_and_vmap_pass_through_a_copy(under):
 
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-def test_the_gradient_of_rrelu_uses_its_noise(way_in, under, training, inplace):
-    if way_in == "register" and training and inplace:
-        pytest.xfail("register() keeps the functional form's wrong derivative")
-
+def test_the_gradient_of_rrelu_uses_its_noise(under, training, inplace):
     def loss(x):
         return torch.nn.functional.rrelu(x - 2, 0.1, 0.4, training, inplace).sum()
 

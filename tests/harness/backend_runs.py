@@ -49,6 +49,14 @@ STRICT = Backend(
 )
 
 
+# Gaps of the lazy backend that later releases have closed. `F.group_norm` has none.
+GAPS_OF_OLDER_LAZY = {}
+if torch.__version__ < "2.13":
+    GAPS_OF_OLDER_LAZY["aten::native_group_norm"] = (
+        "its own Autograd kernel gives the mean and the deviation no gradient"
+    )
+
+
 class Case(NamedTuple):
     fn: Callable[..., Any]
     call: Call

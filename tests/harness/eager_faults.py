@@ -87,7 +87,9 @@ def guards_without_the_pass(case: Case) -> bool:
     graph = make_fx(program.function(), tracing_mode="symbolic")(*examples)
     fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     inputs = grown.make_inputs(grown.make_bases())
-    return not graph.shape_env.evaluate_guards_for_args(fakes, inputs)
+    return not graph.shape_env.evaluate_guards_for_args(
+        fakes, inputs, ignore_static=False
+    )
 
 
 @eager_fault

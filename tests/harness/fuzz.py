@@ -166,7 +166,23 @@ def judge(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
             return Verdict(UNDEFINED, reason)
         if limit := limit_met(way_in, case, verdict.detail, agrees):
             return Verdict(LIMIT, limit.words)
+        # Another step may hide eager's fault from a test, as one that zeroes a gradient does.
+        if reason := why_eager_is_no_guide(_core(functionalize, way_in, case, verdict)):
+            return Verdict(UNDEFINED, f"once it is shrunk, {reason}")
     return verdict
+
+
+def _core(
+    functionalize: Functionalize, way_in: str, case: Case, verdict: Verdict
+) -> Case:
+    """Without the steps that have no part in the difference."""
+
+    def differs(program: Program) -> bool:
+        other = case._replace(program=program)
+        is_defined = _defined_in_both_runs(other) == program
+        return is_defined and fault(functionalize, way_in, other).kind == verdict.kind
+
+    return case._replace(program=shrink(case.program, differs))
 
 
 def shrunk(functionalize: Functionalize, way_in: str, case: Case) -> Case:

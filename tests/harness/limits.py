@@ -6,8 +6,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .program_generator import defined_part
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .program_generator import Program, Run, defined_part
 from .stacks import FUNCTORCH, GRADIENTS, TRACERS, Case
+from .tensors import addresses
 
 DEPENDS_ON_STRIDES = r"reshape|flatten|contiguous|stride|memory_format|resize_"
 VIEWS_THAT_PYTORCH_GETS_WRONG = "|".join(
@@ -67,6 +71,22 @@ def _differentiates_a_graph(case: Case) -> bool:
     )
 
 
+def _reaches_outside(program: Program) -> bool:
+    found = []
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            is_window = func in (torch.Tensor.as_strided, torch.Tensor.as_strided_)
+            held = set(addresses(args[0])) if is_window else None
+            result = func(*args, **(kwargs or {}))
+            found.append(is_window and not held.issuperset(addresses(result)))
+            return result
+
+    with Watcher():
+        Run(program)
+    return any(found)
+
+
 def _on_bases_of_their_own(inputs: tuple[str, ...]) -> tuple[str, ...]:
     taken = [text[:2] for text in inputs]
     return tuple(
@@ -98,6 +118,20 @@ OF_THE_PASS = [
         "python.md",
         "A write to a tensor after `detach_()`",
         lambda d: d.uses(r"\.detach_\(") and "new_fn INTERNAL ASSERT" in d.detail,
+    ),
+    Limit(
+        "python.md",
+        "`as_strided` that reaches outside its argument",
+        lambda d: d.case.has(GRADIENTS)
+        and _reaches_outside(d.case.program)
+        and d.agrees_without("as_strided"),
+    ),
+    Limit(
+        "python.md",
+        "except where it replaced an infinity or a NaN",
+        lambda d: _differentiates_a_graph(d.case)
+        and d.uses(r"no_grad|\.detach\(|\.data\b|\.view\(torch\.")
+        and d.agrees_spelled("torch.inf", "1"),
     ),
 ]
 

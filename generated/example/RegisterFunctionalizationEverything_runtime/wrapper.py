@@ -21,6 +21,7 @@ from .core import (
     as_result,
     check_regions,
     check_write,
+    draws_noise,
     geometry_of,
     items_share_elements,
     map_tensors,
@@ -169,6 +170,8 @@ class WrapperContext:
         )
         with compat.below_functionalization():
             results = op(*args, **kwargs)
+            if draws_noise(op, args) and _is_transformed_below(args[0]):
+                return args[0] * results[1], results[1]
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:

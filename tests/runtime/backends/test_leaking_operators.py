@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from harness.backend_runs import LAZY, STRICT, faults, leak_cases, program_cases
+from harness.backend_runs import (
+    GAPS_OF_OLDER_LAZY,
+    LAZY,
+    STRICT,
+    faults,
+    leak_cases,
+    program_cases,
+)
 
 GAPS = {
     "aten::_pack_padded_sequence": (
@@ -22,6 +29,7 @@ GAPS_OF_LAZY = {
         "its own kernel cannot leave a gradient out",
     ),
     "aten::masked_scatter_backward": ("backward", "it lacks masked_scatter"),
+    **{name: ("backward", why) for name, why in GAPS_OF_OLDER_LAZY.items()},
 }
 
 

@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from gen_functionalization.reader.installed import include_dir
-from harness.backend_runs import LAZY, STRICT, faults, leak_cases, program_cases
+from harness.backend_runs import (
+    GAPS_OF_OLDER_LAZY,
+    LAZY,
+    STRICT,
+    faults,
+    leak_cases,
+    program_cases,
+)
 from harness.command import run, snippets
 from harness.strict_backend import to_cpu
 from harness.tensors import difference
@@ -22,6 +29,7 @@ GAPS_OF_LAZY = {
     "aten::_convolution": "it implements convolution only, above this one",
     "aten::convolution_backward": "its own kernel cannot leave a gradient out",
     "aten::masked_scatter_backward": "it lacks masked_scatter",
+    **GAPS_OF_OLDER_LAZY,
 }
 
 

@@ -78,6 +78,18 @@ def direct_call(op: Overload) -> Callable[..., Any]:
     return op._op  # type: ignore[no-any-return]
 
 
+def quickest_call(op: Overload) -> Callable[..., Any]:
+    """For an aten operator that gets only tensors, its function in `torch` parses less."""
+    schema = op._schema
+    types = {str(a.type) for a in schema.arguments if not a.kwarg_only}
+    function = getattr(_C._VariableFunctions, schema.name.removeprefix("aten::"), None)
+    is_plain = types == {"Tensor"} and schema.overload_name in ("", "Tensor")
+    is_plain = is_plain and all(
+        a.has_default_value() for a in schema.arguments if a.kwarg_only
+    )
+    return function if function and is_plain else direct_call(op)
+
+
 def name_of(op: Overload) -> str:
     schema = op._schema
     return (

@@ -31,7 +31,15 @@ class Geometry:
         self.is_large = is_concrete and self.numel >= _LARGE
         # No kernel takes a memory format from its strides.
         self.is_plain = self.contiguous and not self.is_channels_last
+        self.is_ordinary = is_concrete and self._is_ordinary()
         self.views: dict[Any, Any] = {}
+
+    def _is_ordinary(self) -> bool:
+        """Real numbers, with no bit and just the strides of a new tensor."""
+        is_real = not (self.dtype.is_complex or self.neg)
+        return (
+            is_real and self.numel > 0 and self.stride == contiguous_strides(self.size)
+        )
 
     @property
     def is_channels_last(self) -> bool:
@@ -125,6 +133,8 @@ class Geometry:
             or surely(self.numel > self.extent)
         ):
             return True
+        if not self.is_concrete and self._example.overlaps_itself:
+            return True
         width, (start, end) = self.dtype.itemsize, self.span
         with compat.silently():
             cells = torch.zeros(
@@ -132,6 +142,16 @@ class Geometry:
             )
             self._cells_in(cells, start, width).fill_(True)
             return int(cells.sum()) < int(self.numel)
+
+    @cached_property
+    def _example(self) -> Geometry:
+        """With the numbers that it was traced at.
+
+        Listing elements pins the sizes of a graph. Overlap is the safe answer for all sizes,
+        so where the example has it they need not be listed.
+        """
+        size, stride = ([*map(compat.example_of, each)] for each in self.key[:2])
+        return self.reshaped(size, stride, compat.example_of(self.offset))
 
     def _cells_in(self, cells: torch.Tensor, start: int, unit: int) -> torch.Tensor:
         ratio = self.dtype.itemsize // unit
@@ -183,6 +203,9 @@ class Geometry:
         if any(self._apart_modulo(other, p) for p in periods if surely(p > 0)):
             return False
         if self.depends_on_data or other.depends_on_data:
+            return True
+        is_symbolic = not (self.is_concrete and other.is_concrete)
+        if is_symbolic and self._example.shares_elements(other._example):
             return True
         unit = min(self.dtype.itemsize, other.dtype.itemsize)
         start, end = min(self.span[0], other.span[0]), max(self.span[1], other.span[1])

@@ -22,6 +22,7 @@ from ..core.arguments import (
 from ..core.checks import Unsupported, check_write
 from ..core.geometry import geometry_of, same_sizes
 from ..core.library import View, signature_of
+from ..core.noise import draws_noise
 from .history import has_history, with_history_of
 from .overlap import check_overlap, items_overlap
 
@@ -45,6 +46,8 @@ class WrapperContext:
         )
         with compat.below_functionalization():
             results = op(*args, **kwargs)
+            if draws_noise(op, args) and _is_transformed_below(args[0]):
+                return args[0] * results[1], results[1]
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ IncludeKey = _C._IncludeDispatchKeyGuard
 NoTorchFunction = _C.DisableTorchFunction
 InferenceMode = _C._InferenceMode
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 included_keys: Callable[[], KeySet] = _C._dispatch_tls_local_include_set
 excluded_keys: Callable[[], KeySet] = _C._dispatch_tls_local_exclude_set
 without_modes = python_dispatch._disable_current_modes

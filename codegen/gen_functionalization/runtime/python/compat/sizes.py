@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from traceback import walk_tb
 from typing import Any
@@ -42,6 +43,21 @@ def expect_equal(first: Any, second: Any) -> bool:
 
 def depends_on_data(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and not number.node.has_hint()
+
+
+def example_of(number: Any) -> int:
+    """Its value in the example that is being traced, with no guard on that."""
+    return int(number.node.hint) if isinstance(number, torch.SymInt) else int(number)
+
+
+def record_now(numbers: Iterable[Any]) -> None:
+    """A tracer reads a size from its tensor at first use, when that may have another."""
+    tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    symbols = [number for number in numbers if isinstance(number, torch.SymInt)]
+    for symbol in symbols if tracer else ():
+        from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+        get_proxy_slot(symbol, tracer.tracer, None, lambda thunk: thunk.force())
 
 
 def with_symbolic_kernels() -> Any:

@@ -24,8 +24,8 @@ def shortened(state: PassState, result: Any) -> Any:
     # A gradient may be asked for at any link of the chain.
     if base is None or view.requires_grad or compat.has_tangent(view):
         return result
-    geometry = view.place[1].geometry
-    if geometry.key[3:] != geometry_of(base).key[3:]:
+    geometry, whole = view.place[1].geometry, geometry_of(base)
+    if geometry.key[3:] != whole.key[3:] or not whole.is_concrete:
         return result
     with compat.mode_pushed(_Answer(state, view)):
         return base.as_strided(*geometry.key[:3])

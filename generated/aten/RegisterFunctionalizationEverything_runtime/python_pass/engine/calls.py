@@ -72,6 +72,7 @@ def run_aten(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> A
             argument = state.read(argument)
         operands.append(argument)
     has_format = not is_plain and _follows_memory_format(state, op, args, kwargs)
+    has_format = has_format and not _is_batched(operands)
     if has_format:
         operands = [_read_in_format(state, argument) for argument in args]
     call = compat.direct_call(op)
@@ -110,6 +111,12 @@ def _follows_memory_format(
     return any(g.is_channels_last for g in geometries) and not any(
         g.may_overlap_itself for g in geometries
     )
+
+
+def _is_batched(operands: list[Any]) -> bool:
+    """vmap has no rule for a clone into a memory format."""
+    layers = [layer for t in tensors_in(operands) for layer in compat.layers_of(t)]
+    return any(map(compat.is_batched, layers))
 
 
 def _read_in_format(state: PassState, argument: Any) -> Any:

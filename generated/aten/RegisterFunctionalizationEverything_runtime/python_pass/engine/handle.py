@@ -162,7 +162,9 @@ def make_alias_handle(
 ) -> Handle:
     """On the storage object of `base`, as `is_alias_of` expects, unless that has grown."""
     geometry = node.geometry
-    if base.is_cpu and geometry.is_concrete and base.dtype is geometry.dtype:
+    # as_strided would pin a symbolic size of the storage to the example's.
+    is_concrete = geometry.is_concrete and type(storage.nbytes) is int
+    if base.is_cpu and is_concrete and base.dtype is geometry.dtype:
         try:
             with silence:
                 view = base.as_strided(geometry.size, geometry.stride, geometry.offset)

@@ -19,7 +19,7 @@ class Node:
     agrees with. `seen` is the storage's generation at which the value was last current.
     """
 
-    source = seen = -1
+    source = -1
     stamp = 0
     # How often it was written to, and how often it had to be taken again since.
     writes = retakes = 0
@@ -32,8 +32,9 @@ class Node:
         value: Any,
         parent: Node | None = None,
         step: Step | None = None,
+        seen: int = -1,
     ) -> None:
-        self.geometry, self.parent = geometry, parent
+        self.geometry, self.parent, self.seen = geometry, parent, seen
         self.value: Tensor = value
         self.step: Any = step
 

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial, reduce
 from typing import Any
 
@@ -38,6 +39,8 @@ def write(
     is_empty = surely(geometry.numel == 0)
     if is_empty and storage.owner.runs_on_memory:
         return
+    if storage.parts and not _is_within(storage.parts, path):
+        storage.parts = None
     is_indexed = type(node.step) is steps.IndexedStep
     for link in path[:-1] if is_indexed and is_uniform else path:
         if link.geometry.overlaps_itself or not (
@@ -57,6 +60,24 @@ def write(
         _write_overlapping(storage, node_at(storage, geometry), value)
         return
     storage.write(node.path(), value)
+
+
+def replace(storage: Storage, root: Node, value: torch.Tensor) -> None:
+    """Give a root, or what was one before the last write, equal values with another history."""
+    if root.parent is None and not root.geometry.overlaps_itself:
+        storage.write([root], value)
+    else:
+        write(storage, root, value)
+
+
+def _is_within(parts: Collection[Node], path: list[Node]) -> bool:
+    geometry = path[-1].geometry
+    return any(link in parts for link in path) or any(
+        geometry.is_concrete
+        and part.geometry.is_concrete
+        and part.geometry.holds(geometry)
+        for part in parts
+    )
 
 
 def _shortened(storage: Storage, path: list[Node]) -> list[Node]:
@@ -109,6 +130,7 @@ def node_at(storage: Storage, geometry: Geometry) -> Node:
             geometry.size, dtype=geometry.dtype, device=storage.device
         )
         return Node(geometry, empty)
+    _check_reachable(storage, geometry)
     if surely(geometry.span[1] > storage.nbytes):
         raise RuntimeError(
             f"setStorage: sizes {list(geometry.size)}, strides {list(geometry.stride)}, storage"
@@ -120,7 +142,6 @@ def node_at(storage: Storage, geometry: Geometry) -> Node:
             _join_overlapping_roots(storage, root)
     host = _host_of(storage, [geometry])
     if host is None:
-        _check_reachable(storage, geometry)
         host = flatten(storage, *_part_to_flatten(storage, geometry))
     return _window(storage, host, geometry)
 
@@ -190,10 +211,14 @@ def flatten(storage: Storage, start: int, end: int) -> Node:
     storage.roots, storage.index = [flat], None
     if external is not None and reads_memory:
         storage.sinks[flat] = external
+    is_whole = reads_memory
+    if external and reads_memory and storage.owner.keeps_derivatives(external.real):
+        # as_strided gives no gradient to what lies outside its argument.
+        is_whole = len(others) == 1
+        can_be_written = not any(root.geometry.overlaps_itself for root in others)
+        storage.parts = {} if can_be_written and surely(end <= storage.nbytes) else None
     for root in others:
-        _adopt(
-            storage, flat, root, is_current=reads_memory and root not in storage.written
-        )
+        _adopt(storage, flat, root, is_current=is_whole and root not in storage.written)
     return flat
 
 
@@ -201,7 +226,10 @@ def _check_reachable(storage: Storage, geometry: Geometry) -> None:
     external = storage.external
     if external is None or external.is_addressable:
         return
-    if not storage.roots[0].geometry.holds(geometry):
+    # Once it has grown, all of it is the pass's own.
+    if surely(storage.nbytes <= external.nbytes) and not external.geometry.holds(
+        geometry
+    ):
         raise Unsupported(
             "it reaches outside an input whose storage the pass cannot see. Pass the base"
             " tensor as the input instead"
@@ -254,7 +282,9 @@ def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
     was_written = root in storage.written
     storage.mark_written(root, False)
     if storage.external is not None and storage.external.is_addressable:
-        storage.sinks.pop(root, None)
+        sink = storage.sinks.pop(root, None)
+        if sink and storage.parts is not None:
+            storage.parts[root] = sink
     _become(storage, root, _window(storage, host, root.geometry))
     if value is not None:
         was_written = was_written or host in storage.written

@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from ... import compat
-from ...compat import ForceKeys, NoTorchFunction, Overload, mode_count
+from ...compat import (
+    ForceKeys,
+    NoTorchFunction,
+    Overload,
+    function_mode_count,
+    mode_count,
+)
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
 from . import positions, putting_back, values
@@ -69,6 +75,11 @@ class Mode(compat.DispatchMode):
         self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         state = self.state
+        shortcut = state.shortcuts.get(id(func))
+        if shortcut and not (kwargs or mode_count() or function_mode_count()):
+            result = shortcut(state, args)
+            if result is not None:
+                return result
         with state.lock:
             # Making guards takes a tenth of a call, so the usual ones serve again.
             guards = state.idle_guards
@@ -135,6 +146,12 @@ class PassState(Owner):
         self._included_with_modes = self._included | compat.PYTHON_KEYS
         self._excluded = compat.excluded_keys() | compat.AUTOCAST_KEYS
         self._excluded_below = self._excluded | self._off_below
+
+        is_direct = self.runs_on_memory and not (
+            self.is_observed or self.decompositions
+        )
+        is_direct = is_direct and self.has_autograd_above
+        self.shortcuts = self.kernels.shortcuts if is_direct else {}
 
         self.idle_guards: tuple[Any, Any] | None = None
         if self.has_autograd_above:
@@ -260,23 +277,28 @@ class PassState(Owner):
             if is_opaque(value):
                 return value
             check_supported(value)
+        if type(value) is not Tensor or compat.is_functional_wrapper(value):
+            self.stop_shortcuts()
         if geometry is None:
             geometry = geometry_of(value)
         else:
             value = values.conformed(value, geometry)
-        node = Node(geometry, value)
-        node.seen = 0
+        node = Node(geometry, value, seen=0)
         storage = Storage(self, value.device, [node])
         if compat.is_zero_tensor(value):
             node.value = aten.zeros.default(
                 value.shape, dtype=value.dtype, device=value.device
             )
-            return self._tracked(make_zero_handle(storage, node))
+            return self.tracked(make_zero_handle(storage, node))
         if geometry.dtype is torch.int64:
-            return self._tracked(make_own_handle(storage, node))
-        return self._tracked(make_handle(storage, node))
+            return self.tracked(make_own_handle(storage, node))
+        return self.tracked(make_handle(storage, node))
 
-    def _tracked(self, handle: Handle) -> Handle:
+    def stop_shortcuts(self) -> None:
+        """For a value that is not plain: any other may come to be computed from it."""
+        self.shortcuts = {}
+
+    def tracked(self, handle: Handle) -> Handle:
         self.handles.append(compat.tensor_ref(handle))
         if len(self.handles) > self._prune_at:
             self.handles = [ref for ref in self.handles if ref() is not None]
@@ -289,8 +311,8 @@ class PassState(Owner):
             with compat.InferenceMode(base.is_inference()):
                 return self.handle_like(base, place, shares)
         if shares and type(base) in _ON_PLAIN_STORAGE:
-            return self._tracked(make_alias_handle(base, *place, self.silence))
-        return self._tracked(make_own_handle(*place))
+            return self.tracked(make_alias_handle(base, *place, self.silence))
+        return self.tracked(make_own_handle(*place))
 
     def move(self, tensor: Tensor, place: Place, step: Step | None = None) -> None:
         """Point an existing tensor at other elements; `step` is the view that led there."""
@@ -355,6 +377,10 @@ class PassState(Owner):
         return not self.runs_on_memory and any(t.requires_grad for t in tensors)
 
     def is_differentiated_below(self, value: Tensor) -> bool:
+        return False
+
+    def keeps_derivatives(self, tensor: Tensor) -> bool:
+        """Whether a graph will be asked for the gradient of this outside tensor."""
         return False
 
     def is_private(self, storage: Storage) -> bool:

@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from .aliases import Place, Storage
 from .handle import Handle
 from .nodes import Node
 from .state import PassState
-from .steps import IndexedStep, Step
+from .steps import IndexedStep, Step, is_simple
 from .view_plans import plan_steps
 
 _LONGEST_CHAIN = 32
@@ -31,7 +30,7 @@ _WIDEST = {
 
 def view(state: PassState, record: View, *args: Any) -> Any:
     base = args[record.base]
-    if type(base) is Handle and base.place[0].owner is state and _is_simple(record):
+    if type(base) is Handle and base.place[0].owner is state and is_simple(record):
         storage, parent = base.place
         steps = plan_steps(record, args[1:], parent.geometry, storage.device)
         assert steps is not None
@@ -53,14 +52,6 @@ def view(state: PassState, record: View, *args: Any) -> Any:
         return state.handle_like(base, places[0])
     handles = [state.handle_like(base, place) for place in places]
     return handles if record.outputs == "list" else tuple(handles)
-
-
-@cache
-def _is_simple(record: View) -> bool:
-    """One output, which is always a view, and lies within its first argument."""
-    is_inside = record.layout != "strides" and record.inverse != "storage"
-    is_one = record.outputs == "one" and record.base == 0
-    return is_inside and is_one and record.name.startswith("aten::")
 
 
 def view_in_place(state: PassState, record: View, *args: Any) -> Any:

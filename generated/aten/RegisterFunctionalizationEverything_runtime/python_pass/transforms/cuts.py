@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,10 +30,13 @@ class Cut:
     def __init__(self, is_detached: bool, node: Node) -> None:
         self.is_detached, self._node = is_detached, node
         self.history: Storage | None = None
+        # The generation of the alias's storage at which the history has its values too.
+        self.current_at = -1
 
-    def start_history(self, storage: Storage) -> None:
-        value = storage.read(self._node).detach()
-        root = Node(self._node.geometry, value)
+    def start_history(
+        self, storage: Storage, cut_off: Callable[[Tensor], Tensor]
+    ) -> None:
+        root = Node(self._node.geometry, cut_off(storage.read(self._node)))
         self.history = Storage(storage.owner, storage.device, [root])
         self.history.nbytes = storage.nbytes
 
@@ -51,6 +56,26 @@ def cut_of(record: View, base: Tensor, node: Node) -> Cut | None:
     if torch.is_grad_enabled() or (inherited and inherited.history is None):
         return inherited
     return Cut(False, node)
+
+
+def links_that_cut(node: Node) -> list[Node]:
+    """The views above it through which a tensor with a gradient is seen without."""
+    return [
+        link
+        for parent, link in pairwise(node.path())
+        if link.step.view.inverse in CUTTING and is_inexact(parent)
+    ]
+
+
+def is_inexact(node: Node) -> bool:
+    dtype: torch.dtype = node.geometry.dtype
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def has_inverses(node: Node) -> bool:
+    """Whether a write to it goes up its chain of views, and not by position."""
+    views = node.path()[1:]
+    return all(v.step.invertible and not v.geometry.overlaps_itself for v in views)
 
 
 class _KeepHistory(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...compat import Overload
 from ...core.arguments import tensors_in
 from ...core.library import View
+from ...core.noise import RRELU, draws_noise
 from ..boundary.running import RunningPass
 from ..engine import calls, mutations, views
 from ..engine.aliases import Storage
@@ -28,11 +29,14 @@ class DifferentiatedPass(RunningPass):
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
         results = calls.call(self, op, *args, **kwargs)
-        if op is _DRAWS_NOISE and _needs_new_noise(self, *args):
+        if draws_noise(op, args) and self.may_differentiate(args[0]):
             return calls.call(self, aten.mul.Tensor, args[0], results[1]), results[1]
         return results
 
     def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        # The target of `zero_` may be a copy that a conj or neg bit led to, below autograd.
+        if op is aten.zero.default and args[0].is_complex():
+            return _zero(self, *args)
         other = _WITH_DERIVATIVE.get(op)
         if other is not None and self.may_differentiate(*tensors_in(args)):
             return other(self, *args, **kwargs)
@@ -51,7 +55,9 @@ class DifferentiatedPass(RunningPass):
 
     def _shield_all(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
         if torch.is_grad_enabled() and self.may_save(policy, targets, inputs):
-            for storage in {self.locate(t)[0]: None for t in tensors_in(targets)}:
+            # Out of place, an operator over lists saves operands that it does not in place.
+            saved = [targets, inputs] if type(targets[0]) is list else targets
+            for storage in {self.locate(t)[0]: None for t in tensors_in(saved)}:
                 _shield(storage)
 
     def may_save(self, policy: str, targets: list[Any], inputs: list[Any]) -> bool:
@@ -86,19 +92,9 @@ def _copy_each(
     return [state.copy(aten.copy.default, *pair, non_blocking) for pair in pairs]
 
 
-# Its derivative reads the noise that it was given, and not the noise that it drew.
-_DRAWS_NOISE = aten.rrelu_with_noise_functional.default
-
-
-def _needs_new_noise(state: DifferentiatedPass, source: Tensor, *others: Any) -> bool:
-    _noise, _lower, _upper, training, _generator = others
-    return bool(training) and state.may_differentiate(source)
-
-
 # PyTorch differentiates these in place, but not always out of place.
 _WITH_DERIVATIVE: dict[Overload, Callable[..., Any]] = {
-    aten.zero.default: _zero,
     aten._foreach_zero.default: lambda state, ts: [_zero(state, t) for t in ts],
     aten._foreach_copy.default: _copy_each,
-    _DRAWS_NOISE: lambda state, *args: state.read(state.call(_DRAWS_NOISE, *args)),
+    RRELU: lambda state, *args: state.read(state.call(RRELU, *args)),
 }

@@ -4,9 +4,9 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,12 +15,20 @@ from torch import Tensor
 from ... import compat
 from ...core.arguments import tensors_in
 from ...core.library import View
-from ..engine import values, views
+from ..engine import positions, values, views
 from ..engine.aliases import Node, Storage
+from ..engine.handle import Handle
 from ..engine.state import Settings
 from ..engine.steps import Step
 from . import complex_views
-from .cuts import CUTTING, with_gradient_of
+from .cuts import (
+    CUTTING,
+    Cut,
+    has_inverses,
+    is_inexact,
+    links_that_cut,
+    with_gradient_of,
+)
 from .differentiated import DifferentiatedPass
 from .hidden_bases import HiddenBases
 
@@ -35,12 +43,23 @@ class TracedPass(DifferentiatedPass):
         self._cuts: weakref.WeakSet[Node] = weakref.WeakSet()
         # Where such an alias has a history of its own, which taking it again would lose.
         self._split: weakref.WeakSet[Storage] = weakref.WeakSet()
+        # Whether the mutation that is running has an operand with a history.
+        self._takes_history = False
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with compat.NoTorchFunction():
-            hidden = HiddenBases(tensors_in(compat.tree_leaves((args, kwargs))))
+            inputs = tensors_in(compat.tree_leaves((args, kwargs)))
+            hidden = HiddenBases(inputs)
+            aliases = [t for t in _aliases_among(inputs) if self.keeps_derivatives(t)]
         self._hidden = hidden if hidden.by_id else None
+        # The gradient of each element has to go to an input that holds it.
+        with self.in_kernel("functionalize"):
+            for tensor in aliases:
+                self.locate(tensor)
         return super().enter(args, kwargs)
+
+    def keeps_derivatives(self, tensor: Tensor) -> bool:
+        return self.is_differentiated_later and tensor.requires_grad
 
     @contextmanager
     def function_modes(self) -> Iterator[None]:
@@ -66,7 +85,38 @@ class TracedPass(DifferentiatedPass):
         if self._hidden and id(args[record.base]) in self._hidden.by_id:
             return self._hidden.view(self, record, args)
         self._note(args[record.base])
-        return views.view(self, record, *args)
+        result = views.view(self, record, *args)
+        inherited = getattr(args[record.base], "cut", None)
+        if self.is_differentiated_later and (inherited or record.inverse in CUTTING):
+            handles: list[Any] = tensors_in(result)
+            for handle in handles:
+                is_new = record.inverse in CUTTING
+                handle.cut = Cut(True, handle.place[1]) if is_new else inherited
+        return result
+
+    def read(self, argument: Any) -> Any:
+        value = super().read(argument)
+        is_cut = self._has_gradients and type(argument) is Handle and argument.cut
+        if is_cut and argument.place[0].owner is self:
+            return self.output_of(argument, value)
+        return value
+
+    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
+        """With the history that the handle has, whichever way its node is reached."""
+        cut, (storage, node) = handle.cut, handle.place
+        if cut is None or not is_inexact(node):
+            return value
+        if cut.history is not None:
+            history, place = cut.in_history(node)
+            own: Tensor = history.read(place)
+            if cut.current_at == storage.generation:
+                return own
+            return with_gradient_of(own, value, self.copies)
+        is_connected = storage in self._with_history and not links_that_cut(node)
+        return self._cut_off(value) if is_connected else value
+
+    def _cut_off(self, value: Tensor) -> Tensor:
+        return values.without_history(value, self.copies)
 
     def take(self, step: Step, base: Tensor) -> Tensor:
         if self._has_gradients:
@@ -99,33 +149,60 @@ class TracedPass(DifferentiatedPass):
     def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
         super().check_overlap(policy, targets, inputs)
         is_recorded = self.is_differentiated_later and torch.is_grad_enabled()
-        if is_recorded and any(tensor.requires_grad for tensor in tensors_in(inputs)):
+        operands = tensors_in(inputs) if is_recorded else []
+        self._takes_history = any(tensor.requires_grad for tensor in operands)
+        if self._takes_history:
             self._has_gradients = True
-            for storage, node in map(self.locate, tensors_in(targets)):
-                (self._split if _cuts_above(node) else self._with_history).add(storage)
+            for target in tensors_in(targets):
+                is_cut = getattr(target, "cut", None) is not None
+                storage = self.locate(target)[0]
+                (self._split if is_cut else self._with_history).add(storage)
 
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
+        cut = getattr(target, "cut", None)
+        if cut is not None:
+            self._store_cut(target, cut, storage, node, value)
+            return
         self._note(target)
-        if storage in self._with_history:
-            self._cuts.update(_cuts_above(node))
-            if target.requires_grad and _is_in_no_grad():
-                value = with_gradient_of(storage.read(node), value, self.copies)
+        if storage in self._with_history and target.requires_grad and _is_in_no_grad():
+            value = with_gradient_of(storage.read(node), value, self.copies)
         super().store(target, storage, node, value)
 
+    def _store_cut(
+        self, target: Tensor, cut: Cut, storage: Storage, node: Node, value: Tensor
+    ) -> None:
+        """The alias's own history is kept apart, and its base keeps the one that it has."""
+        is_current = cut.current_at == storage.generation
+        if cut.history is None and self._takes_history and is_inexact(node):
+            cut.start_history(storage, self._cut_off)
+            is_current = True
+        if cut.history is not None and is_inexact(node):
+            history, place = cut.in_history(node)
+            own = value
+            if _is_in_no_grad():
+                own = with_gradient_of(history.read(place), value, self.copies)
+            positions.write(history, place, own, self.write_is_uniform)
+            value = self._cut_off(value)
+        links, root = links_that_cut(node), node.path()[0]
+        if storage not in self._with_history or not is_inexact(root):
+            super().store(target, storage, node, value)
+        elif links and has_inverses(node) and not node.retakes:
+            self._cuts.update(links)
+            super().store(target, storage, node, value)
+        else:
+            old = storage.read(root)
+            super().store(target, storage, node, value)
+            kept = with_gradient_of(old, storage.read(root), self.copies)
+            positions.replace(storage, root, kept)
+        if is_current:
+            cut.current_at = storage.generation
 
-def _cuts_above(node: Node) -> list[Node]:
-    return [
-        link
-        for parent, link in pairwise(node.path())
-        if link.step.view.inverse in CUTTING and _is_inexact(parent)
-    ]
 
-
-def _is_inexact(node: Node) -> bool:
-    dtype: torch.dtype = node.geometry.dtype
-    return dtype.is_floating_point or dtype.is_complex
+def _aliases_among(inputs: list[Tensor]) -> list[Tensor]:
+    owners = Counter(id(compat.owner_of(tensor)) for tensor in inputs)
+    return [tensor for tensor in inputs if owners[id(compat.owner_of(tensor))] > 1]
 
 
 def _is_in_no_grad() -> bool:

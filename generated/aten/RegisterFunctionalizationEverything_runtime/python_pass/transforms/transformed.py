@@ -29,7 +29,7 @@ from ..engine.state import Mode, Settings
 from ..engine.steps import RETYPE, SELECT, SLICE, UNSQUEEZE, Step, put_by_index
 from ..engine.subclasses import unwraps_above
 from . import custom_functions
-from .cuts import CUTTING, Cut, cut_of, keeping_history
+from .cuts import CUTTING, Cut, cut_of, has_inverses, keeping_history
 from .differentiated import DifferentiatedPass
 from .stand_ins import StandIns
 from .traced import TracedPass
@@ -89,6 +89,9 @@ class TransformedPass(DifferentiatedPass):
         self._had_forward_ad = compat.forward_ad_is_on()
         self._stack: list[Any] = []
         self._differentiated: set[Storage] = set()
+        # Bases after `detach_()`. Their earlier views lose their history at the next write.
+        self._detached: dict[Storage, Handle] = {}
+        self._detached_inputs: list[Tensor] = []
         self._enclosing = _enclosing_pass()
 
     @contextmanager
@@ -139,6 +142,8 @@ class TransformedPass(DifferentiatedPass):
                 for h in handles
                 if h is not None and h.cut
             ]
+        for tensor in self._detached_inputs:
+            tensor.detach_()
         plain = super().leave([*outputs, *self._containers.leaves()])
         for tensor, history in detached:
             tensor.detach_()
@@ -201,6 +206,25 @@ class TransformedPass(DifferentiatedPass):
         for handle in handles:
             handle.cut = cut_of(record, args[record.base], handle.place[1])
         return result
+
+    def detach_in_place(self, handle: Handle) -> None:
+        storage, node = handle.place
+        if handle.cut is None:
+            self._detached[storage] = handle
+        handle.cut = Cut(True, node)
+
+    def _forget_history(self, storage: Storage) -> None:
+        """From here on, the history of a detached base is that of all its views."""
+        base = self._detached.pop(storage)
+        cut = base.cut
+        for handle in (reference() for reference in self.handles):
+            if getattr(handle, "cut", None) is cut:
+                handle.cut = None  # type: ignore[union-attr]
+        for root in storage.roots:
+            storage.write([root], self.without_history(storage.read(root), True))
+        self._differentiated.add(storage)
+        if base.external is not None:
+            self._detached_inputs.append(base.external.real)
 
     def read(self, argument: Any) -> Any:
         value = super().read(argument)
@@ -295,15 +319,36 @@ class TransformedPass(DifferentiatedPass):
     def may_save(self, policy: str, targets: list[Any], inputs: list[Any]) -> bool:
         return True
 
+    def check_overlap(self, policy: str, targets: list[Any], inputs: list[Any]) -> None:
+        super().check_overlap(policy, targets, inputs)
+        for target in tensors_in(targets) if self._detached else ():
+            base = self._detached.get(self.locate(target)[0])
+            if base is not None and type(target) is Handle and target.cut is None:
+                target.cut = base.cut
+
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
-        cut, is_recorded = getattr(target, "cut", None), torch.is_grad_enabled()
+        is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
+            if value.is_complex() and not value.dim() and compat.is_in_dual_level():
+                # Out of place, a complex number gives the tangent a wider dtype.
+                value = aten._to_copy.default(value, dtype=value.dtype)
+            if storage in self._detached:
+                self._forget_history(storage)
+            cut = getattr(target, "cut", None)
             if cut is not None:
                 self._store_history(cut, storage, node, value, is_recorded)
             if is_recorded and cut is None:
                 self._differentiated.add(storage)
+            elif (link := _retyped_above_a_gap(node)) is not None:
+                # The write goes by position, past the inverse that would keep the history.
+                whole = storage.read(link)
+                super().store(target, storage, node, self.without_history(value, True))
+                if self.is_differentiated_below(whole):
+                    kept = keeping_history(whole, storage.read(link), True)
+                    positions.replace(storage, link, kept)
+                return
             elif self.is_differentiated_below(old := storage.read(node)):
                 value = keeping_history(old, value, bool(cut and cut.is_detached))
             elif cut is not None:
@@ -321,7 +366,7 @@ class TransformedPass(DifferentiatedPass):
                 )
             return
         if cut.history is None and self._has_history(value):
-            cut.start_history(storage)
+            cut.start_history(storage, Tensor.detach)
         if cut.history is not None:
             history, place = cut.in_history(node)
             if not is_recorded:
@@ -349,6 +394,13 @@ class TransformedPass(DifferentiatedPass):
             or type(layers[-1]) is Handle
             or (len(layers) == 1 and compat.has_tangent(value))
         )
+
+
+def _retyped_above_a_gap(node: Node) -> Node | None:
+    """Its root, if it is seen as another dtype and its chain of views has no inverse."""
+    root, *views = node.path()
+    is_retyped = any(view.step.view.inverse == "reinterpret" for view in views)
+    return root if is_retyped and not has_inverses(node) else None
 
 
 def _only_cuts(step: Step) -> bool:

@@ -40,7 +40,7 @@ def release(state: PassState) -> None:
         if type(external.handle) is Handle:
             external.handle.external = None
     for storage in state.externals.storages.values():
-        storage.sinks, storage.external = {}, None
+        storage.sinks, storage.parts, storage.external = {}, None, None
     state.close()
 
 

@@ -76,20 +76,22 @@ class HostMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        stand_ins = self.state.stand_ins
-        for argument in args if stand_ins else ():
-            if id(argument) in stand_ins or type(argument) is list:
+        state = self.state
+        for argument in args:
+            if type(argument) is not Handle and (
+                id(argument) in state.stand_ins or type(argument) is list
+            ):
                 # An input that the program also reaches as a captured tensor.
-                args = [_with_stand_ins(stand_ins, item) for item in args]
+                args = [_with_stand_ins(state.stand_ins, item) for item in args]
                 break
-        if kwargs and stand_ins:
-            kwargs = {name: stand_ins.get(id(a), a) for name, a in kwargs.items()}
+        if kwargs:
+            kwargs = {k: state.stand_ins.get(id(a), a) for k, a in kwargs.items()}
         if func not in _WATCHED:
             result = func(*args, **kwargs) if kwargs else func(*args)
-            if self.state.deep_view is not None:
-                return long_chains.shortened(self.state, result)
-            return result
-        state, kwargs = self.state, kwargs or {}
+            if state.deep_view is None:
+                return result
+            return long_chains.shortened(state, result)
+        kwargs = kwargs or {}
         if func in _HIGHER_ORDER:
             return state.kernels[func](state, args, kwargs)
         if func in _FROM_LISTS or func in _FROM_INDICES:

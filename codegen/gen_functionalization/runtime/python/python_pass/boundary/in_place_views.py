@@ -104,10 +104,8 @@ def window(func: Any, args: Any, kwargs: Any) -> Any:
         return view
     is_alike = geometry_of(base).key[3:] == inner.key[3:]
     # After set_, a view keeps a base that it has left.
-    if (
-        base is given
-        or not (is_alike and compat.is_alias_of(base, view))
-        or outer.holds(inner)
-    ):
+    if base is given or not (is_alike and compat.is_alias_of(base, view)):
         return view
-    return base.as_strided(*inner.key[:3])
+    with compat.NoTorchFunction():
+        is_inside = outer.holds(inner)
+    return view if is_inside else base.as_strided(*inner.key[:3])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ... import compat
+from ...core.geometry import geometry_of
 from ..engine import values
 from ..engine.aliases import External
 from ..engine.handle import Handle, attributes_of
@@ -107,7 +109,8 @@ class OutputHistories:
 
     def _can_take_again(self, handle: Handle) -> bool:
         """Whether nothing but views lies between it and its base, in the backward pass."""
-        return compat.is_ordinary_view(handle) and not self._state.has_hooks
+        is_direct = compat.is_ordinary_view(handle) and not self._state.has_hooks
+        return is_direct and _replays_to_itself(handle)
 
     def _is_untied_view(self, handle: Handle) -> bool:
         """Forward AD would want the tangent of such a result to be a view too."""
@@ -132,6 +135,16 @@ class OutputHistories:
             retain = partial(_retain, compat.tensor_ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]
         return result
+
+
+def _replays_to_itself(view: Handle) -> bool:
+    """Autograd replays views of complex tensors, and leaves out the in-place ones between."""
+    geometry, whole = geometry_of(view), geometry_of(compat.base_of(view))
+    if not (geometry.dtype.is_complex or whole.dtype.is_complex):
+        return True
+    with compat.silently(), suppress(RuntimeError, IndexError):
+        return geometry_of(compat.take_again(view, whole.scratch())).same_as(geometry)
+    return False
 
 
 def _retain(output: weakref.ref[Tensor], gradient: Tensor) -> None:

@@ -33,11 +33,15 @@ class Owner(Protocol):
     has_sizes_from_data: bool
     serial: int
 
+    def stop_shortcuts(self) -> None: ...
+
     def take(self, step: Step, base: Tensor) -> Tensor: ...
 
     def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor: ...
 
     def is_differentiated_below(self, value: Tensor) -> bool: ...
+
+    def keeps_derivatives(self, tensor: Tensor) -> bool: ...
 
     def dispatch_outside(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
 
@@ -75,6 +79,9 @@ class Storage:
     # For memory that exists outside the pass: one tensor on it, and which nodes to write back.
     external: External | None = None
     sinks: dict[Node, External]
+    # The tensors within a flat root, to be written back in its place while no write has gone
+    # between them. Writing to a gap would take the gradient from what lies there.
+    parts: dict[Node, External] | None = None
     # Real memory behind an unwritten index tensor, which kernels read and fill on the host.
     mirror: torch.Tensor | None = None
     # Called after each write, by those who hold a copy in real memory.

@@ -45,6 +45,8 @@ class Externals:
         external = External(tensor, real)
         if compat.has_python_key(real):
             self._owner.is_observed = True
+        if self._owner.is_observed or not external.is_addressable:
+            self._owner.stop_shortcuts()
         key = _memory_key(compat.layers_of(real)[-1])
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:
@@ -71,6 +73,8 @@ class Externals:
     def keep_metadata(self, tensor: torch.Tensor) -> None:
         """A pass inside this one is about to disguise it, and views are taken on first use."""
         external = self.by_id.get(id(tensor))
+        if external is None and type(tensor) is not Handle:
+            external = self.add(tensor)
         if external is not None and external.origin[1].value is tensor:
             with compat.without_modes():
                 external.origin[1].value = tensor.data
@@ -120,7 +124,7 @@ class Externals:
 
 def _leave_aliasing_to_the_wrapper(group: list[Storage]) -> None:
     """Lazy inputs that alias see one another's writes, if each is made at once."""
-    for storage in group if len(group) > 1 else ():
+    for storage in group[-2:] if len(group) > 1 else ():
         if not storage.follows_memory:
             write_back.share(storage)
 

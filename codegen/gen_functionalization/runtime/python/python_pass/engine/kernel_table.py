@@ -9,8 +9,16 @@ import torch
 
 from ... import compat
 from ...core.library import Kernel, Library, Signature
+from . import shortcuts
 
 Handler = Callable[[Any, Any, Any], Any]
+
+# How C++ asks about a fake tensor, or one with symbolic sizes. They are no operators of a graph.
+_QUERIES: dict[str, Callable[[torch.Tensor], Any]] = {
+    "prim::device": lambda tensor: tensor.device,
+    "aten::size": lambda tensor: [*map(int, tensor.shape)],
+    "aten::stride": lambda tensor: [*map(int, tensor.stride())],
+}
 
 
 class KernelTable(dict[compat.Overload, Handler]):
@@ -23,6 +31,8 @@ class KernelTable(dict[compat.Overload, Handler]):
         self, libraries: tuple[Library, ...], special: Callable[[Any], Handler | None]
     ) -> None:
         self._special = special
+        # By `id`, since an operator's hash is a call into Python.
+        self.shortcuts: dict[int, shortcuts.Shortcut] = {}
         self._libraries = [
             (library, library.foreign) for library in reversed(libraries)
         ]
@@ -46,13 +56,19 @@ class KernelTable(dict[compat.Overload, Handler]):
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
                     f" `{op._schema}`. Correct the YAML and generate again."
                 )
-            function = _counting_writes(op, kernel.function)
-            return _with_flat_arguments(function, Signature(op))
+            function, signature = _counting_writes(op, kernel.function), Signature(op)
+            if shortcut := shortcuts.for_kernel(kernel.function, signature):
+                self.shortcuts[id(op)] = shortcut
+            return _with_flat_arguments(function, signature)
+        if name in _QUERIES:
+            return lambda ctx, args, kwargs: _QUERIES[name](args[0])
         if has_aliases(op) or compat.composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
         if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:
             return lambda ctx, args, kwargs: ctx.run_sized_by_data(op, args, kwargs)
         if op.namespace == "aten":
+            if shortcut := shortcuts.for_operator(op):
+                self.shortcuts[id(op)] = shortcut
             return lambda ctx, args, kwargs: ctx.run_aten(op, args, kwargs)
         return lambda ctx, args, kwargs: ctx.run(op, args, kwargs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +79,14 @@ def _cut_of(view: View, others: Sequence[Any], base: Geometry) -> Cut | None:
     return Cut(axis, start, stop) if start < stop else None
 
 
+@cache
+def is_simple(view: View) -> bool:
+    """One output, which is always a view, and lies within its first argument."""
+    is_inside = view.layout != "strides" and view.inverse != "storage"
+    is_one = view.outputs == "one" and view.base == 0
+    return is_inside and is_one and view.name.startswith("aten::")
+
+
 class Step:
     """`others` are the view's arguments without the base; `index` picks one of its outputs."""
 
@@ -89,6 +98,7 @@ class Step:
         "geometry",
         "index",
         "invertible",
+        "is_ordinary",
         "is_whole",
         "others",
         "view",
@@ -111,6 +121,9 @@ class Step:
         self.cut = _cut_of(view, others, base)
         # Whether its value alone gives that of its base.
         self.is_whole = view.inverse in _WHOLE
+        # Whether it only picks other elements, with sizes that are known.
+        is_alike = base.key[3:] == geometry.key[3:] == (base.dtype, False, False)
+        self.is_ordinary = is_alike and geometry.is_concrete
         self.invertible = view.inverse not in _NO_INVERSE
         # A view that nobody described may reach outside its base.
         self.by_geometry = view.inverse == "storage" or (
@@ -308,7 +321,8 @@ def merge_overlapping(
 ) -> Any:
     """`flat` after a write to a window that repeats elements. The last change wins."""
     count = geometry.numel
-    old, new = VIEW.copy(old, [count]), VIEW.copy(new, [count])
+    # view_copy would take a view of a tangent, which has the strides of its tensor.
+    old, new = (VIEW.copy(values.contiguous(each), [count]) for each in (old, new))
     both_nan = aten.logical_and.default(
         aten.ne.Tensor(old, old), aten.ne.Tensor(new, new)
     )

@@ -29,18 +29,37 @@ class Update(NamedTuple):
 def pending_updates(storage: Storage) -> list[Update]:
     return [
         Update(storage, node, external, storage.read(node))
-        for node, external in storage.sinks.items()
+        for node, external in (storage.parts or storage.sinks).items()
         if node.path()[0] in storage.written
     ]
 
 
 def write_data(update: Update) -> None:
     real, geometry = update.external.real, update.node.geometry
-    if update.external.is_addressable:
+    if _needs_a_view(update):
+        offset = (
+            None
+            if surely(real.storage_offset() == geometry.offset)
+            else geometry.offset
+        )
+        real = aten.as_strided.default(real, geometry.size, geometry.stride, offset)
+    elif update.external.is_addressable:
         give_geometry(real, geometry)
     elif not same_sizes(real.shape, geometry.size):
         aten.resize_.default(real, geometry.size)
     aten.copy_.default(real, update.value)
+
+
+def _needs_a_view(update: Update) -> bool:
+    """For a flat root that is wider than the tensor: as_strided_ would lose its gradient."""
+    external, geometry = update.external, update.node.geometry
+    holder = external.tensor if external.handle is None else external.handle
+    return (
+        external.is_addressable
+        and update.storage.owner.keeps_derivatives(holder)
+        and not geometry.same_as(geometry_of(external.real))
+        and surely(geometry.span[1] <= external.nbytes)
+    )
 
 
 def flush(storage: Storage, external: External) -> None:
@@ -103,8 +122,10 @@ def share(storage: Any) -> None:
 
 def give_geometry(real: Tensor, geometry: Geometry) -> None:
     """On the storage that it has, which grows if it must."""
-    if geometry.same_as(geometry_of(real)):
+    own = geometry_of(real)
+    if geometry.same_as(own):
         return
+    compat.record_now((*own.size, *own.stride, own.offset))
     has_room = surely(geometry.span[1] <= real.untyped_storage().nbytes())
     if not (has_room or surely(geometry.numel == 0)):
         if not surely(real.storage_offset() == geometry.offset):

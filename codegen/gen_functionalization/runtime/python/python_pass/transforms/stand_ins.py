@@ -42,10 +42,17 @@ class StandIns(TorchFunctionMode):
             self._stand_in, (args, kwargs or {}), is_leaf=holds_no_tensors
         )
         if func in DETACH_IN_PLACE and type(args[0]) is Handle:
-            args[0].cut = Cut(True, args[0].place[1])
+            self._detach_in_place(args[0])
         if func in _OF_THE_VALUE and self._is_ours(args[0]):
             return self._on_value(func, *args, **kwargs)
         return func(*args, **kwargs)
+
+    def _detach_in_place(self, handle: Handle) -> None:
+        state: Any = self._state
+        if handle.place[0].owner is state:
+            state.detach_in_place(handle)
+        else:
+            handle.cut = Cut(True, handle.place[1])
 
     def _is_ours(self, tensor: Tensor) -> bool:
         is_own = type(tensor) is Handle and tensor.place[0].owner is self._state

@@ -1,0 +1,127 @@
+"""The commonest calls, in one function each, where plain values lie right below the pass.
+
+Such a call is so small that each layer of the general path shows in its time. A shortcut
+returns None for any case that it does not know, before it has changed anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import is_inference_mode_enabled
+
+from ... import compat
+from ...compat import Overload, forbid_raw_access, make_subclass, make_wrapper
+from ...core.geometry import CACHE_LIMIT, Geometry, contiguous_strides, make_geometry
+from ...core.library import Signature, View
+from .aliases import Storage
+from .handle import Handle
+from .nodes import Node
+from .steps import is_simple
+
+Shortcut = Callable[[Any, tuple[Any, ...]], Any]
+
+_NUMBERS = (int, float, bool)
+_STRIDED = torch.strided
+
+_results: dict[tuple[torch.Size, torch.dtype], Geometry] = {}
+
+
+def for_operator(op: Overload) -> Shortcut | None:
+    """For an aten operator that neither mutates nor aliases."""
+    schema = op._schema
+    is_one = [str(result.type) for result in schema.returns] == ["Tensor"]
+    is_pointwise = torch.Tag.pointwise in op.tags
+    return _pointwise(compat.quickest_call(op)) if is_one and is_pointwise else None
+
+
+def _pointwise(call: Callable[..., Any]) -> Shortcut:
+    """On real numbers in row-major order it needs no dispatch keys, and keeps that order."""
+
+    def shortcut(state: Any, args: tuple[Any, ...]) -> Any:
+        operands, storage = [], None
+        for argument in args:
+            if type(argument) is Handle:
+                storage, node = argument.place
+                if storage.owner is not state or not node.geometry.is_ordinary:
+                    return None
+                if node.seen != storage.generation:
+                    return None
+                operands.append(node.value)
+            elif type(argument) in _NUMBERS:
+                operands.append(argument)
+            else:
+                return None
+        if storage is None:
+            return None
+        value = call(*operands)
+        geometry = _results.get((value.shape, value.dtype)) or _row_major(value)
+        if geometry.dtype is torch.int64 or not value.is_contiguous():
+            return state.fresh(value)
+        # Only a tensor with no dimensions may be on another device than the result.
+        device = storage.device if node.geometry.size else value.device
+        node = Node(geometry, value, None, None, 0)
+        handle = make_wrapper(
+            Handle, geometry.size, None, None, None, geometry.dtype, _STRIDED, device
+        )
+        forbid_raw_access(handle)
+        handle.place = Storage(state, device, [node]), node
+        return state.tracked(handle)
+
+    return shortcut
+
+
+def _row_major(value: torch.Tensor) -> Geometry:
+    if len(_results) >= CACHE_LIMIT:
+        _results.clear()
+    size, dtype = value.shape, value.dtype
+    key = size, contiguous_strides(size), 0, dtype, False, False
+    geometry = _results[size, dtype] = make_geometry(key)
+    return geometry
+
+
+def for_kernel(kernel: Callable[..., Any], signature: Signature) -> Shortcut | None:
+    """If it does nothing but take a simple view. A user's template may do more."""
+    names = kernel.__code__.co_names
+    if len(names) != 2 or names[0] != "view" or signature.keywords:
+        return None
+    record = kernel.__globals__[names[1]]
+    return _view(record, signature) if is_simple(record) else None
+
+
+def _view(record: View, signature: Signature) -> Shortcut:
+    """One that was planned before, near its root. Its value is taken if it is ever read."""
+
+    def shortcut(state: Any, args: Any) -> Any:
+        if len(args) != signature.count:
+            args = signature.flatten(args, None)
+        base = args[0]
+        if type(base) is not Handle or base.depth > 1 or not base.is_cpu:
+            return None
+        storage, parent = base.place
+        if storage.owner is not state or storage.pending:
+            return None
+        if parent.parent is not None and parent.parent.parent is not None:
+            return None
+        is_list = len(args) == 2 and type(args[1]) is list
+        key = (record, tuple(args[1])) if is_list else (record, *args[1:])
+        try:
+            (step,) = parent.geometry.views[key]
+        except (KeyError, TypeError):
+            return None
+        if not step.is_ordinary or base.is_inference() != is_inference_mode_enabled():
+            return None
+        geometry = step.geometry
+        try:
+            with state.lock, state.silence:
+                alias = base.as_strided(geometry.size, geometry.stride, geometry.offset)
+        except RuntimeError:
+            return None  # The storage has grown since the base was made.
+        handle = make_subclass(Handle, alias)
+        handle.place = storage, Node(geometry, None, parent, step)
+        handle.depth = base.depth + 1
+        return state.tracked(handle)
+
+    return shortcut

@@ -1,0 +1,138 @@
+"""Programs in which features meet, each in the stack that once told the pass from eager."""
+
+import pytest
+import torch
+
+from harness import fuzz
+from harness.program_generator import Base, Program
+from harness.program_steps import Step
+from harness.stacks import Case
+
+GRAPH = "autograd inputs trace pass"
+SYMBOLIC = "inputs symbolic pass"
+
+
+def case(stack, source, shape=(4, 4), inputs=("b0",), dtype=torch.float32):
+    """Every name that the source gives a value is an output."""
+    lines = source.split("; ")
+    outputs = tuple(line.split(" = ")[0] for line in lines if " = " in line)
+    steps = tuple(map(Step, lines))
+    return stack, Program((Base(shape, dtype),), inputs, steps, outputs)
+
+
+CASES = {
+    # detach_() of a base reaches its earlier views at the next write.
+    "detached base": case("grad inputs pass", "v = x0[1]; x0.detach_(); x0.zero_()"),
+    "detached, no write": case("grad inputs pass", "v = x0[1]; x0.detach_()"),
+    "detached, then given a history": case(
+        "grad inputs pass", "v = x0[1]; w = x0 * 2; x0.detach_(); x0.add_(w)"
+    ),
+    "detached at two levels": case(
+        "grad grad inputs pass", "x0.detach_(); x0.fill_(3)"
+    ),
+    "fill through another dtype": case(
+        "grad inputs pass",
+        "v = x0[None]; x0.view(torch.complex64).expand(2, 4, 2).fill_(7)",
+    ),
+    # A detached alias in a graph that is differentiated later.
+    "own history outlasts a write": case(
+        GRAPH, "v = x0.view(torch.int32).view(torch.float32); v.copy_(x0); x0.fill_(7)"
+    ),
+    "second alias has no history": case(
+        GRAPH, "v = x0.detach(); v.copy_(x0.double()); w = x0.detach()"
+    ),
+    "base gets no history": case(GRAPH, "v = x0.detach() * 1; v.detach().mul_(x0)"),
+    "alias written in turn": case(
+        GRAPH,
+        "v = x0.detach()[:]; torch._foreach_add_([v, x0], 5); torch._foreach_add_([v, v], 7)",
+    ),
+    "window of an alias": case(GRAPH, "v = x0.detach().as_strided((2,), (5,)).mul_(3)"),
+    # Inputs with gaps, or that overlap, in such a graph.
+    "gaps": case(GRAPH, "x0.fill_diagonal_(5)", inputs=("b0[:, :2]",)),
+    "gaps and an alias": case(
+        GRAPH, "x0.detach().fill_diagonal_(5)", inputs=("b0[:, :2]",)
+    ),
+    "overlap": case(
+        GRAPH, "x0.mul_(2); x1.add_(1); v = x0 * x1", inputs=("b0[:, :2]", "b0[:, 1:3]")
+    ),
+    "unused base": case(
+        GRAPH, "x1.as_strided((2,), (4,)); x1.neg_()", inputs=("b0", "b0[:, :2]")
+    ),
+    "write between the elements": case(
+        "inputs trace pass", "x0.as_strided((3,), (1,)).neg_()", inputs=("b0[:, :2]",)
+    ),
+    "foreach saves an input": case(
+        GRAPH,
+        "torch._foreach_add_([x0], [x1]); x1.add_(1)",
+        inputs=("b0", "b0.clone()"),
+    ),
+    "zero through a neg bit": case(
+        GRAPH, "torch._neg_view(x0).zero_()", dtype=torch.complex64
+    ),
+    # Sizes of the example.
+    "prefix": case(SYMBOLIC, "v = x0[:3].data; w = x0.new_ones(x0.shape)", shape=(6,)),
+    "equal windows": case(
+        SYMBOLIC,
+        "v = x0[:, 1]; torch._foreach_sub_([v.as_strided(v.shape, v.stride())], [v])",
+    ),
+    "strides after the write-back": case(
+        SYMBOLIC, "x0.mul_(2); x0.as_strided((1,), (2,), 2)", inputs=("b0[1:]",)
+    ),
+    "a written piece taken again": case(
+        SYMBOLIC,
+        "v = x0[:1].view(-1); v.neg_(); torch._foreach_add_([x0, v], -1); w = v[:]",
+        shape=(6,),
+    ),
+    # In-place views, tangents and nesting.
+    "conjugate of a reshaped input": case(
+        "dual inputs pass", "v = x0.conj(); x0.unsqueeze_(1)", dtype=torch.complex64
+    ),
+    "tangent of an expanded fill": case(
+        "jvp inputs pass", "x0.expand(3, 4, 4).fill_(-2)"
+    ),
+    "tangent of a scalar": case(
+        "jvp inputs pass", "v = x0.sum(); v.mul_(1j)", dtype=torch.complex64
+    ),
+    "memory format under vmap": case(
+        "vmap pass grad inputs",
+        "x0[-1].fill_(2)",
+        shape=(2, 2, 2, 2),
+        inputs=("b0.permute(0, 3, 1, 2)",),
+    ),
+    "window under two passes": case(
+        "grad inputs pass pass", "v = x0[:, 1:].as_strided((4,), (4,))"
+    ),
+    "resized twice under two passes": case(
+        "inputs pass pass",
+        "torch.neg(x1, out=x0.resize_(0))",
+        inputs=("b0.t()", "b0[:2] * 1"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_eager(aten_module, remove, name):
+    stack, program = CASES[name]
+    verdict = fuzz.fault(
+        aten_module.functionalize, "python", Case(program, stack, remove)
+    )
+    assert verdict == fuzz.Verdict(fuzz.AGREES)
+
+
+def test_a_second_window_cannot_read_the_gaps_of_a_hidden_input(functionalize):
+    def program(x):
+        return x.as_strided((2,), (4,)) + x.as_strided((2,), (2,))
+
+    with pytest.raises(NotImplementedError, match="reaches outside an input"):
+        torch.func.grad(lambda b: functionalize(program)(b[:, :2]).sum())(
+            torch.ones(4, 4)
+        )
+
+
+def test_asking_a_fake_input_for_its_device_leaves_no_node(traces):
+    def program(x):
+        torch._foreach_sub_([x], [x])
+        return x[:, None] + 1
+
+    graph = traces(program, lambda: (torch.ones(4, 4)[::2],), tracing_mode="symbolic")
+    assert "empty_strided" not in graph.code

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import resource
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from .rows import Row
 
 SIZE = 10_000
 LARGE = 1024, 2048  # 8 MB
+M_MMAP_THRESHOLD = -3
 
 
 def _seconds(load, size: int, functionalize: Functionalize) -> float:
@@ -43,6 +45,8 @@ cpp_growth = partial(growth, language="cpp")
 
 
 def _megabytes(mode: str, functionalize: Functionalize) -> float:
+    # Left alone, glibc keeps some of the freed tensors, in eager too, and how many is chance.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)
     for shape in (4, 4), LARGE:  # the first pays for imports
         program, inputs = loads.reshapes_and_writes(400, shape)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -84,9 +84,12 @@ def guards_without_the_pass(case: Case) -> bool:
         return False
     program, grown = case.program, case.program.grown()
     examples = program.make_inputs(program.make_bases(TRACED_START))
+    inputs = grown.make_inputs(grown.make_bases())
+    for example, other in zip(examples, inputs, strict=True):
+        if any(a == 1 != b for a, b in zip(example.shape, other.shape, strict=True)):
+            return True  # a size of 1 is never a symbol
     graph = make_fx(program.function(), tracing_mode="symbolic")(*examples)
     fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    inputs = grown.make_inputs(grown.make_bases())
     return not graph.shape_env.evaluate_guards_for_args(
         fakes, inputs, ignore_static=False
     )

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness.releases import skip_before
+from harness.releases import refused_before, skip_before
 
 
 def signs(rows):
@@ -96,6 +96,14 @@ def test_a_symbolic_trace_holds_for_other_data(traces, name):
         skip_before("2.10", "eager's cond refuses a slice that depends on data")
     program = (MASKED | BOUNDED)[name]
     traces(program, lambda: signs(1), lambda: signs(2), tracing_mode="symbolic")
+
+
+def test_a_step_through_a_size_from_data(traces, remove):
+    program = written(torch.clone, lambda y: y[: count(y) + 2][2::2].mul_(2))
+    is_old = torch.__version__ < "2.10"
+    needed = "2.10" if is_old else "2.12"
+    with refused_before(needed, applies=is_old or remove == "mutations"):
+        traces(program, lambda: signs(1), lambda: signs(2), tracing_mode="symbolic")
 
 
 def test_the_last_piece_of_a_split_may_grow(traces):

@@ -26,10 +26,11 @@ STATEMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     "y[1].add_(1)": lambda x, y: y[1].add_(1),
     "y.view(16)": lambda x, y: y.view(16),
     "y.add(x)": lambda x, y: y.add(x),
+    "y.sum()": lambda x, y: y.sum(),
     # Our kernels reuse the view that was last written. Here they cannot.
     "y[1].add_(1), y[2].add_(1)": lambda x, y: (y[1].add_(1), y[2].add_(1)),
 }
-CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (1, 0.8), (1, 0.8), ())
+CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (1, 0.8), (1, 0.8), (), ())
 
 
 def _microseconds(functionalize: Functionalize) -> list[float]:
@@ -90,9 +91,9 @@ def _with_empty_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 PYTHON_PEERS = {
-    "an empty dispatch mode": (_with_empty_mode, ((), (), *[(2.5, 1.5)] * 2, ())),
-    "FunctionalTensorMode": (_with_functional_tensor_mode, (*[(0.25, 0.1)] * 4, ())),
-    "torch.func.functionalize": (torch.func.functionalize, ((),) * 5),
+    "an empty dispatch mode": (_with_empty_mode, ((), (), *[(2.5, 1.5)] * 3, ())),
+    "FunctionalTensorMode": (_with_functional_tensor_mode, (*[(0.25, 0.1)] * 5, ())),
+    "torch.func.functionalize": (torch.func.functionalize, ((),) * 6),
 }
 
 

@@ -108,6 +108,13 @@ def unsafe_split(case: Case) -> bool:
 
 
 @eager_fault
+def unrecorded_in_place_view(case: Case) -> bool:
+    """after an in-place view under no_grad, autograd goes by the old layout"""
+    in_place = r"with torch.no_grad\(\): (?=\w+\.(t|transpose|as_strided)_\()"
+    return case.has(GRADIENTS) and _eager_changes(case, in_place, "")
+
+
+@eager_fault
 def vmap_is_no_loop(case: Case) -> bool:
     """eager's vmap differs from a loop, as it does for as_strided and resize_"""
     if not case.has({"vmap", "vmap_last"}):

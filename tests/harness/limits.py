@@ -14,6 +14,7 @@ from .stacks import FUNCTORCH, GRADIENTS, TRACERS, Case
 from .tensors import addresses
 
 DEPENDS_ON_STRIDES = r"reshape|flatten|contiguous|stride|memory_format|resize_"
+UNRECORDED = r"no_grad|\.detach\(|\.data\b|\.view\(torch\."
 VIEWS_THAT_PYTORCH_GETS_WRONG = "|".join(
     [
         r"\.expand\(|unfold|as_strided|unsafe_split|conj\(|_neg_view",
@@ -130,7 +131,7 @@ OF_THE_PASS = [
         "python.md",
         "except where it replaced an infinity or a NaN",
         lambda d: _differentiates_a_graph(d.case)
-        and d.uses(r"no_grad|\.detach\(|\.data\b|\.view\(torch\.")
+        and d.uses(UNRECORDED)
         and d.agrees_spelled("torch.inf", "1"),
     ),
 ]
@@ -174,6 +175,25 @@ OF_THE_WRAPPER = [
     ),
     Limit(
         "cpp.md",
+        "`detach_()` of a tensor that has views",
+        lambda d: d.case.has(GRADIENTS) and d.agrees_without(r"\.detach_\("),
+    ),
+    Limit(
+        "cpp.md",
+        "Gradients that eager drops",
+        lambda d: d.case.has(GRADIENTS)
+        and _reaches_outside(d.case.program)
+        and d.agrees_without("as_strided"),
+    ),
+    Limit(
+        "cpp.md",
+        "A write that autograd does not see, over an infinity",
+        lambda d: d.case.has(GRADIENTS)
+        and d.uses(UNRECORDED)
+        and d.agrees_spelled("torch.inf", "1"),
+    ),
+    Limit(
+        "cpp.md",
         "Differentiating a traced graph",
         lambda d: _differentiates_a_graph(d.case)
         and d.agrees_without(r"no_grad|\.view\(torch\."),
@@ -186,6 +206,18 @@ OF_THE_WRAPPER = [
     ),
 ]
 OF_REGISTER = [
+    Limit(
+        "custom-operators.md",
+        "the strides of its new value",
+        lambda d: d.agrees_without(DEPENDS_ON_STRIDES),
+    ),
+    Limit(
+        "custom-operators.md",
+        "Around `vmap`, the gradient of a write to a row",
+        lambda d: d.case.has({"vmap"})
+        and d.case.has(GRADIENTS)
+        and d.agrees(d.case.without("vmap")),
+    ),
     Limit(
         "custom-operators.md",
         "aten's views stay PyTorch's",

@@ -1344,8 +1344,10 @@ void write_to_view(const Tensor& tensor, const Tensor& value) {
 }
 
 // `value` has the shape and dtype of `tensor`.
-void assign(const Tensor& tensor, const Tensor& value) {
+void assign(const Tensor& tensor, Tensor value) {
   const SkipFunctionalize guard;
+  // Out of place, a complex number gives the tangent a wider dtype.
+  if (value.is_complex() && value.dim() == 0 && has_tangent(value)) value = converted(value, value);
   Wrapper& wrapper = wrapper_of(tensor);
   const Tensor old = wrapper.value();
   if (SharedStorage& storage = storage_of(wrapper);
@@ -1739,7 +1741,7 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     return as_step(link) && as_step(link)->hides_gradient;
   };
   const Chain& chain = chain_of(wrapper);
-  if (input.requires_grad() && !input.is_view() &&
+  if ((input.requires_grad() || has_tangent(input)) && !input.is_view() &&
       std::any_of(chain.begin(), chain.end(), detaches))
     input.detach_();
 }

@@ -497,8 +497,7 @@ void note_growth(Wrapper& wrapper) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       !notes || !std::exchange(notes->has_grown, true) || has_grown(chain_of(wrapper)),
       "functionalization cannot let aten::resize_ grow a storage that has already grown through "
-      "another "
-      "view. Resize only one of them, or clone() one first.");
+      "another view. Resize only one of them, or clone() one first.");
 }
 
 // Points the tensor at other elements of its storage, which grows if it must.
@@ -513,6 +512,10 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
                old_end = step.before.offset + step.before.span();
   const bool fits = step.can_replay ? covers(step.before, geometry) : end <= old_end;
   if (!fits) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !step.hides_gradient || !needs_gradient(root_value(wrapper_of(tensor))),
+        "functionalization cannot let aten::resize_ grow a detached alias of a tensor that "
+        "requires grad. Resize a clone().");
     note_growth(wrapper_of(tensor));
     const bool is_of_root = planned.kept == 0 && planned.lead.empty();
     const Tensor input = is_of_root ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();
@@ -703,7 +706,7 @@ class OperatorStep final : public Step {
     }
     // The base may be a tensor of positions, which must keep its dtype.
     if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype)
-      return hides_gradient && base.requires_grad() ? detached(base, reapply) : base;
+      return hides_gradient && has_derivatives(base) ? detached(base, reapply) : base;
     if (view_.inverse == Inverse::detach) return detached(base, reapply);
     if (by_strides && before.has_strides_of(base)) {
       std::optional<SymInt> offset;

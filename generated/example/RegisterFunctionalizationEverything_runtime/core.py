@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from . import compat
-from .compat import Overload, depends_on_data, surely
+from .compat import Overload, depends_on_data, is_in_dual_level, surely
 
 # Where a tensor's elements lie in eager's storage, whatever the value below looks like.
 
@@ -38,7 +38,7 @@ class Geometry:
         self.is_large = is_concrete and self.numel >= _LARGE
         # No kernel takes a memory format from its strides.
         self.is_plain = self.contiguous and not self.is_channels_last
-        self.is_ordinary = is_concrete and self._is_ordinary()
+        self.is_ordinary = is_concrete and self.is_plain and self._is_ordinary()
         self.views: dict[Any, Any] = {}
 
     def _is_ordinary(self) -> bool:
@@ -731,6 +731,11 @@ def order_dependent_error() -> Unsupported:
         "it updates windows that overlap, so eager's result depends on the order of its"
         " loops. Write to a clone() instead"
     )
+
+
+def may_have_wider_tangent(result: torch.Tensor) -> bool:
+    """A complex number times a tensor with no dimensions does that, but only out of place."""
+    return result.is_complex() and not result.dim() and is_in_dual_level()
 
 
 # Among many tensors on one storage, find those that another may overlap.

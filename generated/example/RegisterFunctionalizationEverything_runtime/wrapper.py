@@ -25,6 +25,7 @@ from .core import (
     geometry_of,
     items_share_elements,
     map_tensors,
+    may_have_wider_tangent,
     order_dependent_error,
     paired,
     returned_arguments,
@@ -208,9 +209,10 @@ class WrapperContext:
             check_write(target, value, dtype, resizes)
             if value.shape != target.shape and not compat.is_base_wrapper(target):
                 target.resize_(value.shape)
-            if (value.dtype, value.device) != (target.dtype, target.device):
+            is_alike = (value.dtype, value.device) == (target.dtype, target.device)
+            if not is_alike or may_have_wider_tangent(value):
                 with compat.below_functionalization():
-                    value = value.to(target.device, target.dtype)
+                    value = value.to(target.device, target.dtype, copy=True)
             if had_history and value.shape == target.shape:
                 _replace_with_history(target, value)
             else:

@@ -18,6 +18,10 @@ CALLS = {
     "keyword": lambda x: torch.add(x, x, alpha=2),
     "transposed": lambda x: x.t() + 1,
     "conjugate": lambda x: (x * 1j).conj() * 2,
+    "reduction": lambda x: x.sum([0]),
+    "product": lambda x: x @ x.t().clone(),
+    "column-major result": lambda x: torch.linalg.inv(x[:, :2].contiguous()),
+    "positions": lambda x: x.argmax(1),
     "view": lambda x: x.view(3, 2),
     "row": lambda x: x[1],
     "view of a view": lambda x: x[1:].t()[0],
@@ -89,3 +93,9 @@ def test_a_subclass_that_comes_later_keeps_its_parts(functionalize):
 
     want = program(torch.ones(2))
     assert difference(functionalize(program)(torch.ones(2)), want) is None
+
+
+def test_a_sparse_result_is_refused_each_time(functionalize):
+    for _ in range(2):
+        with pytest.raises(NotImplementedError, match=r"_to_sparse.*sparse and nested"):
+            functionalize(lambda x: x.clone().to_sparse(1))(torch.ones(2))

@@ -46,9 +46,10 @@ def depends_on_data(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and not number.node.has_hint()
 
 
-def example_of(number: Any) -> int:
+def example_of(size: Any, unknown: int = 0) -> int:
     """Its value in the example that is being traced, with no guard on that."""
-    return int(number.node.hint) if isinstance(number, torch.SymInt) else int(number)
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return unknown if hint is None else int(hint)
 
 
 def record_now(numbers: Iterable[Any]) -> None:
@@ -74,17 +75,27 @@ def symbolic_view_kernel(name: str) -> Any:
 
 
 def name_needed_release(error: BaseException) -> None:
-    """Add to an error of 2.9's tracer, where later releases do better."""
-    if RUNNING >= (2, 10) or "or later" in str(error):
+    """Add to an error of an older tracer, where later releases do better."""
+    if RUNNING >= (2, 12) or "or later" in str(error):
         return
     frames = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
-    if type(error).__name__ == "GuardOnDataDependentSymNode":
-        feature = "A slice whose bounds depend on data"
+    is_undecided = type(error).__name__ == "GuardOnDataDependentSymNode"
+    if is_undecided and "//" in str(error).partition("\n")[0]:
+        feature, release = (
+            "A slice with a step, of a size that depends on data,",
+            "2.12",
+        )
+    elif RUNNING >= (2, 10):
+        return
+    elif is_undecided:
+        feature, release = "A slice whose bounds depend on data", "2.10"
     elif isinstance(error, AttributeError) and "trace_scan" in frames:
-        feature = "The gradient of scan"
+        feature, release = "The gradient of scan", "2.10"
     else:
         return
-    error.args = (f"{feature} can need PyTorch 2.10 or later to be traced.\n{error}",)
+    error.args = (
+        f"{feature} can need PyTorch {release} or later to be traced.\n{error}",
+    )
 
 
 def assume(condition: Any) -> None:

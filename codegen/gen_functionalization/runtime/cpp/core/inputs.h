@@ -104,7 +104,7 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
     return as_step(link) && as_step(link)->hides_gradient;
   };
   const Chain& chain = chain_of(wrapper);
-  if (input.requires_grad() && !input.is_view() &&
+  if ((input.requires_grad() || has_tangent(input)) && !input.is_view() &&
       std::any_of(chain.begin(), chain.end(), detaches))
     input.detach_();
 }

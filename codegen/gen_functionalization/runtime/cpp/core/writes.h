@@ -121,8 +121,10 @@ void write_to_view(const Tensor& tensor, const Tensor& value) {
 }
 
 // `value` has the shape and dtype of `tensor`.
-void assign(const Tensor& tensor, const Tensor& value) {
+void assign(const Tensor& tensor, Tensor value) {
   const SkipFunctionalize guard;
+  // Out of place, a complex number gives the tangent a wider dtype.
+  if (value.is_complex() && value.dim() == 0 && has_tangent(value)) value = converted(value, value);
   Wrapper& wrapper = wrapper_of(tensor);
   const Tensor old = wrapper.value();
   if (SharedStorage& storage = storage_of(wrapper);

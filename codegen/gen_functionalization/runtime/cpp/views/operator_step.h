@@ -76,7 +76,7 @@ class OperatorStep final : public Step {
     }
     // The base may be a tensor of positions, which must keep its dtype.
     if (view_.inverse == Inverse::reinterpret && before.dtype == after.dtype)
-      return hides_gradient && base.requires_grad() ? detached(base, reapply) : base;
+      return hides_gradient && has_derivatives(base) ? detached(base, reapply) : base;
     if (view_.inverse == Inverse::detach) return detached(base, reapply);
     if (by_strides && before.has_strides_of(base)) {
       std::optional<SymInt> offset;

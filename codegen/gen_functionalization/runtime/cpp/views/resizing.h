@@ -21,8 +21,7 @@ void note_growth(Wrapper& wrapper) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       !notes || !std::exchange(notes->has_grown, true) || has_grown(chain_of(wrapper)),
       "functionalization cannot let aten::resize_ grow a storage that has already grown through "
-      "another "
-      "view. Resize only one of them, or clone() one first.");
+      "another view. Resize only one of them, or clone() one first.");
 }
 
 // Points the tensor at other elements of its storage, which grows if it must.
@@ -37,6 +36,10 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
                old_end = step.before.offset + step.before.span();
   const bool fits = step.can_replay ? covers(step.before, geometry) : end <= old_end;
   if (!fits) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !step.hides_gradient || !needs_gradient(root_value(wrapper_of(tensor))),
+        "functionalization cannot let aten::resize_ grow a detached alias of a tensor that "
+        "requires grad. Resize a clone().");
     note_growth(wrapper_of(tensor));
     const bool is_of_root = planned.kept == 0 && planned.lead.empty();
     const Tensor input = is_of_root ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();

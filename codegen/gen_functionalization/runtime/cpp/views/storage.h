@@ -62,12 +62,16 @@ void Call::set_empty() {
 
 void Call::set_tensor() {
   using namespace detail;
-  const Tensor self = frame_[0].toTensor(), source = frame_[1].toTensor();
+  const Tensor self = frame_[0].toTensor();
+  Tensor source = frame_[1].toTensor();
   TORCH_CHECK_NOT_IMPLEMENTED(
       is_functional(self) && is_functional(source), frame_.op.operator_name(),
       " cannot share storage between a functional tensor and another. Pass both in as inputs.");
   TORCH_CHECK(self.dtype() == source.dtype(), "Could not set tensor of type ", source.dtype(),
               " to a tensor of type ", self.dtype());
+  // The conj and neg bits stay with the tensor.
+  if (self.is_conj() != source.is_conj()) source = source._conj();
+  if (self.is_neg() != source.is_neg()) source = source._neg_view();
   if (!self.is_same(source)) take_storage_of(self, source);
   frame_.give(IValue(self));
 }

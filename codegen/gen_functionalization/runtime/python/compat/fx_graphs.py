@@ -57,11 +57,6 @@ def expression_of(size: Any) -> Any:
     return int(expression) if expression.is_number else expression
 
 
-def example_of(size: Any, unknown: int) -> int:
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return unknown if hint is None else int(hint)
-
-
 def has_data_dependent_symbols(value: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 

@@ -45,9 +45,10 @@ def depends_on_data(number: Any) -> bool:
     return isinstance(number, torch.SymInt) and not number.node.has_hint()
 
 
-def example_of(number: Any) -> int:
+def example_of(size: Any, unknown: int = 0) -> int:
     """Its value in the example that is being traced, with no guard on that."""
-    return int(number.node.hint) if isinstance(number, torch.SymInt) else int(number)
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return unknown if hint is None else int(hint)
 
 
 def record_now(numbers: Iterable[Any]) -> None:
@@ -79,7 +80,10 @@ def name_needed_release(error: BaseException) -> None:
     frames = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
     is_undecided = type(error).__name__ == "GuardOnDataDependentSymNode"
     if is_undecided and "//" in str(error).partition("\n")[0]:
-        feature, release = "A slice with a step, of a size that depends on data,", "2.12"
+        feature, release = (
+            "A slice with a step, of a size that depends on data,",
+            "2.12",
+        )
     elif RUNNING >= (2, 10):
         return
     elif is_undecided:

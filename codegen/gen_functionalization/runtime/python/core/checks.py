@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..compat import depends_on_data, surely
+from ..compat import depends_on_data, is_in_dual_level, surely
 from .geometry import same_sizes, sizes_agree
 
 _NAMES = {
@@ -102,3 +102,8 @@ def order_dependent_error() -> Unsupported:
         "it updates windows that overlap, so eager's result depends on the order of its"
         " loops. Write to a clone() instead"
     )
+
+
+def may_have_wider_tangent(result: torch.Tensor) -> bool:
+    """A complex number times a tensor with no dimensions does that, but only out of place."""
+    return result.is_complex() and not result.dim() and is_in_dual_level()

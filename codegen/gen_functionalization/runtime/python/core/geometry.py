@@ -30,7 +30,7 @@ class Geometry:
         self.is_large = is_concrete and self.numel >= _LARGE
         # No kernel takes a memory format from its strides.
         self.is_plain = self.contiguous and not self.is_channels_last
-        self.is_ordinary = is_concrete and self._is_ordinary()
+        self.is_ordinary = is_concrete and self.is_plain and self._is_ordinary()
         self.views: dict[Any, Any] = {}
 
     def _is_ordinary(self) -> bool:

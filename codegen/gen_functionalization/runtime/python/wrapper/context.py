@@ -18,7 +18,7 @@ from ..core.arguments import (
     returned_arguments,
     tensors_in,
 )
-from ..core.checks import Unsupported, check_write
+from ..core.checks import Unsupported, check_write, may_have_wider_tangent
 from ..core.geometry import geometry_of, same_sizes
 from ..core.library import View, signature_of
 from ..core.noise import draws_noise
@@ -83,9 +83,10 @@ class WrapperContext:
             check_write(target, value, dtype, resizes)
             if value.shape != target.shape and not compat.is_base_wrapper(target):
                 target.resize_(value.shape)
-            if (value.dtype, value.device) != (target.dtype, target.device):
+            is_alike = (value.dtype, value.device) == (target.dtype, target.device)
+            if not is_alike or may_have_wider_tangent(value):
                 with compat.below_functionalization():
-                    value = value.to(target.device, target.dtype)
+                    value = value.to(target.device, target.dtype, copy=True)
             if had_history and value.shape == target.shape:
                 _replace_with_history(target, value)
             else:

@@ -33,6 +33,10 @@ class Owner(Protocol):
     has_autograd_above: bool
     has_sizes_from_data: bool
     serial: int
+    lock: Any
+    silence: Any
+
+    def tracked(self, handle: Any) -> Any: ...
 
     def stop_shortcuts(self) -> None: ...
 

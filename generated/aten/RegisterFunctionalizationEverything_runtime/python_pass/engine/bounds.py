@@ -18,6 +18,10 @@ def depend_on_data(base: Geometry, arguments: Sequence[Any]) -> bool:
     return base.depends_on_data or any(map(compat.depends_on_data, arguments))
 
 
+def has_step(arguments: Sequence[Any]) -> bool:
+    return len(arguments) == 4 and not surely(arguments[3] == 1)
+
+
 def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any, ...]:
     """The same arguments, with bounds that the tracer knows to be in order and in range."""
     length = base.size[dim]
@@ -33,6 +37,9 @@ def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any
         stop = length
     else:
         stop = _clamped(_from_the_start(stop, length), start, length)
+    if not surely(step == 1):
+        # The tracer knows that the size is not negative only from its form.
+        stop = start + torch.sym_max(stop - start, 0)
     _in_order(0, start, stop, length)
     return dim, start, stop, step
 

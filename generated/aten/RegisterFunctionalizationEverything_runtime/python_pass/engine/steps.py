@@ -156,8 +156,8 @@ class Step:
             base = self._as_the_view_needs(base)
         op = (view.copy if copies or view.in_place else view.op).call
         if (
-            (copies or not compat.SLICES_BY_DATA)
-            and view.name in (SELECT.name, SLICE.name)
+            view.name in (SELECT.name, SLICE.name)
+            and (copies or not compat.SLICES_BY_DATA or bounds.has_step(self.others))
             and bounds.depend_on_data(self.base, self.others)
         ):
             return op(base, *bounds.normalized(self.base, *self.others))

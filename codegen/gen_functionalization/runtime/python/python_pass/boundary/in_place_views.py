@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import compat
 from ...core.geometry import geometry_of
 from ..engine.handle import Handle
-from ..engine.state import running_passes
+from ..engine.mode import running_passes
 
 _NAMES = (
     "as_strided",

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import is_inference_mode_enabled
+from torch import Tensor, is_inference_mode_enabled
 
 from ... import compat
 from ...compat import Overload, forbid_raw_access, make_subclass, make_wrapper
@@ -23,7 +23,7 @@ from .steps import is_simple
 
 Shortcut = Callable[[Any, tuple[Any, ...]], Any]
 
-_NUMBERS = (int, float, bool)
+_CONSTANTS = frozenset([int, float, bool, str, type(None)])
 _STRIDED = torch.strided
 
 _results: dict[tuple[torch.Size, torch.dtype], Geometry] = {}
@@ -32,13 +32,17 @@ _results: dict[tuple[torch.Size, torch.dtype], Geometry] = {}
 def for_operator(op: Overload) -> Shortcut | None:
     """For an aten operator that neither mutates nor aliases."""
     schema = op._schema
-    is_one = [str(result.type) for result in schema.returns] == ["Tensor"]
+    if [str(result.type) for result in schema.returns] != ["Tensor"]:
+        return None
+    types = [str(argument.type) for argument in schema.arguments]
+    if any("List" in name and "Tensor" in name for name in types):
+        return None
     is_pointwise = torch.Tag.pointwise in op.tags
-    return _pointwise(compat.quickest_call(op)) if is_one and is_pointwise else None
+    return _functional(compat.quickest_call(op), is_pointwise)
 
 
-def _pointwise(call: Callable[..., Any]) -> Shortcut:
-    """On real numbers in row-major order it needs no dispatch keys, and keeps that order."""
+def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:
+    """On real numbers in row-major order. A pointwise kernel keeps that, and needs no keys."""
 
     def shortcut(state: Any, args: tuple[Any, ...]) -> Any:
         operands, storage = [], None
@@ -50,18 +54,37 @@ def _pointwise(call: Callable[..., Any]) -> Shortcut:
                 if node.seen != storage.generation:
                     return None
                 operands.append(node.value)
-            elif type(argument) in _NUMBERS:
+            elif type(argument) in _CONSTANTS or type(argument) is list:
                 operands.append(argument)
             else:
                 return None
         if storage is None:
             return None
-        value = call(*operands)
+        if is_pointwise:
+            value = call(*operands)
+        else:
+            # A guard serves one call at a time, and costs more to make than to enter.
+            idle = state.idle_keys
+            try:
+                keys = idle.pop()
+            except IndexError:
+                keys = state.kernel_keys()
+            with keys:
+                value = call(*operands)
+            idle.append(keys)
+            if (
+                type(value) is not Tensor
+                or value.layout is not _STRIDED
+                or value.is_nested
+            ):
+                return _general(state, value)
         geometry = _results.get((value.shape, value.dtype)) or _row_major(value)
-        if geometry.dtype is torch.int64 or not value.is_contiguous():
-            return state.fresh(value)
+        if geometry is None or value.stride() != geometry.stride:
+            return _general(state, value)
+        if not is_pointwise and value.storage_offset():
+            return _general(state, value)
         # Only a tensor with no dimensions may be on another device than the result.
-        device = storage.device if node.geometry.size else value.device
+        device = storage.device if is_pointwise and node.geometry.size else value.device
         node = Node(geometry, value, None, None, 0)
         handle = make_wrapper(
             Handle, geometry.size, None, None, None, geometry.dtype, _STRIDED, device
@@ -73,10 +96,18 @@ def _pointwise(call: Callable[..., Any]) -> Shortcut:
     return shortcut
 
 
-def _row_major(value: torch.Tensor) -> Geometry:
+def _general(state: Any, value: Any) -> Any:
+    with state.lock, state.kernel_keys():
+        return state.fresh(value)
+
+
+def _row_major(value: Tensor) -> Geometry | None:
+    """None for a result that needs more than a bare handle."""
+    size, dtype = value.shape, value.dtype
+    if value.is_quantized or dtype.is_complex or dtype is torch.int64:
+        return None
     if len(_results) >= CACHE_LIMIT:
         _results.clear()
-    size, dtype = value.shape, value.dtype
     key = size, contiguous_strides(size), 0, dtype, False, False
     geometry = _results[size, dtype] = make_geometry(key)
     return geometry

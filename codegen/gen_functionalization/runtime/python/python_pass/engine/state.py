@@ -18,7 +18,6 @@ from ...compat import (
     ForceKeys,
     NoTorchFunction,
     Overload,
-    function_mode_count,
     mode_count,
 )
 from ...core.checks import Unsupported
@@ -34,9 +33,9 @@ from .handle import (
     make_zero_handle,
 )
 from .kernel_table import KernelTable
+from .mode import Mode, running_passes
 from .nodes import Node
 from .steps import Step
-from .subclasses import UnwrapFirst
 
 aten = torch.ops.aten
 
@@ -55,64 +54,6 @@ class Settings(NamedTuple):
     decompositions: Mapping[Overload, Callable[..., Any]]
     # What serves a composite in place of its own kernel, before autograd takes it apart.
     composites: Mapping[Overload, Callable[..., Any]]
-
-
-class Mode(compat.DispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, state: PassState) -> None:
-        super().__init__()
-        self.state = state
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Asked when the mode is entered, and by a Dynamo that was loaded after that."""
-        compat.stay_eager_where(_is_in_program)
-        return False
-
-    def __torch_dispatch__(
-        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        state = self.state
-        shortcut = state.shortcuts.get(id(func))
-        if shortcut and not (kwargs or mode_count() or function_mode_count()):
-            result = shortcut(state, args)
-            if result is not None:
-                return result
-        with state.lock:
-            # Making guards takes a tenth of a call, so the usual ones serve again.
-            guards = state.idle_guards
-            is_usual = guards is not None and not mode_count()
-            keys, no_functions = guards if guards and is_usual else state.new_guards()
-            try:
-                state.idle_guards = None
-                with keys, no_functions:
-                    if state.decompositions and func in state.decompositions:
-                        result = state.decomposed(func, args, kwargs or {})
-                        if result is not NotImplemented:
-                            return result
-                    kernel = state.kernels[func]
-                    if not is_usual and state.fake_mode and func.namespace == "aten":
-                        return state.fake_mode.call(kernel, state, args, kwargs)
-                    return kernel(state, args, kwargs)
-            except UnwrapFirst:
-                return NotImplemented
-            except Unsupported as why:
-                raise why.naming(compat.name_of(func)) from None
-            finally:
-                state.idle_guards = guards
-
-
-compat.never_compile(Mode.__torch_dispatch__)
-
-
-def running_passes() -> list[PassState]:
-    """Those that see this thread's next call, outermost first."""
-    return [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
-
-
-def _is_in_program() -> bool:
-    return bool(running_passes())
 
 
 class PassState(Owner):
@@ -151,6 +92,7 @@ class PassState(Owner):
         )
         is_direct = is_direct and self.has_autograd_above
         self.shortcuts = self.kernels.shortcuts if is_direct else {}
+        self.idle_keys: list[Any] = []
 
         self.idle_guards: tuple[Any, Any] | None = None
         if self.has_autograd_above:

@@ -48,9 +48,9 @@ class StandIns(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _detach_in_place(self, handle: Handle) -> None:
-        state: Any = self._state
-        if handle.place[0].owner is state:
-            state.detach_in_place(handle)
+        owner: Any = handle.place[0].owner
+        if self._state.serial == owner.serial:
+            owner.detach_in_place(handle)
         else:
             handle.cut = Cut(True, handle.place[1])
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ... import compat
 from ...core.arguments import tensors_in
-from ...core.checks import Unsupported
+from ...core.checks import Unsupported, may_have_wider_tangent
 from ...core.library import View
 from ..boundary.containers import Containers, holds_no_tensors
 from ..boundary.epilogue import release
@@ -24,12 +24,21 @@ from ..engine import positions, values, views
 from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
-from ..engine.state import Mode, Settings
-from ..engine.steps import RETYPE, SELECT, SLICE, UNSQUEEZE, Step, put_by_index
+from ..engine.mode import Mode
+from ..engine.state import Settings
+from ..engine.steps import SELECT, Step, put_by_index
 from ..engine.subclasses import unwraps_above
 from . import custom_functions
-from .cuts import CUTTING, Cut, cut_of, has_inverses, keeping_history
+from .cuts import Cut, cut_of, has_inverses, keeping_history
 from .differentiated import DifferentiatedPass
+from .functorch_steps import (
+    as_slice,
+    may_be_batched,
+    only_cuts,
+    splits_or_joins_parts,
+    with_other_parts,
+    with_plain_bounds,
+)
 from .stand_ins import StandIns
 from .traced import TracedPass
 
@@ -264,11 +273,11 @@ class TransformedPass(DifferentiatedPass):
             return value.clone()
 
     def take(self, step: Step, base: Tensor) -> Tensor:
-        if _only_cuts(step):
+        if only_cuts(step):
             return base
         with torch.enable_grad():
-            if _splits_or_joins_parts(step):
-                return _with_other_parts(base)
+            if splits_or_joins_parts(step):
+                return with_other_parts(base)
             if self._needs_complex_derivative(step, base) or self._is_batched_unseen(
                 base
             ):
@@ -292,10 +301,10 @@ class TransformedPass(DifferentiatedPass):
 
     def put_back(self, step: Step, base: Tensor, view: Tensor) -> Tensor:
         with torch.enable_grad():
-            if _only_cuts(step):
+            if only_cuts(step):
                 return values.conformed(view, step.base)
-            if _splits_or_joins_parts(step):
-                return _with_other_parts(view)
+            if splits_or_joins_parts(step):
+                return with_other_parts(view)
             is_retyped = step.view.inverse == "reinterpret"
             if not is_retyped and any(
                 self._needs_complex_derivative(step, value) for value in (base, view)
@@ -306,9 +315,9 @@ class TransformedPass(DifferentiatedPass):
                     return put_by_index(step, base, view)
                 return step.inverse(base, view, False)
             copies = self.copies and not self._is_batched_unseen(view)
-            if step.view.name == SELECT.name and _may_be_batched(base, view):
-                step, view = _as_slice(step, view, copies)
-            result = _with_plain_bounds(step).inverse(base, view, copies)
+            if step.view.name == SELECT.name and may_be_batched(base, view):
+                step, view = as_slice(step, view, copies)
+            result = with_plain_bounds(step).inverse(base, view, copies)
             if is_retyped and self.is_differentiated_below(base):
                 return keeping_history(base, result, keeps_tangent=True)
             return result
@@ -330,8 +339,7 @@ class TransformedPass(DifferentiatedPass):
     ) -> None:
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
-            if value.is_complex() and not value.dim() and compat.is_in_dual_level():
-                # Out of place, a complex number gives the tangent a wider dtype.
+            if may_have_wider_tangent(value):
                 value = aten._to_copy.default(value, dtype=value.dtype)
             if storage in self._detached:
                 self._forget_history(storage)
@@ -400,46 +408,3 @@ def _retyped_above_a_gap(node: Node) -> Node | None:
     root, *views = node.path()
     is_retyped = any(view.step.view.inverse == "reinterpret" for view in views)
     return root if is_retyped and not has_inverses(node) else None
-
-
-def _only_cuts(step: Step) -> bool:
-    """`detach`, or `view` as the dtype that it has."""
-    return step.view.inverse in CUTTING and step.base.key[3:] == step.geometry.key[3:]
-
-
-def _splits_or_joins_parts(step: Step) -> bool:
-    """Whether the pass itself looks at flat complex memory as real, or the reverse."""
-    first, second = step.base.dtype, step.geometry.dtype
-    is_pair = (
-        first.is_complex != second.is_complex and first.to_real() is second.to_real()
-    )
-    return step.view is RETYPE and is_pair
-
-
-def _with_other_parts(flat: Tensor) -> Tensor:
-    """Unlike `view(dtype)`, this has derivatives."""
-    if flat.is_complex():
-        return torch.view_as_real(flat).reshape(-1)
-    return torch.view_as_complex(values.repacked(flat).view(-1, 2))
-
-
-def _may_be_batched(*operands: Tensor) -> bool:
-    layers = [layer for value in operands for layer in compat.layers_of(value)]
-    return any(compat.is_batched(t) or type(t) is Handle for t in layers)
-
-
-def _as_slice(select: Step, view: Tensor, copies: bool) -> tuple[Step, Tensor]:
-    """vmap's select_scatter writes each element many times, which multiplies its gradient."""
-    dim, index = select.others
-    start = index + select.base.size[dim] if index < 0 else index
-    step = Step(SLICE, (dim, start, start + 1, 1), select.base, select.geometry)
-    return step, (UNSQUEEZE.copy if copies else UNSQUEEZE.op)(view, dim)
-
-
-def _with_plain_bounds(step: Step) -> Step:
-    """vmap's slice_scatter neither wraps nor clamps its bounds."""
-    if step.view.name != SLICE.name or not step.base.is_concrete:
-        return step
-    dim, *bounds = step.others
-    start, end, stride = slice(*bounds).indices(step.base.size[dim])
-    return Step(SLICE, (dim, start, max(start, end), stride), step.base, step.geometry)

@@ -156,6 +156,10 @@ rules:
   - op: abs.out
     dtype: same
 
+  # It adds in the dtype of out, which only rounding tells from a cast.
+  - op: nansum.out
+    takes_dtype: self
+
   # In-place operators that may change the shape.
   - ops: [_resize_output_, addbmm_]
     resizes: true

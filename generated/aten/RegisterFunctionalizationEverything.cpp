@@ -8686,7 +8686,7 @@ FUNCTIONALIZE(aten_nanquantile_scalar_out, "aten::nanquantile.scalar_out(Tensor 
 FUNCTIONALIZE(aten_nansum_out, "aten::nansum.out(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None, Tensor(a!) out) -> Tensor(a!)") {
   enum { self, dim, keepdim, dtype, out };
   call.check(Overlap::unchecked, {out});
-  call.compute("aten::nansum", {self, dim, keepdim, dtype});
+  call.compute("aten::nansum", {with_dtype_of(self, out), dim, keepdim, dtype});
   call.write(out, result(0), Dtype::cast, Shape::resized);
   call.finish({out});
 }

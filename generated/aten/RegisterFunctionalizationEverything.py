@@ -22153,7 +22153,13 @@ def nanquantile_scalar_out(ctx, self, q, dim, keepdim, interpolation, out):
 )
 def nansum_out(ctx, self, dim, keepdim, dtype, out):
     ctx.check_overlap("unchecked", [out], [self])
-    result = ctx.call(aten.nansum.default, self, dim, keepdim, dtype=dtype)
+    result = ctx.call(
+        aten.nansum.default,
+        runtime.with_dtype_of(ctx, self, out),
+        dim,
+        keepdim,
+        dtype=dtype,
+    )
     ctx.assign(out, result, "cast", resizes=True)
     return out
 

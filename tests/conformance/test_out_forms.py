@@ -53,6 +53,9 @@ PROGRAMS = {
     "mean adds in out's dtype": lambda x: torch.mean(
         (x / 7).half(), None, out=empty(())
     ),
+    "nansum adds in out's dtype": lambda x: torch.nansum(
+        torch.tensor([1000.25, -1000, 0.3]), 0, out=empty(()).half()
+    ),
     "any into bytes": lambda x: torch.any(x > 5, 1, out=empty(2, dtype=torch.uint8)),
     "all of bytes into bools": lambda x: torch.all(x.byte(), 1, out=empty(2).bool()),
     "all into floats is refused": lambda x: torch.all(x > 5, 1, out=empty(2)),

@@ -16,7 +16,8 @@ from .. import compat
 from ..core.geometry import Geometry, geometry_of
 from ..custom_ops.module_library import ModuleLibrary
 from ..python_pass.engine.aliases import Node, Storage
-from ..python_pass.engine.state import Mode
+from ..python_pass.engine.mode import Mode
+from ..python_pass.engine.state import PassState
 from ..python_pass.functionalize import functionalize
 from .compliant_ops import decompositions_for
 from .windows import with_history
@@ -75,7 +76,7 @@ class Recording:
 
     def __init__(self) -> None:
         modes = [mode for mode in compat.mode_stack() if isinstance(mode, Mode)]
-        self._state = modes[-1].state
+        self._state: PassState = modes[-1].state
         self.graph: fx.Graph = compat.graph_being_traced()
         # The source nodes that have run, with autograd's sequence number at their start.
         self.sources: list[tuple[int, fx.Node]] = []

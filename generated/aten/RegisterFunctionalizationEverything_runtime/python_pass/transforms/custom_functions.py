@@ -16,7 +16,7 @@ from ... import compat
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ..boundary.running import RunningPass
-from ..engine.state import Mode
+from ..engine.mode import Mode
 
 intercepted = compat.SharedSwitch(
     lambda is_on: compat.hook_function_apply(_apply if is_on else None)

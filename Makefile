@@ -143,14 +143,14 @@ matrix:
 	exit $$status
 
 matrix-%: $(ENVS)/%/.ready
-	CXXFLAGS=-O0 bash -o pipefail -c \
-		'$(ENVS)/$*/bin/python -m pytest -q -rfEs $(MATRIX_TESTS) | tee build/matrix/$*.txt'
+	CXXFLAGS=-O0 PYTEST_ADDOPTS="-q -rfEs -n $(JOBS) --dist loadfile" bash -o pipefail -c \
+		'$(ENVS)/$*/bin/python -m pytest $(MATRIX_TESTS) | tee build/matrix/$*.txt'
 
 .PRECIOUS: $(ENVS)/%/.ready
 $(ENVS)/%/.ready:
 	rm -f build/matrix/$*.txt
 	$(if $(filter $*,$(ON_CONDA_FORGE)),$(FROM_CONDA_FORGE),$(FROM_PYPI))
-	$(@D)/bin/python -m pip install --quiet --editable . expecttest hypothesis numpy pytest
+	$(@D)/bin/python -m pip install --quiet --editable . expecttest hypothesis numpy pytest pytest-xdist
 	touch $@
 
 FROM_CONDA_FORGE = micromamba create -qy -p $(abspath $(@D)) -c conda-forge pip \

@@ -728,11 +728,13 @@ get_data: Callable[[torch.Tensor], torch.Tensor] = vars(_C.TensorBase)["data"]._
 data_setter: Callable[..., None] = vars(_C.TensorBase)["data"].__set__
 # The last call that unpickling makes on a tensor.
 end_of_loading: Any = vars(_C.TensorBase)["_backward_hooks"].__set__
+# The setter's type check is an operator. No tracer and no other pass is to see it, and a conj
+# or neg bit would have its arguments copied first.
+_UNSEEN_KEYS = EXPORT_KEYS | PYTHON_KEYS | key_set(["Conjugate", "Negative"])
 
 
 def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    # Export's tracer would answer PyTorch's type check with NotImplemented.
-    with ExcludeKeys(EXPORT_KEYS):
+    with ExcludeKeys(_UNSEEN_KEYS):
         data_setter(tensor, data)
 
 

@@ -102,6 +102,15 @@ CASES = {
     "window under two passes": case(
         "grad inputs pass pass", "v = x0[:, 1:].as_strided((4,), (4,))"
     ),
+    "detached after an in-place view": case(
+        "inputs pass", "v = x0.t(); x0.unsqueeze_(0); x0.detach_()"
+    ),
+    "saved input under two passes": case(
+        "autograd inputs pass pass", "v = x0.diagonal(); x0.relu_()"
+    ),
+    "resized neg view under two passes": case(
+        "inputs pass pass", "torch._neg_view(x0).resize_(2)", dtype=torch.complex64
+    ),
     "resized twice under two passes": case(
         "inputs pass pass",
         "torch.neg(x1, out=x0.resize_(0))",
@@ -136,3 +145,19 @@ def test_asking_a_fake_input_for_its_device_leaves_no_node(traces):
 
     graph = traces(program, lambda: (torch.ones(4, 4)[::2],), tracing_mode="symbolic")
     assert "empty_strided" not in graph.code
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_a_later_write_to_what_two_passes_saved_is_noticed(aten_module, is_input):
+    functionalize = aten_module.functionalize
+
+    def program(x):
+        y = x.exp_() if is_input else x.exp()
+        return y, y.diagonal()
+
+    x = torch.ones(2, 2, requires_grad=True).clone()
+    saved, diagonal = functionalize(functionalize(program))(x)
+    total = diagonal.sum()
+    saved.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()

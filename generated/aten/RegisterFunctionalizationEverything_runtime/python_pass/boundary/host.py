@@ -116,6 +116,8 @@ class HostMode(TorchFunctionMode):
         if func == compat.end_of_loading:
             _take_bits(state, tensor)
             return func(*args)
+        if func in DETACH_IN_PLACE and in_place_views.has_nothing_to_detach(tensor):
+            return tensor
         if func in _HOOKS:
             state.has_hooks = True
             return func(*args, **kwargs)

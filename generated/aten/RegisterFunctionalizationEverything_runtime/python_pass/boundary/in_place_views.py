@@ -54,11 +54,18 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
     # Eager finds a view again by its strides, whichever mode changed those.
     with torch.enable_grad():
         view = OUT_OF_PLACE[func](*args, **kwargs)
+    handle.was_a_base = handle.was_a_base or not compat.is_view(handle)
     compat.swap_contents(handle, view)
     handle.place, view.place = view.place, handle.place
     if handle.external is not None:
         handle.external.place, handle.external.replay = handle.place, None
     return handle
+
+
+def has_nothing_to_detach(tensor: Tensor) -> bool:
+    """For a base that `apply` has made a view, whose `detach_()` autograd would refuse."""
+    is_moved = type(tensor) is Handle and tensor.was_a_base
+    return is_moved and not (tensor.requires_grad or compat.has_tangent(tensor))
 
 
 def _needs_moving(handle: Handle) -> bool:

@@ -62,7 +62,10 @@ def bind_root(storage: Storage, root: Node, real: Tensor) -> None:
     if storage.reals is None:
         storage.reals = {}
     storage.reals[root] = real
-    if len(storage.roots) == 1 and not real.is_inference():
+    if type(real) is Handle:
+        # A pass around this one counts the later writes, for as long as this stays its handle.
+        real.is_root_of_another = True
+    elif len(storage.roots) == 1 and not real.is_inference():
         storage.version = real._version
 
 
@@ -89,6 +92,8 @@ def settled(argument: Any) -> Any:
 def _check_version(storage: Storage) -> None:
     """Autograd watches the handle that it saved, and would miss a write to the real tensor."""
     root = storage.reals.get(storage.roots[0]) if storage.reals else None
+    if type(root) is Handle:
+        settled(root)
     if root is None or storage.version is None or root._version == storage.version:
         return
     if compat.in_backward():
@@ -141,7 +146,7 @@ def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
 
 def make_plain(handle: Handle) -> None:
     """Turn a handle that only Python holds into its plain tensor, in place."""
-    if not handle.is_leaf or compat.has_tangent(handle):
+    if not handle.is_leaf or compat.has_tangent(handle) or handle.is_root_of_another:
         return
     if not compat.is_only_held_by_python(handle):
         return

@@ -25,6 +25,10 @@ class Handle(torch.Tensor):
     cut: Any = None
     # How many views autograd would replay to reach it from its base.
     depth: int = 0
+    # Whether it is a view to autograd only because an in-place view was taken out of place.
+    was_a_base: bool = False
+    # Whether a pass inside this one has left it as the value of a storage.
+    is_root_of_another: bool = False
 
     __torch_function__ = compat.disabled_torch_function
 

@@ -97,9 +97,9 @@ libraries: $(READY) build/consumers/.ready
 GRAPH_PROGRAMS := $(HARNESS) harness.graph_programs python:build/graphs stock
 graphs: $(READY)
 	$(GENERATE) --aten --lang python -o build/graphs
-	$(GRAPH_PROGRAMS) --entries aot_eager strict export --count 100
-	$(GRAPH_PROGRAMS) --entries aot_eager export --count 25 --gradients
-	$(GRAPH_PROGRAMS) --entries inductor --count 25
+	$(GRAPH_PROGRAMS) --entries aot_eager strict export --count 300
+	$(GRAPH_PROGRAMS) --entries aot_eager export --count 100 --gradients
+	$(GRAPH_PROGRAMS) --entries inductor --count 60
 	$(HARNESS) harness.reinplaced_programs python:build/graphs --count 1000
 
 # Architectures of transformers through both entries: forward, training and decoding.
@@ -130,6 +130,7 @@ build/consumers/.ready: $(READY)
 RELEASES ?= 2.9 2.10 2.12 2.13 2.14 2.15 2.16
 ON_CONDA_FORGE := 2.9 2.10 2.12 2.13 2.14
 ENVS ?= build/torch
+MATRIX_OPTIONS := -q -rfEs --numprocesses $(JOBS) --dist loadfile
 MATRIX_TESTS ?= tests/conformance tests/runtime tests/integration/verify tests/integration/promises \
 	tests/generator/analysis/test_against_torchgen.py tests/generator/schema/test_against_dispatcher.py
 
@@ -143,8 +144,8 @@ matrix:
 	exit $$status
 
 matrix-%: $(ENVS)/%/.ready
-	CXXFLAGS=-O0 PYTEST_ADDOPTS="-q -rfEs -n $(JOBS) --dist loadfile" bash -o pipefail -c \
-		'$(ENVS)/$*/bin/python -m pytest $(MATRIX_TESTS) | tee build/matrix/$*.txt'
+	CXXFLAGS=-O0 bash -o pipefail -c \
+		'$(ENVS)/$*/bin/python -m pytest $(MATRIX_OPTIONS) $(MATRIX_TESTS) | tee build/matrix/$*.txt'
 
 .PRECIOUS: $(ENVS)/%/.ready
 $(ENVS)/%/.ready:

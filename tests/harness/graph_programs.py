@@ -37,6 +37,7 @@ from .program_steps import Step
 from .tensors import describe, difference, storage_id
 
 VIEWS = "mutations_and_views"
+IN_DYNAMO = "in Dynamo, with any backend: "
 TARGETS = {"aot_eager": 0.99, "strict": 0.99, "inductor": 0.95, "export": 0.97}
 # A signature cannot say that inputs alias, or that one changes its shape or storage.
 NOT_FOR_EXPORT = {
@@ -125,12 +126,22 @@ def judge(trial: Trial, program: Program) -> Verdict | None:
         fn = trial.prepared(program)
         got = [_observed(fn, program, start, trial) for start in (1, 0)]
     except Exception as error:
-        return Verdict("raises", describe(getattr(error, "inner_exception", error)))
+        why = describe(getattr(error, "inner_exception", error))
+        is_dynamos = trial.module and _dynamo_fails(trial, program)
+        return Verdict("raises", f"{IN_DYNAMO}{why}" if is_dynamos else why)
     for ours, eagers in zip(got, wanted, strict=True):
         for part in eagers:
             if found := difference(ours[part], eagers[part], tolerance=1e-5):
                 return Verdict("wrong", f"{part}: {found}")
     return Verdict("right")
+
+
+def _dynamo_fails(trial: Trial, program: Program) -> bool:
+    """With the backend that only runs the graph."""
+    if trial.entry == "export":
+        return False
+    verdict = judge(trial._replace(module=None, entry="eager"), program)
+    return verdict is not None and verdict.kind == "raises"
 
 
 def features_for(trial: Trial, features: Collection[str] = FEATURES) -> set[str]:
@@ -223,7 +234,8 @@ def _report(trial: Trial, options: argparse.Namespace) -> bool:
             print(
                 *isolated_map(lambda i: explain(trial, programs[i], found[i].kind), [i])
             )
-    needed = TARGETS[trial.entry] * counts.total()
+    beyond_help = sum(found[i].why.startswith(IN_DYNAMO) for i in faults)
+    needed = TARGETS[trial.entry] * (counts.total() - beyond_help)
     return not trial.module or (counts["right"] >= needed and not counts["wrong"])
 
 

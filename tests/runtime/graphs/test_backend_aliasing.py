@@ -173,3 +173,19 @@ def test_eagers_refusal_of_an_overlap_holds_in_a_later_call(compile):
     compiled(ramp(3), ramp(3))
     with pytest.raises(RuntimeError, match="single memory location"):
         compiled(x[1:], x[:-1])
+
+
+@pytest.mark.slow
+def test_constant_results_stay_apart_and_keep_their_dtype_under_inductor(aten_module):
+    def program(x):
+        total = x.sum()
+        first = total.clone()
+        first.add_(total.fill_(-1))
+        counts = x.int().resize_(3).fill_(-1).cumsum_(-1)
+        return first, first.clone(), counts.clone()
+
+    compiled = torch.compile(program, backend=aten_module.backend("inductor"))
+    for _ in range(2):
+        first, second, counts = compiled(ramp(3, 1))
+        assert (first.add_(1).item(), second.item()) == (6, 5)
+        assert (counts.dtype, counts.tolist()) == (torch.int32, [-1, -2, -3])

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -101,3 +101,52 @@ def _copied(node: fx.Node) -> fx.Node:
         copy = graph.call_function(aten.flip.default, (node, []))
     copy.meta["val"] = torch.empty_like(node.meta["val"])
     return copy
+
+
+class WithResultsAsTraced:
+    """Folding constants, Inductor may return two results in one buffer, or in a wider dtype.
+
+    Its first call shows which.
+    """
+
+    def __init__(self, function: Callable[..., Any], graph: fx.Graph) -> None:
+        self._function = function
+        nodes = [*graph.find_nodes(op="placeholder"), *results_of(graph)]
+        self._traced = [getattr(node, "meta", {}).get("val") for node in nodes]
+        self._to_copy: dict[int, torch.dtype] | None = None
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        results: Sequence[Any] = self._function(*inputs)
+        if self._to_copy is None:
+            self._to_copy = self._unlike([*inputs, *results], len(inputs))
+        if not self._to_copy:
+            return results
+        mended = list(results)
+        for position, dtype in self._to_copy.items():
+            mended[position] = mended[position].to(dtype, copy=True)
+        return mended
+
+    def _unlike(self, values: list[Any], start: int) -> dict[int, torch.dtype]:
+        wanted, found = _first_aliases(self._traced), _first_aliases(values)
+        return {
+            place - start: traced.dtype
+            for place, traced in enumerate(self._traced)
+            if place >= start
+            and isinstance(traced, Tensor)
+            and isinstance(values[place], Tensor)
+            if wanted[place] == place != found[place]
+            or values[place].dtype != traced.dtype
+        }
+
+
+def _first_aliases(values: list[Any]) -> list[int]:
+    """For each value, the position of the first one on its storage."""
+    first: dict[int, int] = {}
+    return [
+        (
+            first.setdefault(compat.storage_key(value.untyped_storage()), place)
+            if isinstance(value, Tensor) and value.layout is torch.strided
+            else place
+        )
+        for place, value in enumerate(values)
+    ]

@@ -79,6 +79,8 @@ class CompiledGraph:
             raise TypeError(
                 f"the compiler given to backend() returned {function!r}, not a function"
             )
+        if self._compiler.is_inductor:
+            function = inductor.WithResultsAsTraced(function, self._graph.graph)
         self._function = function
         return function  # type: ignore[no-any-return]
 

@@ -76,7 +76,7 @@ library: $(READY)
 sweep: library
 	@for pass in stock python:$(dir $(LIBRARY)) register:$(dir $(LIBRARY)) cpp:$(LIBRARY); do \
 		echo "== $$pass"; \
-		$(HARNESS) harness.opinfo_sweep $$pass; \
+		$(HARNESS) harness.opinfo_sweep $$pass --samples 3; \
 		$(HARNESS) harness.random_programs $$pass --show 0 | tail -n 1; \
 		$(HARNESS) harness.fuzz $$pass --count 2000 --show 0 | tail -n 1; \
 		$(HARNESS) harness.faults $$pass | tail -n 1; \

@@ -16,7 +16,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .implementations import Functionalize
-from .program_generator import Program
+from .program_generator import Base, Program
+from .program_steps import Step
 
 Function = Callable[..., list[torch.Tensor]]
 
@@ -84,6 +85,20 @@ class Case(NamedTuple):
         return (
             f"# {' > '.join(self.layers)} > program, remove={self.mode}\n{self.program}"
         )
+
+
+def written_case(
+    stack: str,
+    source: str,
+    shape: tuple[int, ...] = (4, 4),
+    inputs: tuple[str, ...] = ("b0",),
+    dtype: torch.dtype = torch.float32,
+) -> tuple[Program, str]:
+    """A `Case` but for its mode. Every name that the source gives a value is an output."""
+    lines = source.split("; ")
+    outputs = tuple(line.split(" = ")[0] for line in lines if " = " in line)
+    steps = tuple(map(Step, lines))
+    return Program((Base(shape, dtype),), inputs, steps, outputs), stack
 
 
 def run_in_eager(case: Case) -> list[torch.Tensor]:

@@ -480,7 +480,11 @@ void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
     return at::empty_symint(sizes, at::device(at::kMeta), format);
   }();
   Wrapper& wrapper = wrapper_of(tensor);
-  if (has_no_aliases(tensor) && before.is_plain() && meta.sym_numel() > before.numel()) {
+  // The caller may hold aliases of an input.
+  const bool is_input = under_transform() && !before.is_empty() &&
+                        possible_input(storage_of(wrapper)).defined();
+  if (has_no_aliases(tensor) && !is_input && before.is_plain() &&
+      meta.sym_numel() > before.numel()) {
     start_afresh(wrapper, at::resize_symint(plain(synced(tensor)), sizes, format));
     mark_metadata_changed(wrapper);
   } else {
@@ -1037,7 +1041,8 @@ class ViewCall {
       OperatorStep::lay_out(view, outputs_[view.base].toTensor(), before_, reapply);
     const OperatorHandle& op = OperatorStep::operator_for(view, reapply);
     if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
-      outputs_ = {detached(value_, reapply)};
+      outputs_.clear();
+      outputs_.emplace_back(detached(value_, reapply));
     } else {
       std::optional<WithoutDerivatives> guard;
       takes_again_ = !reapply && view.needs != Needs::strides &&
@@ -1237,11 +1242,11 @@ void Call::view_in_place(const View& view, Positions arguments) {
   const Tensor base = frame_[arguments.begin()[view.base]].toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
   shorten_chain(base);
-  remember_if_input(base);
-  remember_call(base, frame_.op, frame_.arguments());
   // The tensor keeps its history, also under no_grad.
   const c10::AutoGradMode guard(c10::GradMode::is_enabled() ||
                                 (under_transform() && !c10::InferenceMode::is_enabled()));
+  remember_if_input(base);
+  remember_call(base, frame_.op, frame_.arguments());
   const auto turn = [](const Tensor& base, const Planned& planned) {
     if (planned.step) {
       turn_into_view(base, planned);

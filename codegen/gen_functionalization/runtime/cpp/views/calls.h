@@ -82,11 +82,11 @@ void Call::view_in_place(const View& view, Positions arguments) {
   const Tensor base = frame_[arguments.begin()[view.base]].toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
   shorten_chain(base);
-  remember_if_input(base);
-  remember_call(base, frame_.op, frame_.arguments());
   // The tensor keeps its history, also under no_grad.
   const c10::AutoGradMode guard(c10::GradMode::is_enabled() ||
                                 (under_transform() && !c10::InferenceMode::is_enabled()));
+  remember_if_input(base);
+  remember_call(base, frame_.op, frame_.arguments());
   const auto turn = [](const Tensor& base, const Planned& planned) {
     if (planned.step) {
       turn_into_view(base, planned);

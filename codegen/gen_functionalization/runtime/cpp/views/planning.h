@@ -117,7 +117,8 @@ class ViewCall {
       OperatorStep::lay_out(view, outputs_[view.base].toTensor(), before_, reapply);
     const OperatorHandle& op = OperatorStep::operator_for(view, reapply);
     if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
-      outputs_ = {detached(value_, reapply)};
+      outputs_.clear();
+      outputs_.emplace_back(detached(value_, reapply));
     } else {
       std::optional<WithoutDerivatives> guard;
       takes_again_ = !reapply && view.needs != Needs::strides &&

@@ -64,7 +64,11 @@ void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
     return at::empty_symint(sizes, at::device(at::kMeta), format);
   }();
   Wrapper& wrapper = wrapper_of(tensor);
-  if (has_no_aliases(tensor) && before.is_plain() && meta.sym_numel() > before.numel()) {
+  // The caller may hold aliases of an input.
+  const bool is_input = under_transform() && !before.is_empty() &&
+                        possible_input(storage_of(wrapper)).defined();
+  if (has_no_aliases(tensor) && !is_input && before.is_plain() &&
+      meta.sym_numel() > before.numel()) {
     start_afresh(wrapper, at::resize_symint(plain(synced(tensor)), sizes, format));
     mark_metadata_changed(wrapper);
   } else {

@@ -88,7 +88,10 @@ def guards_without_the_pass(case: Case) -> bool:
     for example, other in zip(examples, inputs, strict=True):
         if any(a == 1 != b for a, b in zip(example.shape, other.shape, strict=True)):
             return True  # a size of 1 is never a symbol
-    graph = make_fx(program.function(), tracing_mode="symbolic")(*examples)
+    # On aliases, since an in-place view would change the fake inputs that guards refer to.
+    fn = program.function()
+    trace = make_fx(lambda xs: fn(*map(torch.detach, xs)), tracing_mode="symbolic")
+    graph = trace(examples)
     fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     return not graph.shape_env.evaluate_guards_for_args(
         fakes, inputs, ignore_static=False

@@ -166,8 +166,9 @@ def judge(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
             return Verdict(UNDEFINED, reason)
         if limit := limit_met(way_in, case, verdict.detail, agrees):
             return Verdict(LIMIT, limit.words)
-        # Another step may hide eager's fault from a test, as one that zeroes a gradient does.
-        if reason := why_eager_is_no_guide(_core(functionalize, way_in, case, verdict)):
+        # Another step may hide the cause from a test, as one that zeroes a gradient does.
+        core = _core(functionalize, way_in, case, verdict)
+        if reason := why_eager_is_no_guide(core):
             return Verdict(UNDEFINED, f"once it is shrunk, {reason}")
     return verdict
 

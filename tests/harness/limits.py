@@ -100,6 +100,10 @@ def _on_bases_of_their_own(inputs: tuple[str, ...]) -> tuple[str, ...]:
     )
 
 
+def _in_row_major_order(inputs: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(text.replace("torch.channels_last", "None") for text in inputs)
+
+
 def _copied_if_sliced(inputs: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"{text}.clone()" if text.endswith("]") else text for text in inputs)
 
@@ -208,6 +212,27 @@ OF_THE_WRAPPER = [
 OF_REGISTER = [
     Limit(
         "custom-operators.md",
+        "aten's views stay PyTorch's",
+        lambda d: d.agrees_without(VIEWS_THAT_PYTORCH_GETS_WRONG),
+    ),
+    Limit(
+        "custom-operators.md",
+        "PyTorch's backward formulas for views use `as_strided`",
+        lambda d: d.case.mode == "mutations_and_views"
+        and "pass grad" in d.case.stack
+        and d.agrees(d.case._replace(mode="mutations")),
+    ),
+]
+# These would also explain away what the limits above explain better.
+LAST_OF_REGISTER = [
+    Limit(
+        "custom-operators.md",
+        "or on a channels-last tensor",
+        lambda d: "pass grad" in d.case.stack
+        and d.agrees_with(inputs=_in_row_major_order(d.case.program.inputs)),
+    ),
+    Limit(
+        "custom-operators.md",
         "the strides of its new value",
         lambda d: d.agrees_without(DEPENDS_ON_STRIDES),
     ),
@@ -220,20 +245,14 @@ OF_REGISTER = [
     ),
     Limit(
         "custom-operators.md",
-        "aten's views stay PyTorch's",
-        lambda d: d.agrees_without(VIEWS_THAT_PYTORCH_GETS_WRONG),
-    ),
-    Limit(
-        "custom-operators.md",
-        "PyTorch's backward formulas for views use `as_strided`",
-        lambda d: d.case.mode == "mutations_and_views"
-        and "pass grad" in d.case.stack
-        and d.agrees(d.case._replace(mode="mutations")),
+        "loses its history if `zeros_like`",
+        lambda d: d.case.has(GRADIENTS)
+        and d.agrees_spelled(r"zeros_like\((\w+),", r"zeros(\1.shape,"),
     ),
 ]
 LIMITS = {
     "python": OF_THE_PASS,
-    "register": [*OF_REGISTER, *OF_THE_WRAPPER],
+    "register": [*OF_REGISTER, *OF_THE_WRAPPER, *LAST_OF_REGISTER],
     "cpp": OF_THE_WRAPPER,
     "stock": [],
 }

@@ -5,6 +5,7 @@ import torch
 
 from harness import fuzz
 from harness.isolation import isolated, warm_up
+from harness.releases import skip_before
 from harness.stacks import Case, written_case
 
 pytestmark = pytest.mark.slow
@@ -23,23 +24,32 @@ CASES = {
     "the same dtype stops a tangent": written_case(
         "jvp inputs pass", "v = x0.view(torch.float32); v[-1] += 3"
     ),
-    "the same dtype stops a gradient": written_case(
-        "autograd vmap inputs pass", "v = x0.view(x0.dtype)", dtype=torch.complex64
-    ),
     "tangent of a scalar": written_case(
         "jvp inputs pass", "v = x0.sum(); v.mul_(1j)", dtype=torch.complex64
     ),
 }
 
 
-def test_each_agrees_with_eager(aten_library, remove):
+def faults_of(cases, library, remove):
     def faults():
-        torch.ops.load_library(aten_library)
+        torch.ops.load_library(library)
         verdicts = {
             name: fuzz.fault(torch.func.functionalize, "cpp", Case(*case, remove))
-            for name, case in CASES.items()
+            for name, case in cases.items()
         }
         return {n: v for n, v in verdicts.items() if v.outcome != fuzz.AGREES}
 
     warm_up()
-    assert isolated(faults) == {}
+    return isolated(faults)
+
+
+def test_each_agrees_with_eager(aten_library, remove):
+    assert faults_of(CASES, aten_library, remove) == {}
+
+
+def test_a_view_as_the_same_dtype_stops_a_gradient_under_vmap(aten_library, remove):
+    skip_before("2.13", "eager's vmap has no rule for view(dtype)")
+    case = written_case(
+        "autograd vmap inputs pass", "v = x0.view(x0.dtype)", dtype=torch.complex64
+    )
+    assert faults_of({"same dtype": case}, aten_library, remove) == {}

@@ -34,9 +34,11 @@ def _seconds(load, size: int, functionalize: Functionalize) -> float:
 def growth(settings: Settings, language: str = "python") -> Iterator[Row]:
     name = implementation(language, settings)
     for load in loads.GROWING:
-        large, small = (
-            under(name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)
-        )
+        rounds = [
+            [under(name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)]
+            for _ in range(settings.repeats)
+        ]
+        large, small = map(min, zip(*rounds, strict=True))
         what = f"{LANGUAGES[language]}, {load.__name__}: {4 * SIZE:,}; {SIZE:,}"
         yield Row(what, "s", large, small, must=6)
 

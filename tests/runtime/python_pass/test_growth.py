@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.profiler import profile
 
 from harness import loads
 from harness.faults import calls
@@ -37,6 +38,37 @@ def test_four_times_the_program_is_about_four_times_the_work(aten_module, load):
         return python_calls(pure, inputs)
 
     assert work(400) < 5 * work(100)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda base: base.view(-1).split(6),
+        lambda base: base.unbind(),
+        lambda base: [row.t() for row in base],
+    ],
+    ids=["slices", "rows", "transposed"],
+)
+@pytest.mark.parametrize("shape", [(-1,), (-1, 2, 3)], ids=["flat", "shaped"])
+def test_a_write_to_each_part_of_an_input_does_not_copy_it_each_time(
+    functionalize, agrees, parts, shape
+):
+    def program(*tensors):
+        for i, tensor in enumerate(tensors):
+            tensor.add_(i)
+
+    def inputs(count):
+        base = torch.zeros(count, 2, 3)
+        return base.view(shape), *parts(base)
+
+    def allocated(count):
+        tensors = inputs(count)
+        with profile(profile_memory=True) as run:
+            functionalize(program)(*tensors)
+        return sum(max(event.self_cpu_memory_usage, 0) for event in run.events())
+
+    agrees(program, lambda: inputs(12))
+    assert allocated(200) < 5 * allocated(50)
 
 
 @pytest.mark.parametrize("load", loads.GROWING, **by_name)

@@ -274,7 +274,8 @@ def _join_overlapping_roots(storage: Storage, root: Node) -> None:
 
 def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
     """Make a former root a view of `host`. Unless `is_current`, the host lacks its values."""
-    storage.flat = None
+    if storage.flat is not None and storage.flat.path()[0] is root:
+        storage.flat = None
     if surely(root.geometry.numel == 0):
         return
     value = None if is_current else storage.read(root)
@@ -284,7 +285,9 @@ def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
         sink = storage.sinks.pop(root, None)
         if sink and storage.parts is not None:
             storage.parts[root] = sink
-    _become(storage, root, _window(storage, host, root.geometry))
+    # Slices of one node are known to lie apart, so their writes go back together.
+    as_slice = root.geometry.dense
+    _become(storage, root, _window(storage, host, root.geometry, as_slice))
     if value is not None:
         was_written = was_written or host in storage.written
         storage.write(root.path(), value)
@@ -322,7 +325,9 @@ def _flat(storage: Storage, host: Node) -> Node:
     return node
 
 
-def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
+def _window(
+    storage: Storage, host: Node, geometry: Geometry, as_slice: bool = False
+) -> Node:
     view = partial(_view, storage)
 
     def sliced(node: Node, start: int, end: int) -> Node:
@@ -337,7 +342,7 @@ def _window(storage: Storage, host: Node, geometry: Geometry) -> Node:
         return view(node, steps.NEG) if node.geometry.neg != neg else node
 
     has_memory = storage.owner.runs_on_memory and not is_lazy_device(storage.device)
-    is_direct = has_memory and host.geometry.contiguous
+    is_direct = has_memory and host.geometry.contiguous and not as_slice
     is_direct = is_direct and host.geometry.key[3:] == geometry.key[3:]
     # Reshaping and permuting all of the host costs less, unless each of them copies.
     if geometry.contiguous or (geometry.dense and not storage.owner.copies):

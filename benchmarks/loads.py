@@ -15,7 +15,7 @@ from harness.faults import calls
 from harness.implementations import MODES, Functionalize
 
 from .passes import LANGUAGES, implementation, under
-from .processes import Settings
+from .processes import Settings, least
 from .rows import Row
 
 SIZE = 10_000
@@ -34,11 +34,10 @@ def _seconds(load, size: int, functionalize: Functionalize) -> float:
 def growth(settings: Settings, language: str = "python") -> Iterator[Row]:
     name = implementation(language, settings)
     for load in loads.GROWING:
-        rounds = [
-            [under(name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)]
-            for _ in range(settings.repeats)
+        runs = [
+            partial(under, name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)
         ]
-        large, small = map(min, zip(*rounds, strict=True))
+        large, small = least(settings.repeats, *runs)
         what = f"{LANGUAGES[language]}, {load.__name__}: {4 * SIZE:,}; {SIZE:,}"
         yield Row(what, "s", large, small, must=6)
 

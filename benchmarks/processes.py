@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from . import ROOT
 
@@ -36,6 +36,9 @@ class Cost(NamedTuple):
     megabytes: float
 
 
+Measure = TypeVar("Measure", bound=float | tuple[float, ...])
+
+
 def cost_of(*words: object, status: int = 0) -> Cost:
     environment = {
         k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"
@@ -53,7 +56,7 @@ def cost_of(*words: object, status: int = 0) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e6)
 
 
-def least(repeats: int, *runs: Callable[[], Cost]) -> list[Cost]:
+def least(repeats: int, *runs: Callable[[], Measure]) -> list[Measure]:
     """The cheapest of each run. They take turns, so that load hits all of them alike."""
     rounds = [[run() for run in runs] for _ in range(repeats)]
     return [min(costs) for costs in zip(*rounds, strict=True)]

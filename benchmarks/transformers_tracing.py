@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -14,7 +15,7 @@ from harness.isolation import isolated
 from harness.transformers_models import ARCHITECTURES, build
 
 from .passes import implementation
-from .processes import Settings
+from .processes import Settings, least
 from .rows import Row
 
 
@@ -40,11 +41,9 @@ def _totals(settings: Settings, mode: str) -> list[list[float]]:
     passes = load(implementation("python", settings)), torch.func.functionalize
     totals = [[0.0, 0.0], [0.0, 0.0]]
     for name in ARCHITECTURES:
-        rounds = [
-            [_trace(name, p, mode) for p in passes] for _ in range(settings.repeats)
-        ]
-        for total, runs in zip(totals, zip(*rounds, strict=True), strict=True):
-            total[:] = map(sum, zip(total, min(runs), strict=True))
+        runs = [partial(_trace, name, p, mode) for p in passes]
+        for total, best in zip(totals, least(settings.repeats, *runs), strict=True):
+            total[:] = map(sum, zip(total, best, strict=True))
     return totals
 
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
+from harness.allocations import allocated_bytes
 from harness.isolation import isolated
 
 from .processes import COMMAND, Settings, cost_of, emptied
@@ -34,9 +34,8 @@ def cloned_bytes(settings: Settings) -> Iterator[Row]:
         library.impl("accumulate", _accumulate, "CPU")
         sys.path.insert(0, str(folder))
         importlib.import_module("bench_ops").register()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-            torch.ops.bench.accumulate_functional(total, part, [part, part])
-        return sum(max(event.self_cpu_memory_usage, 0) for event in run.events())
+        variant = torch.ops.bench.accumulate_functional
+        return allocated_bytes(variant, total, part, [part, part])
 
     what = "Allocated by a derived variant; its mutated argument"
     yield Row(what, "MB", isolated(allocated) / 1e6, total.nbytes / 1e6, 1)

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.profiler import profile
 
 from harness import loads
+from harness.allocations import allocated_bytes
 from harness.faults import calls
 
 by_name = {"ids": lambda function: function.__name__}
@@ -62,10 +62,7 @@ def test_a_write_to_each_part_of_an_input_does_not_copy_it_each_time(
         return base.view(shape), *parts(base)
 
     def allocated(count):
-        tensors = inputs(count)
-        with profile(profile_memory=True) as run:
-            functionalize(program)(*tensors)
-        return sum(max(event.self_cpu_memory_usage, 0) for event in run.events())
+        return allocated_bytes(functionalize(program), *inputs(count))
 
     agrees(program, lambda: inputs(12))
     assert allocated(200) < 5 * allocated(50)

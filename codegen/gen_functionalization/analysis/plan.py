@@ -98,7 +98,9 @@ class View(NamedTuple):
 
     `copy` takes the arguments of `schema`. With `in_place`, `schema` is an in-place view
     with no out-of-place form, so `copy` serves in both modes. With `may_overlap`, an output
-    may hold one element of the base several times.
+    may hold one element of the base several times. Where only a rule says that it is a view,
+    a compiler would take its outputs for memory of their own. `declared` is then the same
+    call under a name of ours, with a schema that says so.
     """
 
     schema: Schema
@@ -109,6 +111,7 @@ class View(NamedTuple):
     layout: LayoutNeed
     may_overlap: bool
     in_place: bool = False
+    declared: Schema | None = None
 
 
 class ViewCall(NamedTuple):

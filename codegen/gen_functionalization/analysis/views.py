@@ -106,7 +106,17 @@ class Views:
             layout=rule.layout or ("any" if is_known else "strides"),
             may_overlap=inverse.method in _MAY_OVERLAP or not is_known,
             in_place=base.is_written,
+            declared=None if is_aten else self._declared(schema, defined, base),
         )
+
+    def _declared(
+        self, schema: Schema, defined: Schema, base: Argument
+    ) -> Schema | None:
+        bases = [defined.aliased_by(result) for result in defined.returns]
+        if base.is_written or all(each and each.name == base.name for each in bases):
+            return None
+        name = f"_generated_{schema.name.base}_view"
+        return schema._replace(name=self._catalog.free_name(schema.name, name))
 
     def _copy(self, schema: Schema, rule: Rule) -> tuple[Schema, bool]:
         base = f"{stem(schema)}_copy"

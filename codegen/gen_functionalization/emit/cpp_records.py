@@ -40,6 +40,9 @@ def _positions(schema: Schema, names: Iterable[str]) -> str:
 def operator_records(plan: Plan, operator: Operator, name: str) -> Iterator[Record]:
     if is_left_to_compilers(operator):
         yield Record("AsFallback", f"fallback_{name}", [string(operator.name)])
+    if (view := plan.views.get(operator.name)) and view.declared:
+        fields = [string(view.declared), string(operator.name)]
+        yield Record("DeclaredView", f"declared_{name}", fields)
     if tracking := tracking_of(plan, operator):
         schema = operator.schema
         fields = [

@@ -56,6 +56,7 @@ def _optional(plan: Plan) -> dict[str, bool]:
     mutations = [each for op in plan.operators for each in mutations_of(op)]
     roles = {t.role for op in plan.operators if (t := tracking_of(plan, op))}
     return {
+        "custom_ops/declared_views.h": any(v.declared for v in plan.views.values()),
         "custom_ops/definitions.h": bool(plan.variants),
         "custom_ops/tracking.h": bool(roles or declared_partners(plan)),
         "custom_ops/view_tracking.h": bool(roles - {"mutation"}),

@@ -68,6 +68,7 @@ def view_record(plan: Plan, names: Names, view: View) -> Record:
         ("layout", string(view.layout), string("any")),
         ("may_overlap", str(view.may_overlap), "False"),
         ("in_place", str(view.in_place), "False"),
+        ("is_undeclared", str(view.declared is not None), "False"),
     ):
         if value != default:
             options.append(named(key, value))

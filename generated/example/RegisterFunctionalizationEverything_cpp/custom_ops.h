@@ -330,9 +330,9 @@ bool define(const char* text, std::vector<at::Tag> tags) {
 }
 
 // What compilers know of the source also holds for its variant.
-std::vector<at::Tag> tags_for(const Variant& variant) {
+std::vector<at::Tag> tags_for(const char* name) {
   std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
-  const auto source = find_operator(variant.source);
+  const auto source = find_operator(name);
   for (const at::Tag tag : {at::Tag::nondeterministic_seeded, at::Tag::dynamic_output_shape,
                             at::Tag::data_dependent_output, at::Tag::cudagraph_unsafe,
                             at::Tag::flexible_layout, at::Tag::needs_contiguous_strides,
@@ -358,7 +358,7 @@ void accept_calls_without_tensors(const Variant& variant, const OperatorHandle& 
 void define_variant(const Variant& variant) {
   const c10::OperatorName name = name_in(variant.schema);
   if (find_operator(variant.schema) || (is_aten(name) && !find_operator(variant.source))) return;
-  if (!define(variant.schema, tags_for(variant))) return;
+  if (!define(variant.schema, tags_for(variant.source))) return;
   for (const DispatchKey key : kVariantDevices) {
     const auto kernel = [&variant, key](const OperatorHandle& op, DispatchKeySet /*keys*/,
                                         Stack& stack) {

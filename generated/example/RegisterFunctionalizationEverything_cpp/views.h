@@ -672,8 +672,9 @@ class OperatorStep final : public Step {
   Stack& arguments() { return arguments_; }
 
   // The view or its copying form.
-  static const OperatorHandle& operator_for(const View& view, bool reapply) {
-    return operator_named(!reapply || view.copy_only ? view.copy : view.view);
+  const OperatorHandle& called() const {
+    if (!reapply || view_.copy_only) return operator_named(view_.copy);
+    return operator_named(calls_declared_ ? view_.declared : view_.view);
   }
 
   // For a base that `geometry` does not describe.
@@ -722,7 +723,7 @@ class OperatorStep final : public Step {
     Tensor seen = before.dtype == after.dtype ? base : without_bits(base);
     if (!before.describes(seen)) lay_out(view_, seen, before, reapply);
     arguments[view_.base] = std::move(seen);
-    call_boxed(operator_for(view_, reapply), arguments);
+    call_boxed(called(), arguments);
     return on_device_of(base, tensors_in(arguments).at(out_index));
   }
 
@@ -922,6 +923,7 @@ class OperatorStep final : public Step {
 
   const View& view_;
   Stack arguments_;
+  bool calls_declared_ = view_.declared && under_compiler();
 };
 
 }  // namespace
@@ -1039,7 +1041,7 @@ class ViewCall {
     outputs_[view.base] = hides_base ? value_.alias() : value_;
     if (!is_as_in_eager)
       OperatorStep::lay_out(view, outputs_[view.base].toTensor(), before_, reapply);
-    const OperatorHandle& op = OperatorStep::operator_for(view, reapply);
+    const OperatorHandle& op = first_->called();
     if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
       outputs_.clear();
       outputs_.emplace_back(detached(value_, reapply));

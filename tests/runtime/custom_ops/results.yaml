@@ -17,3 +17,7 @@
   functionalize: {returns: [view of x], decomposition: "x[0]"}
 - func: results::last_row(Tensor x) -> Tensor
   functionalize: {returns: [view of x]}
+- func: results::halves(Tensor x) -> Tensor[]
+  functionalize: {returns: [view of x]}
+- func: results::flat(Tensor x) -> Tensor
+  functionalize: {returns: [view of x]}

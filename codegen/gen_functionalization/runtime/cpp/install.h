@@ -8,6 +8,7 @@
 
 #include "core/composites.h"
 #include "core/registry.h"
+#include "custom_ops/declared_views.h"
 #include "custom_ops/definitions.h"
 #include "custom_ops/tracking.h"
 #include "custom_ops/view_tracking.h"

@@ -54,7 +54,8 @@ struct View {
   int dim = 0;  // the argument along which pieces lie
   Needs needs = Needs::any;
   bool may_overlap = false;
-  bool copy_only = false;  // `view` works in place, so `copy` serves both modes
+  bool copy_only = false;          // `view` works in place, so `copy` serves both modes
+  const char* declared = nullptr;  // the DeclaredView that a compiler gets in place of `view`
 };
 
 // One argument of a functional variant.
@@ -179,6 +180,15 @@ struct Variant {
   PositionSet arguments;
   PositionSet returns;
   const Variant* next;
+};
+
+// An operator to define for the view `source`, whose own schema shows no alias.
+struct DeclaredView {
+  DeclaredView(const char* schema, const char* source);
+
+  const char* schema;
+  const char* source;
+  const DeclaredView* next;
 };
 
 // A custom operator whose writes or aliases autograd must learn of.

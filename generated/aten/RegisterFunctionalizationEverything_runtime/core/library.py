@@ -100,6 +100,7 @@ class View:
 
     `inverse` is "scatter" or "view", with `inverse_op`, or names a method of the runtime.
     `base` is the position of the viewed argument, and `layout` what the view asks of it.
+    With `is_undeclared`, a rule says that it is a view, and its schema does not.
     """
 
     def __init__(
@@ -115,12 +116,23 @@ class View:
         layout: str = "any",
         may_overlap: bool = False,
         in_place: bool = False,
+        is_undeclared: bool = False,
     ) -> None:
         self.name, self.op, self.copy = name, Op(name), _op(copy)
         self.inverse = inverse
         self.inverse_op, self.inverse_copy = _op(inverse_op), _op(inverse_copy)
         self.base, self.outputs, self.layout = base, outputs, layout
         self.may_overlap, self.in_place = may_overlap, in_place
+        self.is_undeclared = is_undeclared
+
+
+def is_copy_only(view: View) -> bool:
+    """Whether its copying form serves in both modes.
+
+    A compiler would take the outputs of an undeclared view for memory of their own.
+    """
+    # The records of older modules lack that field.
+    return view.in_place or getattr(view, "is_undeclared", False)
 
 
 class Kernel(NamedTuple):

@@ -38,8 +38,9 @@ class OperatorStep final : public Step {
   Stack& arguments() { return arguments_; }
 
   // The view or its copying form.
-  static const OperatorHandle& operator_for(const View& view, bool reapply) {
-    return operator_named(!reapply || view.copy_only ? view.copy : view.view);
+  const OperatorHandle& called() const {
+    if (!reapply || view_.copy_only) return operator_named(view_.copy);
+    return operator_named(calls_declared_ ? view_.declared : view_.view);
   }
 
   // For a base that `geometry` does not describe.
@@ -88,7 +89,7 @@ class OperatorStep final : public Step {
     Tensor seen = before.dtype == after.dtype ? base : without_bits(base);
     if (!before.describes(seen)) lay_out(view_, seen, before, reapply);
     arguments[view_.base] = std::move(seen);
-    call_boxed(operator_for(view_, reapply), arguments);
+    call_boxed(called(), arguments);
     return on_device_of(base, tensors_in(arguments).at(out_index));
   }
 
@@ -288,6 +289,7 @@ class OperatorStep final : public Step {
 
   const View& view_;
   Stack arguments_;
+  bool calls_declared_ = view_.declared && under_compiler();
 };
 
 }  // namespace

@@ -115,7 +115,7 @@ class ViewCall {
     outputs_[view.base] = hides_base ? value_.alias() : value_;
     if (!is_as_in_eager)
       OperatorStep::lay_out(view, outputs_[view.base].toTensor(), before_, reapply);
-    const OperatorHandle& op = OperatorStep::operator_for(view, reapply);
+    const OperatorHandle& op = first_->called();
     if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
       outputs_.clear();
       outputs_.emplace_back(detached(value_, reapply));

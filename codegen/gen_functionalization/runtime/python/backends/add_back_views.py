@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import compat
 from ..core.arguments import tensors_in
-from ..core.library import Library, View, signature_of
+from ..core.library import Library, View, is_copy_only, signature_of
 from ..python_pass.boundary.escaped import value_keys
 from ..python_pass.engine.kernel_table import has_aliases
 
@@ -30,7 +30,7 @@ def add_back_views(
         for name, view in library.views.items()
         if name in library.kernels
         and library.kernels[name].kind != "storage"
-        and not view.in_place
+        and not is_copy_only(view)
         and view.inverse != "none"
     }
 

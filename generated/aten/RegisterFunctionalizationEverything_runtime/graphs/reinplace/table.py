@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ...core.library import Library, View, name_in
+from ...core.library import Library, View, is_copy_only, name_in
 
 # Its inverse is a kernel of the runtime, so its record names no operator.
 _WINDOW, _WINDOW_SCATTER = "aten::as_strided", "aten::as_strided_scatter"
@@ -34,7 +34,7 @@ class Table:
     def _add_views(self, library: Library) -> None:
         for name, view in library.views.items():
             kernel = library.kernels.get(name)
-            if view.in_place or view.inverse == "none" or name in library.foreign:
+            if is_copy_only(view) or view.inverse == "none" or name in library.foreign:
                 continue
             if kernel is not None and kernel.kind == "storage":
                 continue

@@ -11,7 +11,7 @@ import torch
 
 from ... import compat
 from ...core.geometry import Geometry, geometry_of
-from ...core.library import Op, View
+from ...core.library import Op, View, is_copy_only
 from . import bounds, values
 
 aten = torch.ops.aten
@@ -91,6 +91,7 @@ class Step:
     """`others` are the view's arguments without the base; `index` picks one of its outputs."""
 
     __slots__ = (
+        "_is_copy_only",
         "_takes_any_value",
         "base",
         "by_geometry",
@@ -118,6 +119,7 @@ class Step:
         self._takes_any_value = view.layout == "any" or (
             base.contiguous and base.dtype is geometry.dtype
         )
+        self._is_copy_only = is_copy_only(view)
         self.cut = _cut_of(view, others, base)
         # Whether its value alone gives that of its base.
         self.is_whole = view.inverse in _WHOLE
@@ -153,7 +155,7 @@ class Step:
         view = self.view
         if not self._takes_any_value:
             base = self._as_the_view_needs(base)
-        op = (view.copy if copies or view.in_place else view.op).call
+        op = (view.copy if copies or self._is_copy_only else view.op).call
         if (
             view.name in (SELECT.name, SLICE.name)
             and (copies or not compat.SLICES_BY_DATA or bounds.has_step(self.others))
@@ -171,7 +173,12 @@ class Step:
 
     def alias_of(self, base: torch.Tensor) -> torch.Tensor:
         """The real view, of a base that has eager's strides."""
-        return self.forward(base, False)
+        view = self.view
+        if view.in_place or not self._is_copy_only:
+            return self.forward(base, False)
+        outputs = view.op(*self.others[: view.base], base, *self.others[view.base :])
+        alias: torch.Tensor = outputs if self.index is None else outputs[self.index]
+        return alias
 
     def _as_the_view_needs(self, base: torch.Tensor) -> torch.Tensor:
         if self.view.layout == "strides":

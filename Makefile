@@ -7,6 +7,8 @@ PYTHON ?= python3
 JOBS ?= 2
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
+# With this set, PyTorch raises where it otherwise warns, so every machine sets it.
+export CI := true
 
 ifeq ($(TORCH),$(PINNED_TORCH))
 VENV := .venv

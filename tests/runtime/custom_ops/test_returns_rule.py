@@ -82,7 +82,7 @@ PROGRAMS = {name: written_both_ways(call) for name, call in CALLS.items()}
 BELIEVED_BY_COMPILERS = {"previous_"}
 UNDECOMPOSED = {"last_row", "halves", "flat"}
 
-VIEWS = {name: PROGRAMS[name] for name in UNDECOMPOSED} | {
+VIEWS = {name: PROGRAMS[name] for name in sorted(UNDECOMPOSED)} | {
     "flat copy": written_both_ways(lambda x, y: ops.flat(x.t())),
     "base is free": lambda x, y: ops.last_row(x * 2) + torch.mm(y.t()[:2], y),
     "of an input": lambda x, y: (ops.halves(x)[1].add_(1), x + 0),

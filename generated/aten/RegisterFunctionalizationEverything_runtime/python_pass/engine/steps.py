@@ -177,6 +177,7 @@ class Step:
         view = self.view
         if view.in_place or not self._is_copy_only:
             return self.forward(base, False)
+        # For an undeclared view, `forward` would give a copy.
         outputs = view.op(*self.others[: view.base], base, *self.others[view.base :])
         alias: torch.Tensor = outputs if self.index is None else outputs[self.index]
         return alias

@@ -14,21 +14,27 @@ from .diagnostics import GenerationError
 from .schema.tokens import RESERVED, is_word
 
 Language = Literal["python", "cpp"]
+Runtime = Literal["embed", "import"]
 StrPath = str | os.PathLike[str]
 
 DEFAULT_NAME = "RegisterFunctionalizationEverything"
 LANGUAGES: tuple[Language, ...] = ("python", "cpp")
+RUNTIMES: tuple[Runtime, ...] = ("embed", "import")
 MAX_SHARDS = 256
 MAX_NAME_LENGTH = 128
 
 
 class EmitOptions(NamedTuple):
-    """`shards` of 0 writes no parts. `templates` overrides single built-in templates."""
+    """`shards` of 0 writes no parts. `templates` overrides single built-in templates.
+
+    With a `runtime` of "import" the kernels use the installed package's, and not a copy.
+    """
 
     name: str = DEFAULT_NAME
     languages: tuple[Language, ...] = LANGUAGES
     shards: int = 0
     templates: Path | None = None
+    runtime: Runtime = "embed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +49,7 @@ class Config:
     ops: Sequence[str] = ()
     lang: Sequence[Language] = LANGUAGES
     name: str = DEFAULT_NAME
+    runtime: Runtime = "embed"
     shards: int = 0
     templates: StrPath | None = None
     keep_going: bool = False
@@ -58,6 +65,9 @@ class Config:
             raise _bad("there is no input", "give --yaml FILE, --aten or both")
         if not self.lang or not set(self.lang) <= set(LANGUAGES):
             raise _bad(f"--lang cannot be {list(self.lang)}", "it takes python or cpp")
+        if self.runtime not in RUNTIMES:
+            message = f"--runtime cannot be {self.runtime!r}"
+            raise _bad(message, "it takes embed or import")
         if not 0 <= self.shards <= MAX_SHARDS:
             message = f"--shards cannot be {self.shards}"
             raise _bad(message, f"it takes a number from 0 to {MAX_SHARDS}")
@@ -74,14 +84,14 @@ class Config:
         name = self.name
         if not is_word(name) or keyword.iskeyword(name) or len(name) > MAX_NAME_LENGTH:
             raise _bad(f"--name `{name}` cannot name a Python module", word_shape)
-        if name in sys.stdlib_module_names or name in ("torch", "__init__"):
+        if name in (*sys.stdlib_module_names, "torch", __package__, "__init__"):
             message = f"--name `{name}` would hide the Python module of that name"
             raise _bad(message, f"choose another, such as `{name}_functional`")
 
     def emit_options(self) -> EmitOptions:
         languages = tuple(each for each in LANGUAGES if each in self.lang)
         templates = None if self.templates is None else Path(self.templates)
-        return EmitOptions(self.name, languages, self.shards, templates)
+        return EmitOptions(self.name, languages, self.shards, templates, self.runtime)
 
 
 def _bad(message: str, remedy: str) -> GenerationError:

@@ -6,7 +6,7 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from ..config import DEFAULT_NAME, LANGUAGES, Config
+from ..config import DEFAULT_NAME, LANGUAGES, RUNTIMES, Config
 
 
 def add_input_arguments(parser: argparse.ArgumentParser, *, files: bool = True) -> None:
@@ -61,6 +61,12 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
         "--name", metavar="MODULE", help=f"the files' name (default: {DEFAULT_NAME})"
     )
     add_rendering_arguments(group)
+    group.add_argument(
+        "--runtime",
+        choices=RUNTIMES,
+        help="copy the kernels' support code into the output (embed, the default),"
+        " or use that of the installed package (import)",
+    )
     group.add_argument(
         "--shards", type=int, metavar="N", help="also write the C++ in N parts"
     )

@@ -31,6 +31,7 @@ _KEY_TYPES: dict[str, type] = {
     "ops": list,
     "package": str,
     "rules": list,
+    "runtime": str,
     "shards": int,
     "templates": str,
     "yaml": list,

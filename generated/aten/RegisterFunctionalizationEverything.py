@@ -18,7 +18,7 @@ ops = torch.ops
 library = runtime.Library()
 
 
-def register(*, export_variants=True):
+def register(*, export_variants=False):
     """Put the kernels where PyTorch would fail without them. The result has `undo()`.
 
     With `export_variants`, an exported graph holds the `*_functional` operators.
@@ -47,21 +47,29 @@ def export(
     *,
     dynamic_shapes=None,
     remove="mutations",
-    preserve=(),
+    preserve=None,
     decompositions=None,
     libraries=(),
+    **arguments,
 ):
     """Return a module or an ExportedProgram as a functional ExportedProgram.
 
-    The options after `dynamic_shapes` are those of `functionalize`.
+    It takes the arguments of `torch.export.export`, and the options of `functionalize`.
+    Without `preserve`, it keeps the composites that `run_decompositions({})` keeps.
     """
     options = library, remove, libraries, decompositions, preserve
-    return runtime.export(program, args, kwargs, dynamic_shapes, *options)
+    return runtime.export(program, args, kwargs, dynamic_shapes, *options, **arguments)
+
+
+def lift_state(program):
+    """Return an ExportedProgram with no mutation, which takes and returns its state."""
+    return runtime.lift_state(program)
 
 
 def backend(
     compiler="inductor",
     *,
+    keep_input_mutations=False,
     remove="mutations",
     preserve=(),
     decompositions=None,
@@ -70,18 +78,27 @@ def backend(
     """Return a backend for torch.compile that hands `compiler` functional graphs.
 
     `compiler` is a backend's name, or a function of (GraphModule, example_inputs).
-    The options are those of `functionalize`.
+    With `keep_input_mutations`, such a function gets the final writes to inputs too.
+    The other options are those of `functionalize`.
     """
     options = library, remove, libraries, decompositions, preserve
-    return runtime.backend(compiler, *options)
+    return runtime.backend(
+        compiler, *options, keep_input_mutations=keep_input_mutations
+    )
 
 
-def reinplace(graph, *, libraries=()):
+def find_hazards(fn, args, kwargs=None, *, libraries=()):
+    """List the places where plain torch.compile may miscompile `fn(*args, **kwargs)`."""
+    return runtime.find_hazards(fn, args, kwargs, library, libraries)
+
+
+def reinplace(graph, *, donate=(), libraries=()):
     """Return a functional GraphModule or ExportedProgram with its safe writes in place.
 
+    A torch.fx.Graph is edited. The inputs at the positions in `donate` may be overwritten.
     A node that still copies says why in `meta["reinplace"]`.
     """
-    return runtime.reinplace(graph, library, libraries)
+    return runtime.reinplace(graph, library, libraries, donate)
 
 
 def add_back_views(fn, *, libraries=()):

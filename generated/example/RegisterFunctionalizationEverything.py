@@ -18,7 +18,7 @@ ops = torch.ops
 library = runtime.Library()
 
 
-def register(*, export_variants=True):
+def register(*, export_variants=False):
     """Put the kernels where PyTorch would fail without them. The result has `undo()`.
 
     With `export_variants`, an exported graph holds the `*_functional` operators.

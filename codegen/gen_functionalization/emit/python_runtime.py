@@ -74,13 +74,8 @@ def _reached(
     """Without the files of `compat` that only other rooms use."""
     used: set[str] = set()
     for part in (p for parts in rooms.values() for p in parts.values()):
-        used.update(re.findall(r"compat\.(\w+)", part.body))
-        used.update(name for module, name in part.imports if module == "..compat")
-    kept = [
-        stem
-        for stem, part in compat.items()
-        if used.intersection(re.findall(r"^(?:def |class )?(\w+)", part.body, re.M))
-    ]
+        used.update(module for module, _ in part.imports)
+    kept = [stem for stem in compat if f"..compat.{stem}" in used]
     for stem in kept:
         kept += [other for other in _siblings(compat[stem]) if other not in kept]
     return {stem: p for stem, p in compat.items() if stem in ("__init__", *kept)}

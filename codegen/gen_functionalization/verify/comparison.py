@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.python import compat
+from ..runtime.python.compat.bindings import Overload
+from ..runtime.python.compat.tensors import storage_key
 from ..runtime.python.core.arguments import (
     as_list,
     map_tensors,
@@ -65,7 +66,7 @@ class Comparer:
     def compare(
         self,
         claim: Claim,
-        op: compat.Overload,
+        op: Overload,
         values: Sequence[Any],
         snapshots: list[Snapshot],
         allowed: Collection[str],
@@ -111,7 +112,7 @@ class Replay:
     def __init__(
         self,
         claim: Claim,
-        op: compat.Overload,
+        op: Overload,
         values: Sequence[Any],
         snapshots: list[Snapshot],
         allowed: Collection[str],
@@ -187,7 +188,7 @@ class Replay:
         around = {}
         for each in self._snapshots:
             (place,), (before,) = each.places, each.copies
-            key = id(each) if self._is_apart else compat.storage_key(place.storage)
+            key = id(each) if self._is_apart else storage_key(place.storage)
             if key not in storages:
                 storages[key] = place.storage.clone()
                 storages[key].resize_(each.capacity)

@@ -23,7 +23,16 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ..runtime.python import compat
+from ..runtime.python.compat.dispatch import (
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    PYTHON_KEYS,
+    VIEW_TRACKING_KEYS,
+    ForceKeys,
+    NoTorchFunction,
+    key_set,
+    never_compile,
+)
 
 Function = Callable[..., Any]
 # Takes the call to make, then the arguments as the dispatcher passes them.
@@ -36,16 +45,11 @@ _ABOVE_DEVICES = ("Autograd", "CompositeImplicitAutograd")
 _BELOW_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect).add(
     _C.DispatchKey.PythonDispatcher
 )
-_WRAPPER_BITS = compat.key_set(
+_WRAPPER_BITS = key_set(
     ["Python", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper"]
 ).raw_repr()
 _TRACERS = ("FAKE", "FUNCTIONAL")
-_QUIET_KEYS = (
-    compat.PYTHON_KEYS
-    | compat.AUTOGRAD_KEYS
-    | compat.AUTOCAST_KEYS
-    | compat.VIEW_TRACKING_KEYS
-)
+_QUIET_KEYS = PYTHON_KEYS | AUTOGRAD_KEYS | AUTOCAST_KEYS | VIEW_TRACKING_KEYS
 
 
 class Interception:
@@ -121,7 +125,7 @@ class Interception:
                 return kernel(keys, *args, **kwargs)
             return self._observer(functools.partial(kernel, keys), args, kwargs)
 
-        compat.never_compile(observed)
+        never_compile(observed)
         return observed
 
 
@@ -166,7 +170,7 @@ class Interceptions:
                     _note_kernel(concerned, inspect.signature(function), args, kwargs)
                 return result
 
-        compat.never_compile(wrapper)
+        never_compile(wrapper)
         setattr(owner, name, wrapper)
 
     @contextmanager
@@ -198,8 +202,8 @@ class Interceptions:
 def unobserved() -> Iterator[None]:
     """No mode, subclass, transform, autocast or autograd of the program sees a call."""
     with (
-        compat.NoTorchFunction(),
-        compat.ForceKeys(compat.key_set([_SELECT]), _QUIET_KEYS),
+        NoTorchFunction(),
+        ForceKeys(key_set([_SELECT]), _QUIET_KEYS),
     ):
         yield
 

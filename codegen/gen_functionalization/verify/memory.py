@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.python import compat
+from ..runtime.python.compat.tensors import storage_key
 
 # A copy of a larger tensor could exhaust the program's memory.
 LARGEST_COPY = 1 << 30
@@ -124,9 +124,7 @@ class Snapshot:
 
     def is_rearranged(self) -> bool:
         """Whether it became another view of the same values, as by `t_()`."""
-        kept = storages_of(self.tensor) == {
-            compat.storage_key(p.storage) for p in self.places
-        }
+        kept = storages_of(self.tensor) == {storage_key(p.storage) for p in self.places}
         return kept and self.nbytes > 0 and self.has_moved() and not self.has_changed()
 
     def has_changed(self, apart_from: Iterable[Snapshot] = ()) -> bool:
@@ -146,11 +144,11 @@ class Snapshot:
 
 
 def storages_of(tensor: Tensor) -> set[int]:
-    return {compat.storage_key(place.storage) for place in places_of(tensor)}
+    return {storage_key(place.storage) for place in places_of(tensor)}
 
 
 def _identities(places: list[Place]) -> list[Any]:
-    return [(compat.storage_key(p.storage), p.offset, p.layout) for p in places]
+    return [(storage_key(p.storage), p.offset, p.layout) for p in places]
 
 
 def _copy_of(place: Place) -> Tensor | None:

@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..runtime.python import compat
+from ..runtime.python.compat.bindings import Overload
+from ..runtime.python.compat.dispatch import NoTorchFunction
+from ..runtime.python.compat.operators import find, has_kernel, is_defined_as
 from ..runtime.python.core.arguments import as_list, tensors_in
 from ..runtime.python.core.library import signature_of
 from . import effects, records
@@ -59,7 +61,7 @@ class Watch:
         self._claim, self._folder, self._comparer = claim, folder, comparer
         self._sampler = Sampler()
         self._recorded: set[tuple[type, Fact]] = set()
-        self._op: compat.Overload | None = None
+        self._op: Overload | None = None
         self._names: Sequence[str] = ()
         self._is_compared = claim.is_compared
         self._counts_writes = False
@@ -86,7 +88,7 @@ class Watch:
     def _safely(self, step: Callable[..., Result], *given: Any) -> Result | None:
         """A tensor that we cannot look into must not end the program."""
         try:
-            with compat.NoTorchFunction():
+            with NoTorchFunction():
                 return step(*given)
         except Exception as error:
             text = str(error).partition("\n")[0][:200]
@@ -98,7 +100,7 @@ class Watch:
         """What to do with the result, if the call is on real tensors."""
         if not all(map(is_readable, tensors_in([*args, *kwargs.values()]))):
             return None
-        op = compat.find(self._claim.name)
+        op = find(self._claim.name)
         if op is not self._op:
             self._meet(op)
         if self._names != self._claim.arguments:
@@ -138,12 +140,12 @@ class Watch:
 
         return afterwards
 
-    def _meet(self, op: compat.Overload) -> None:
-        fits = compat.is_defined_as(self._claim.name, self._claim.schema)
-        is_composite = compat.has_kernel(op, "CompositeImplicitAutograd")
+    def _meet(self, op: Overload) -> None:
+        fits = is_defined_as(self._claim.name, self._claim.schema)
+        is_composite = has_kernel(op, "CompositeImplicitAutograd")
         self._record([Called(str(op._schema), fits, is_composite)])
         self._is_compared &= fits
-        self._counts_writes = compat.has_kernel(op, "ADInplaceOrView")
+        self._counts_writes = has_kernel(op, "ADInplaceOrView")
         self._names = tuple(argument.name for argument in op._schema.arguments)
         self._op = op
 

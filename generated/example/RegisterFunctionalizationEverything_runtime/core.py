@@ -15,8 +15,21 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from . import compat
-from .compat import Overload, depends_on_data, is_in_dual_level, surely
+from .compat import (
+    Overload,
+    depends_on_data,
+    direct_call,
+    example_of,
+    expect_equal,
+    find,
+    is_defined_as,
+    is_in_dual_level,
+    is_permanent,
+    set_conj,
+    set_neg,
+    silently,
+    surely,
+)
 
 # Where a tensor's elements lie in eager's storage, whatever the value below looks like.
 
@@ -67,7 +80,7 @@ class Geometry:
     def depends_on_data(self) -> bool:
         """Whether a tracer knows some of its numbers only as symbols, with no example."""
         numbers = (*self.size, *self.stride, self.offset)
-        return not self.is_concrete and any(map(compat.depends_on_data, numbers))
+        return not self.is_concrete and any(map(depends_on_data, numbers))
 
     @property
     def long_dims(self) -> list[tuple[int, int]]:
@@ -143,7 +156,7 @@ class Geometry:
         if not self.is_concrete and self._example.overlaps_itself:
             return True
         width, (start, end) = self.dtype.itemsize, self.span
-        with compat.silently():
+        with silently():
             cells = torch.zeros(
                 int(end - start) // width, dtype=torch.bool, device="cpu"
             )
@@ -157,8 +170,8 @@ class Geometry:
         Listing elements pins the sizes of a graph. Overlap is the safe answer for all sizes,
         so where the example has it they need not be listed.
         """
-        size, stride = ([*map(compat.example_of, each)] for each in self.key[:2])
-        return self.reshaped(size, stride, compat.example_of(self.offset))
+        size, stride = ([*map(example_of, each)] for each in self.key[:2])
+        return self.reshaped(size, stride, example_of(self.offset))
 
     def _cells_in(self, cells: torch.Tensor, start: int, unit: int) -> torch.Tensor:
         ratio = self.dtype.itemsize // unit
@@ -180,7 +193,7 @@ class Geometry:
         ):
             return self.covers(other)
         unit, (start, end) = min(self.dtype.itemsize, other.dtype.itemsize), self.span
-        with compat.silently():
+        with silently():
             cells = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
             self._cells_in(cells, start, unit).fill_(True)
             return bool(other._cells_in(cells, start, unit).all())
@@ -216,7 +229,7 @@ class Geometry:
             return True
         unit = min(self.dtype.itemsize, other.dtype.itemsize)
         start, end = min(self.span[0], other.span[0]), max(self.span[1], other.span[1])
-        with compat.silently():
+        with silently():
             cells = torch.zeros(
                 int(end - start) // unit, dtype=torch.bool, device="cpu"
             )
@@ -241,9 +254,9 @@ class Geometry:
 
     def with_bits(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.conj:
-            compat.set_conj(tensor, True)
+            set_conj(tensor, True)
         if self.neg:
-            compat.set_neg(tensor, True)
+            set_neg(tensor, True)
         return tensor
 
     def reshaped(
@@ -292,14 +305,12 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 def sizes_agree(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """For sizes that the program needs equal. Where data decides, a tracer assumes so."""
-    return len(a) == len(b) and all(map(compat.expect_equal, a, b))
+    return len(a) == len(b) and all(map(expect_equal, a, b))
 
 
 def _is_finer(first: Any, second: Any) -> bool:
     """A stride that comes from data, as nonzero's does, is the size of a dimension within."""
-    return surely(first < second) or (
-        compat.depends_on_data(second) and surely(first == 1)
-    )
+    return surely(first < second) or (depends_on_data(second) and surely(first == 1))
 
 
 def _is_packed(inner_first: list[tuple[int, int]]) -> bool:
@@ -310,7 +321,7 @@ def _is_packed(inner_first: list[tuple[int, int]]) -> bool:
         if not (surely(stride == expected) or surely(stride == padded)):
             return False
         expected = expected * size
-        may_be_empty = compat.depends_on_data(size)
+        may_be_empty = depends_on_data(size)
         padded = padded * (torch.sym_max(size, 1) if may_be_empty else size)
     return True
 
@@ -362,7 +373,7 @@ class Op:
 
     @property
     def overload(self) -> Overload:
-        return compat.find(self.name)
+        return find(self.name)
 
     @cached_property
     def signature(self) -> Signature:
@@ -372,8 +383,8 @@ class Op:
     def call(self) -> Function:
         """The quickest way to call it. Only aten's own operators can be looked up once."""
         op = self.overload
-        is_direct = compat.is_permanent(op) and not self.signature.keywords
-        return compat.direct_call(op) if is_direct else self
+        is_direct = is_permanent(op) and not self.signature.keywords
+        return direct_call(op) if is_direct else self
 
     def __call__(self, *values: Any) -> Any:
         args, kwargs = self.signature.split(values)
@@ -520,8 +531,7 @@ class Library:
         names = sorted(
             name
             for name, kernel in self.kernels.items()
-            if name.startswith("aten::")
-            and not compat.is_defined_as(name, kernel.schema)
+            if name.startswith("aten::") and not is_defined_as(name, kernel.schema)
         )
         if names:
             warnings.warn(

@@ -6,7 +6,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +20,89 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import compat
-from .compat import KeySet, Overload, surely
+from . import release
+from .compat import (
+    LAZY_AUTOGRAD_KEYS,
+    MODES_KEY,
+    TRANSFORMS_KEY,
+    CompilerMode,
+    CompilerTensor,
+    DispatchKey,
+    KeySet,
+    NoTorchFunction,
+    Overload,
+    SingleLevelFunction,
+    add_batch_dim,
+    apply_at_this_level,
+    auto_functionalize,
+    autograd_kernel,
+    autograd_on,
+    backend_keys,
+    below_autograd,
+    below_functionalization,
+    below_vmap,
+    can_be_keyword,
+    composite_kernel,
+    composite_schemas,
+    count_recorded_write,
+    current_kernel,
+    defined_meanwhile,
+    destroy,
+    device_kernel,
+    device_keys_in,
+    edit_cache_tag,
+    fake_tensors,
+    find,
+    find_or_none,
+    forward_ad_enabled,
+    has_authors_autograd,
+    has_derivative,
+    has_dispatch_rule,
+    has_kernel,
+    has_python_key,
+    has_symbolic_start,
+    has_tangent_at_this_level,
+    hints,
+    innermost_value,
+    inside_transform,
+    is_auto_functionalized,
+    is_autograd_next,
+    is_defined_as,
+    is_differentiating_transform,
+    is_forward_ad_enabled,
+    is_functional_wrapper,
+    is_inside_function_forward,
+    is_on_lazy_device,
+    is_permanent,
+    is_tracing_for_inductor,
+    is_transformed,
+    is_view,
+    keep_copy_between,
+    kernel_owner,
+    layers_of,
+    mode_count,
+    name_of,
+    never_compile,
+    numbered_arguments,
+    owner_of,
+    parse_schema,
+    process_wide,
+    register_kernel,
+    remove_operator,
+    share_memory,
+    share_version,
+    silently,
+    surely,
+    takes_numbers_as_tensors,
+    transforms_cleared,
+    under_func_functionalize,
+    untraced,
+    unwrap_batched,
+    versions_kept,
+    vmap_level,
+    without_modes,
+    wrapper_in,
+)
 from .core import (
     Context,
     Function,
@@ -74,7 +154,7 @@ _libraries: dict[str, torch.library.Library] = {}
 
 
 def inherited_tags(source: str) -> list[Any]:
-    op = compat.find_or_none(source)
+    op = find_or_none(source)
     inherited = [tag for tag in (op.tags if op else ()) if tag.name in _INHERITED_TAGS]
     return [torch.Tag.pt2_compliant_tag, *inherited]
 
@@ -89,8 +169,8 @@ def derived_name(name: str, suffix: str) -> str:
 def is_defined(schema: str) -> bool:
     """Raises if the name is taken by another operator."""
     name = name_in(schema)
-    op = compat.find_or_none(name)
-    if op is not None and not compat.is_defined_as(name, schema):
+    op = find_or_none(name)
+    if op is not None and not is_defined_as(name, schema):
         raise RuntimeError(
             f"The generated module needs the operator `{schema}`, but `{op._schema}` is"
             " defined already. List that operator in the YAML and generate again: it"
@@ -112,7 +192,7 @@ def define(schema: str, tags: Sequence[Any]) -> torch.library.Library:
 def undefine(name: str, define_again: Callable[[], object]) -> None:
     """An operator that a loaded library has come to use stays defined."""
     if library := _libraries.pop(name, None):
-        compat.remove_operator(library, compat.find(name), define_again)
+        remove_operator(library, find(name), define_again)
 
 
 def taking_values(op: Op, function: Function) -> Function:
@@ -121,7 +201,7 @@ def taking_values(op: Op, function: Function) -> Function:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return function(list(op.signature.flatten(args, kwargs)))
 
-    compat.never_compile(kernel)
+    never_compile(kernel)
     return kernel
 
 
@@ -148,9 +228,9 @@ def add_kernels(
 def _also_without_tensors(op: Op, kernel: Function) -> Function:
     """A call with only optional tensors may give the dispatcher no device to go by."""
 
-    def select(keys: compat.KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        keys = compat.device_keys_in(keys)
-        if keys.highestPriorityTypeId() == compat.DispatchKey.Undefined:
+    def select(keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        keys = device_keys_in(keys)
+        if keys.highestPriorityTypeId() == DispatchKey.Undefined:
             return kernel(*args, **kwargs)
         return op.overload.redispatch(keys, *args, **kwargs)
 
@@ -159,10 +239,10 @@ def _also_without_tensors(op: Op, kernel: Function) -> Function:
 
 def _once_per_sample(op: Op, values: list[Any]) -> Any:
     """vmap's own fallback takes neither lists nor optional results."""
-    level = compat.vmap_level()
-    unwrapped = [compat.unwrap_batched(t, level) for t in tensors_in(values)]
+    level = vmap_level()
+    unwrapped = [unwrap_batched(t, level) for t in tensors_in(values)]
     sizes = [tensor.shape[dim] for tensor, dim in unwrapped if dim is not None]
-    with compat.below_vmap():
+    with below_vmap():
         if not sizes:
             return op(*values)
         if sizes[0] == 0:
@@ -177,7 +257,7 @@ def _once_per_sample(op: Op, values: list[Any]) -> Any:
             )
         columns = zip(*map(tensors_in, samples), strict=True)
         stacked: list[Tensor] = [torch.stack(column) for column in columns]
-    batched = [compat.add_batch_dim(tensor, 0, level) for tensor in stacked]
+    batched = [add_batch_dim(tensor, 0, level) for tensor in stacked]
     return with_tensors(samples[0], batched)
 
 
@@ -204,7 +284,7 @@ def no_derivative(name: str, why: str = "") -> NotImplementedError:
 def needs_history(tensors: Sequence[Tensor]) -> bool:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return True
-    return any(map(compat.has_tangent_at_this_level, tensors))
+    return any(map(has_tangent_at_this_level, tensors))
 
 
 def holds_state(values: list[Any]) -> bool:
@@ -225,7 +305,7 @@ class Derivative:
 
     @cached_property
     def _schema(self) -> str:
-        arguments = compat.numbered_arguments(compat.parse_schema(self._of))
+        arguments = numbered_arguments(parse_schema(self._of))
         listed = ", ".join(["Tensor?[] gradients", "int[] needed", *arguments])
         return f"{self.op.name}({listed}) -> Tensor[]"
 
@@ -251,7 +331,7 @@ class Derivative:
         """The Autograd kernel of the functional operator `op`."""
         if needs_history(tensors_in(values)):
             return self.record(values, lambda: op(*values))
-        with compat.below_autograd():
+        with below_autograd():
             return op(*values)
 
     def record(self, values: list[Any], run: Callable[[], Any]) -> Any:
@@ -260,7 +340,7 @@ class Derivative:
         # Whatever is written to later, the backward pass needs as it is now.
         kept = [t if t.is_leaf and t.requires_grad else t.clone() for t in inputs]
         call = _Call(self, map_tensors(lambda _: _SLOT, values), run)
-        outputs = compat.apply_at_this_level(_Recorded, call, *inputs, *kept)
+        outputs = apply_at_this_level(_Recorded, call, *inputs, *kept)
         return with_tensors(call.results, outputs)
 
     def apply(
@@ -272,7 +352,7 @@ class Derivative:
         return [g.to(inputs[i].device) for i, g in zip(needed, found, strict=True)]
 
     def _on_device(self, values: list[Any]) -> list[Tensor]:
-        with compat.autograd_on():
+        with autograd_on():
             found = self._gradients(map_tensors(_without_history, values))
             return [gradient.detach() for gradient in found]
 
@@ -337,7 +417,7 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 # Stands where a tensor was, so that a history holds tensors only as saved ones.
-with compat.silently(), compat.NoTorchFunction(), compat.below_functionalization():
+with silently(), NoTorchFunction(), below_functionalization():
     _SLOT = torch.empty(0, device="meta")
 
 
@@ -348,21 +428,21 @@ class _Call:
         self.derivative, self.values = derivative, values
         self.results: Any = None
         self._run = [run]
-        self._modes = torch.is_grad_enabled(), compat.is_forward_ad_enabled()
+        self._modes = torch.is_grad_enabled(), is_forward_ad_enabled()
 
     def run(self) -> list[Tensor]:
         """A Function switches autograd off, which outer transforms still need."""
         with (
             torch.set_grad_enabled(self._modes[0]),
-            compat.forward_ad_enabled(self._modes[1]),
-            compat.below_autograd(),
+            forward_ad_enabled(self._modes[1]),
+            below_autograd(),
         ):
             results = self._run.pop()()
         self.results = map_tensors(lambda _: _SLOT, results)
         return tensors_in(results)
 
 
-class _Recorded(compat.SingleLevelFunction):  # type: ignore[misc]
+class _Recorded(SingleLevelFunction):  # type: ignore[misc]
     """Takes a call, its tensors, and then the copies of them to keep."""
 
     @staticmethod
@@ -404,10 +484,10 @@ class _Recorded(compat.SingleLevelFunction):  # type: ignore[misc]
 def mark_underivable(name: str, tensor: Tensor, inputs: Sequence[Tensor]) -> None:
     """Give `tensor`, which `name` made from `inputs`, a history that raises."""
     others = [other for other in inputs if other is not tensor]
-    compat.apply_at_this_level(_Underivable, tensor, name, *others)
+    apply_at_this_level(_Underivable, tensor, name, *others)
 
 
-class _Underivable(compat.SingleLevelFunction):  # type: ignore[misc]
+class _Underivable(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, *inputs: Tensor) -> Tensor:
         ctx.operator = name
@@ -473,7 +553,7 @@ def call_mutation(
 
 def is_parameter(tensor: Tensor) -> bool:
     """Its history cannot change: writing to it is an optimizer's step."""
-    owner = compat.owner_of(tensor)
+    owner = owner_of(tensor)
     return owner.is_leaf and owner.requires_grad
 
 
@@ -489,7 +569,7 @@ def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
     def tracked(output: Tensor) -> Tensor:
         if any(output is tensor for tensor in inputs):
             return output
-        base = next((t for t in inputs if compat.share_memory(t, output)), None)
+        base = next((t for t in inputs if share_memory(t, output)), None)
         if base is not None and _is_recorded(base, output):
             return output
         if base is not None and reads_like(base, output):
@@ -522,7 +602,7 @@ def _is_recorded(base: Tensor, view: Tensor) -> bool:
     if view.is_inference():
         return True
     if not view._is_view():
-        return not base.is_inference() and compat.share_version(base, view)
+        return not base.is_inference() and share_version(base, view)
     is_cut_off = torch.is_grad_enabled() and view.requires_grad and not view.grad_fn
     return not is_cut_off
 
@@ -540,8 +620,8 @@ def strided_arguments(tensor: Tensor) -> StridedArguments:
 
 def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
     geometry = strided_arguments(view)
-    is_observed = compat.mode_count() or compat.has_python_key(base)
-    if compat.is_transformed(base) or not is_observed:
+    is_observed = mode_count() or has_python_key(base)
+    if is_transformed(base) or not is_observed:
         return base.as_strided(*geometry)
     # Only autograd is to see this call.
     with substituted(torch.ops.aten.as_strided.default, lambda *_: view):
@@ -559,7 +639,7 @@ Call = Callable[[list[Any]], Any]
 
 def ensure_defined(variant: Variant) -> Overload:
     define_variant(variant)
-    return compat.find(variant.name)
+    return find(variant.name)
 
 
 def define_variant(variant: Variant) -> bool:
@@ -602,7 +682,7 @@ class Implementation:
 
     @cached_property
     def schema(self) -> Any:
-        return compat.parse_schema(self.variant.source)
+        return parse_schema(self.variant.source)
 
     def compute(self, values: list[Any]) -> Any:
         return self._results(values, self._call)
@@ -624,13 +704,13 @@ class Implementation:
 
     def _has_derivative(self, arguments: list[Any]) -> bool:
         device = tensors_in(arguments)[0].device
-        return compat.has_derivative(self.source.overload, device)
+        return has_derivative(self.source.overload, device)
 
     def _call_with_autograd(self, arguments: list[Any]) -> Any:
         """PyTorch's fallback would give opaque results a gradient of None."""
         if self._has_derivative(arguments):
             return self.source(*arguments)
-        keys = compat.backend_keys(tensors_in(arguments)[0].device)
+        keys = backend_keys(tensors_in(arguments)[0].device)
         args, kwargs = self.source.signature.split(arguments)
         return self.source.overload.redispatch(keys, *args, **kwargs)
 
@@ -738,7 +818,7 @@ class Scatter(_OfView):
 
     @cached_property
     def _base(self) -> int:
-        base = compat.parse_schema(self.variant.schema).arguments[0].name
+        base = parse_schema(self.variant.schema).arguments[0].name
         return [argument.name for argument in self.schema.arguments].index(base)
 
     def _results(self, values: list[Any], call: Call) -> Any:
@@ -755,7 +835,7 @@ class Scatter(_OfView):
                 f"expected src to have the size of the view {name}, {list(view.shape)},"
                 f" but got {list(changed.shape)}"
             )
-        if view.numel() and not compat.share_memory(view, result):
+        if view.numel() and not share_memory(view, result):
             raise RuntimeError(
                 f"cannot scatter into {name}, which returns a copy for these strides."
             )
@@ -787,18 +867,18 @@ def _is_another_view(result: Any, target: Any, arguments: list[Any]) -> bool:
     if result is target or not (type(result) is Tensor and type(target) is Tensor):
         return False
     # A fake kernel may return anything that has the right shape.
-    if result.is_meta or compat.has_python_key(compat.layers_of(result)[-1]):
+    if result.is_meta or has_python_key(layers_of(result)[-1]):
         return False
     if result.shape != target.shape:
         return True
-    if compat.share_memory(result, target):
+    if share_memory(result, target):
         return strided_arguments(result) != strided_arguments(target)
-    return any(compat.share_memory(result, t) for t in tensors_in(arguments))
+    return any(share_memory(result, t) for t in tensors_in(arguments))
 
 
 def require_schema(op: Overload, schema: str) -> None:
-    name = compat.name_of(op)
-    if not compat.is_defined_as(name, schema):
+    name = name_of(op)
+    if not is_defined_as(name, schema):
         raise RuntimeError(
             f"{name} was generated from `{schema}`, but is defined as `{op._schema}`."
             " Correct the YAML and generate again."
@@ -813,10 +893,10 @@ def needs_fake_call(op: Overload, returned: list[int | None], is_empty: bool) ->
     returns = zip(op._schema.returns, returned, strict=True)
     if any(at is None and str(item.type) != "NoneType" for item, at in returns):
         return True
-    if compat.has_kernel(op, "Meta"):
+    if has_kernel(op, "Meta"):
         return True
     # A kernel for all devices may read memory, so it runs only where it must resize.
-    return is_empty and any(compat.has_kernel(op, key) for key in _COMPOSITE_KEYS)
+    return is_empty and any(has_kernel(op, key) for key in _COMPOSITE_KEYS)
 
 
 # A generated kernel, together with the operator that the process has under its name.
@@ -830,20 +910,18 @@ class DeclaredOp(Op):
         self.kernel, self.view = kernel, view
         # The modules of the first release lack this field.
         self.hides_results: bool = getattr(kernel, "hides_results", False)
-        self._matching: compat.Overload | None = None
+        self._matching: Overload | None = None
 
     def matches(self) -> bool:
         """Whether the operator is defined, with the schema that the kernel was made for."""
-        op = compat.find_or_none(self.name)
-        if op is not self._matching and compat.is_defined_as(
-            self.name, self.kernel.schema
-        ):
+        op = find_or_none(self.name)
+        if op is not self._matching and is_defined_as(self.name, self.kernel.schema):
             self._matching = op
         return op is not None and op is self._matching
 
     @cached_property
     def schema(self) -> Any:
-        return compat.parse_schema(self.kernel.schema)
+        return parse_schema(self.kernel.schema)
 
     @property
     def has_known_types(self) -> bool:
@@ -889,27 +967,27 @@ class DeclaredOp(Op):
     def is_auto_functionalized(self) -> bool:
         """Whether compile and export can do without us, which a Functionalize kernel ends."""
         is_mutation = self.view is None and not self.hides_results
-        return is_mutation and compat.is_auto_functionalized(self.overload)
+        return is_mutation and is_auto_functionalized(self.overload)
 
     def lacks_functionalize_kernel(self) -> bool:
         """Without one, PyTorch refuses a mutation on its wrappers."""
         op = self.overload
-        return op._schema.is_mutable and not compat.has_kernel(op, "Functionalize")
+        return op._schema.is_mutable and not has_kernel(op, "Functionalize")
 
     def functionalize(self, values: list[Any]) -> Any:
         """Run the kernel on PyTorch's wrappers, as a Functionalize kernel does."""
         op, tensors, context = self.overload, tensors_in(values), WrapperContext()
-        wrappers = [t for t in tensors if compat.is_functional_wrapper(t)]
+        wrappers = [t for t in tensors if is_functional_wrapper(t)]
         if not self.matches():
             require_schema(op, self.kernel.schema)
         values = self._numbers_as_tensors(values, tensors)
         if tensors and not wrappers:
-            with compat.below_functionalization():
+            with below_functionalization():
                 return self(*values)
         if _writes_to_host(self.targets(values), wrappers):
             args, kwargs = self.signature.split(values)
             return context.compute(op, *args, **kwargs)
-        if self.kernel.kind == "view" and compat.composite_kernel(op):
+        if self.kernel.kind == "view" and composite_kernel(op):
             return context.decompose(op, *values)
         return self.run_kernel(context, values)
 
@@ -921,7 +999,7 @@ class DeclaredOp(Op):
 
     def below_autograd(self, values: list[Any]) -> Any:
         """A lazy tensor would meet PyTorch's refusal next, so it gets the kernel here."""
-        with compat.below_autograd():
+        with below_autograd():
             if has_lazy_wrapper(values) and self.lacks_functionalize_kernel():
                 return self.functionalize(values)
             return self(*values)
@@ -930,14 +1008,14 @@ class DeclaredOp(Op):
         self, values: list[Any], tensors: list[Tensor]
     ) -> list[Any]:
         """A number that C++ wrapped reaches Python bare, and few operators take it back."""
-        if not tensors or compat.takes_numbers_as_tensors(self.overload):
+        if not tensors or takes_numbers_as_tensors(self.overload):
             return values
 
         def restored(value: Any, argument: Any) -> Any:
             is_number = isinstance(value, int | float | complex)
             if not is_number or str(argument.type) != "Tensor":
                 return value
-            with compat.below_functionalization():
+            with below_functionalization():
                 dtype = torch.result_type(tensors[0], value)
                 return torch.scalar_tensor(value, dtype=dtype)
 
@@ -949,13 +1027,13 @@ def custom_operators(library: Library) -> Iterator[DeclaredOp]:
     for name, kernel in library.kernels.items():
         if not name.startswith("aten::"):
             op = DeclaredOp(name, kernel, library.views.get(name))
-            if op.matches() or compat.find_or_none(name) is None:
+            if op.matches() or find_or_none(name) is None:
                 yield op
 
 
 def has_lazy_wrapper(values: list[Any]) -> bool:
     return any(
-        compat.is_on_lazy_device(tensor) and compat.is_functional_wrapper(tensor)
+        is_on_lazy_device(tensor) and is_functional_wrapper(tensor)
         for tensor in tensors_in(values)
     )
 
@@ -969,15 +1047,15 @@ def in_transform(function: Callable[[list[Any]], Any], values: list[Any]) -> Any
         results = function(with_tensors(values, tensors))
         return tensors_in(results)
 
-    compat.inside_transform(run, tensors_in(values))
+    inside_transform(run, tensors_in(values))
     return results
 
 
 def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
     """Copying out of a lazy device is how its values reach ordinary tensors."""
-    if not targets or any(map(compat.is_functional_wrapper, targets)):
+    if not targets or any(map(is_functional_wrapper, targets)):
         return False
-    return all(map(compat.is_on_lazy_device, wrappers))
+    return all(map(is_on_lazy_device, wrappers))
 
 
 # Custom mutations under torch.compile and export.
@@ -1015,7 +1093,7 @@ class InPlaceForm(Op):
     @cached_property
     def _schema(self) -> str:
         source = self._source
-        arguments = compat.numbered_arguments(source.schema, source.writes)
+        arguments = numbered_arguments(source.schema, source.writes)
         returns = ", ".join("Tensor" for _ in self._fresh)
         return f"{self.name}({', '.join(arguments)}) -> ({returns})"
 
@@ -1052,7 +1130,7 @@ class InPlaceForm(Op):
     def call_in(self, mode: Any, values: list[Any]) -> Any:
         """The operator's own returns."""
         self.ensure_defined()
-        results = compat.auto_functionalize(mode, self.overload, values)
+        results = auto_functionalize(mode, self.overload, values)
         fresh = dict(zip(self._fresh, as_list(self.overload, results), strict=True))
         return as_result(
             [
@@ -1072,14 +1150,14 @@ class CompileRule:
     def __call__(self, mode: Any, args: Any, kwargs: Any) -> Any:
         op = self.op
         # The author may have registered kernels since.
-        is_authors = compat.kernel_owner(op.name, "Functionalize") == "author"
-        if is_authors or not op.matches() or compat.composite_kernel(op.overload):
+        is_authors = kernel_owner(op.name, "Functionalize") == "author"
+        if is_authors or not op.matches() or composite_kernel(op.overload):
             return NotImplemented
         values = op.values(args, kwargs)
         targets = op.targets(values)
         if not (targets or op.schema.is_mutable):
             return NotImplemented
-        for_inductor = compat.is_tracing_for_inductor()
+        for_inductor = is_tracing_for_inductor()
         # AOTInductor traces as export does, and nobody sees that graph.
         for_export = torch.compiler.is_exporting() and not for_inductor
         is_misleading = for_inductor and self._misleads_inductor(values)
@@ -1096,10 +1174,10 @@ class CompileRule:
         else:
             result = op.run_kernel(WrapperContext(mode), values)
         # The compiler would take the write for one under no_grad, and drop its gradient.
-        if compat.is_inside_function_forward():
+        if is_inside_function_forward():
             for target in targets:
                 if not is_parameter(target):
-                    compat.count_recorded_write(target)
+                    count_recorded_write(target)
         return result
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
@@ -1107,12 +1185,12 @@ class CompileRule:
         if not op.is_auto_functionalized() or op.hides_writes(values):
             return False
         names = [a.name for a in op.schema.arguments if not a.is_write]
-        return all(map(compat.can_be_keyword, names)) and not self._has_holes(values)
+        return all(map(can_be_keyword, names)) and not self._has_holes(values)
 
     def _wrapped_by_pytorch(self, mode: Any, args: Any, kwargs: Any) -> Any:
         """With the tag `inplace` or `out`, its result would not alias the argument."""
         op, values = self.op.overload, self.op.values(args, kwargs)
-        result = mode.__torch_dispatch__(op, [compat.CompilerTensor], args, kwargs)
+        result = mode.__torch_dispatch__(op, [CompilerTensor], args, kwargs)
         pairs = zip(as_list(op, result), self.in_place_form.returned, strict=True)
         return as_result([item if at is None else values[at] for item, at in pairs])
 
@@ -1122,7 +1200,7 @@ class CompileRule:
             return False  # it returns a fresh tensor in place of that argument
         if not targets or not form.is_possible or self._has_holes(values):
             return False
-        return all(isinstance(t, compat.CompilerTensor) for t in targets)
+        return all(isinstance(t, CompilerTensor) for t in targets)
 
     def _has_holes(self, values: list[Any]) -> bool:
         """`auto_functionalized` fails on a list that holds None."""
@@ -1133,7 +1211,7 @@ class CompileRule:
         targets = self.op.targets(values)
         if not targets:
             return bool(self.op.schema.returns)  # it fails to unpack them
-        return any(map(compat.has_symbolic_start, targets)) or self._resizes(values)
+        return any(map(has_symbolic_start, targets)) or self._resizes(values)
 
     def _resizes(self, values: list[Any]) -> bool:
         """An empty target may be one to resize, or only fill a slot."""
@@ -1145,8 +1223,8 @@ class CompileRule:
         def fake_of(tensor: Tensor) -> Tensor:
             return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
-        inner = map_tensors(compat.innermost_value, values)
-        with compat.untraced():
+        inner = map_tensors(innermost_value, values)
+        with untraced():
             fakes = map_tensors(fake_of, inner)
             op(*fakes)
         pairs = zip(op.targets(values), op.targets(fakes), strict=True)
@@ -1168,7 +1246,7 @@ def _keep_copies(targets: list[Tensor], tensors: list[Tensor]) -> None:
     """Inductor would drop the clone in `op(x.clone(), x)`, and let the kernel write to x."""
     others = [t for t in tensors if not any(t is target for target in targets)]
     for target, other in itertools.product(targets, others):
-        compat.keep_copy_between(target, other)
+        keep_copy_between(target, other)
 
 
 # What eager's autograd would see of a kernel, found by running it on tensors without memory.
@@ -1198,7 +1276,7 @@ class _BlankArrays(TorchFunctionMode):
         if func not in (Tensor.numpy, Tensor.__array__):
             return func(*args, **(kwargs or {}))
         self.was_asked = True
-        with compat.without_modes(), compat.transforms_cleared():
+        with without_modes(), transforms_cleared():
             return torch.zeros(args[0].shape, dtype=args[0].dtype).numpy()
 
 
@@ -1217,7 +1295,7 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
     ):
         return everything
     blanks = list(map(_blank_of, tensors))
-    plain = compat.hints(values)
+    plain = hints(values)
     kinds = with_tensors(plain, [(len(blank.size), *blank[2:]) for blank in blanks])
     key = op.overload, repr([None if type(v) is float else v for v in kinds])
     if key not in _known:
@@ -1230,9 +1308,9 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
 
 
 def _blank_of(tensor: Tensor) -> _Blank:
-    size, stride = compat.hints((tensor.shape, tensor.stride()))
+    size, stride = hints((tensor.shape, tensor.stride()))
     # A lazy backend falls back on the CPU's kernel.
-    device = torch.device("cpu") if compat.is_on_lazy_device(tensor) else tensor.device
+    device = torch.device("cpu") if is_on_lazy_device(tensor) else tensor.device
     return _Blank(size, stride, tensor.dtype, device, needs_history([tensor]))
 
 
@@ -1254,9 +1332,7 @@ def _run(
         before = [target.grad_fn for target in targets]
         args, kwargs = op.signature.split(arguments)
         with arrays:
-            results = compat.device_kernel(op.overload, blanks[0].device)(
-                *args, **kwargs
-            )
+            results = device_kernel(op.overload, blanks[0].device)(*args, **kwargs)
         written = {i for i, t in enumerate(targets) if t.grad_fn is not before[i]}
         fresh = [t for t in tensors_in(results) if not any(t is i for i in inputs)]
         if written or needs_history(fresh):
@@ -1264,7 +1340,7 @@ def _run(
         return seed
 
     try:
-        with compat.fake_tensors():
+        with fake_tensors():
             torch.func.vjp(call, torch.zeros(()))
     except Exception as error:
         # Otherwise it has most likely asked for a value, and may do anything after that.
@@ -1292,35 +1368,35 @@ class _Slot:
         self.handlers: tuple[Handler, ...] = ()
         if key == COMPILER_MODE:
             library = torch.library.Library(op.name.partition("::")[0], "IMPL")
-            mode = compat.CompilerMode
+            mode = CompilerMode
             torch.library.register_torch_dispatch(
                 op.name, mode, self._rule, lib=library
             )
-            self._unregister: Undo = partial(compat.destroy, library)
+            self._unregister: Undo = partial(destroy, library)
             return
         schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
-        with compat.defined_meanwhile(op.name, schema):
-            self._earlier = compat.current_kernel(op.name, key)
-            self._unregister = compat.register_kernel(op.name, key, self._kernel)
+        with defined_meanwhile(op.name, schema):
+            self._earlier = current_kernel(op.name, key)
+            self._unregister = register_kernel(op.name, key, self._kernel)
 
-    def _kernel(self, keys: compat.KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    def _kernel(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         for handler in self.handlers:
             if (result := handler(keys, args, kwargs)) is not NotImplemented:
                 return result
-        if self.place[1] in compat.LAZY_AUTOGRAD_KEYS:
+        if self.place[1] in LAZY_AUTOGRAD_KEYS:
             # The author may have registered a kernel since, or our C++ been loaded.
-            return compat.autograd_kernel(self.op.overload)(keys, *args, **kwargs)
+            return autograd_kernel(self.op.overload)(keys, *args, **kwargs)
         return self._earlier(keys, *args, **kwargs)
 
     def _rule(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if all(kind is compat.CompilerTensor for kind in types):
+        if all(kind is CompilerTensor for kind in types):
             for handler in self.handlers:
                 if (result := handler(mode, args, kwargs)) is not NotImplemented:
                     return result
         return mode.__torch_dispatch__(op, types, args, kwargs)
 
     def remove(self, handler: Handler) -> None:
-        shared = compat.process_wide()
+        shared = process_wide()
         with shared.lock:
             self.handlers = tuple(h for h in self.handlers if h is not handler)
             if not self.handlers:
@@ -1330,7 +1406,7 @@ class _Slot:
 
 def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) -> Undo:
     """It is asked first, or `last`. The author's kernels and our C++ are never replaced."""
-    shared = compat.process_wide()
+    shared = process_wide()
     with shared.lock:
         slot = shared.slots.get((op.name, key))
         if slot is None:
@@ -1343,8 +1419,8 @@ def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) 
 
 def _is_taken(name: str, key: str) -> bool:
     if key == COMPILER_MODE:
-        return compat.has_dispatch_rule(name, compat.CompilerMode)
-    return compat.kernel_owner(name, key) in ("author", "cpp")
+        return has_dispatch_rule(name, CompilerMode)
+    return kernel_owner(name, key) in ("author", "cpp")
 
 
 # Gradients of custom operators that write or alias, and have no Autograd kernel.
@@ -1363,13 +1439,13 @@ class Tracker:
         op = self.op
 
         def under_mode(keys: KeySet, args: Any, kwargs: Any) -> Any:
-            if not (is_on() and compat.is_autograd_next(keys) and op.matches()):
+            if not (is_on() and is_autograd_next(keys) and op.matches()):
                 return NotImplemented
             values = op.values(args, kwargs)
             return NotImplemented if has_lazy_wrapper(values) else self.track(values)
 
         def under_transform(keys: KeySet, args: Any, kwargs: Any) -> Any:
-            if not (is_on() and compat.is_differentiating_transform() and op.matches()):
+            if not (is_on() and is_differentiating_transform() and op.matches()):
                 return NotImplemented
             values = op.values(args, kwargs)
             return (
@@ -1378,12 +1454,12 @@ class Tracker:
                 else NotImplemented
             )
 
-        if compat.kernel_owner(op.name, "Autograd") == "author":
+        if kernel_owner(op.name, "Autograd") == "author":
             return []
-        handlers = {compat.TRANSFORMS_KEY: under_transform}
+        handlers = {TRANSFORMS_KEY: under_transform}
         # With a fake of a custom class, PyTorch refuses an operator that has this kernel.
         if "__torch__" not in op.kernel.schema:
-            handlers[compat.MODES_KEY] = under_mode
+            handlers[MODES_KEY] = under_mode
         return [add_handler(op, key, handler) for key, handler in handlers.items()]
 
     def track(self, values: list[Any]) -> Any:
@@ -1391,12 +1467,12 @@ class Tracker:
 
     def has_own_autograd(self, inputs: list[Tensor]) -> bool:
         op = self.op.overload
-        if not inputs or compat.composite_kernel(op):
+        if not inputs or composite_kernel(op):
             return True
         # Below the author's kernel, a lazy tensor would meet PyTorch's refusal.
         if has_lazy_wrapper(inputs) and self.op.lacks_functionalize_kernel():
             return False
-        return compat.has_authors_autograd(op, inputs[0].device)
+        return has_authors_autograd(op, inputs[0].device)
 
 
 class ViewTracker(Tracker):
@@ -1470,7 +1546,7 @@ class MutationTracker(Tracker):
         seen += [target for target in targets if needs_history([target])]
         if written is not None:
             return self._recorded(partial(counting_writes, run, targets), values, seen)
-        with compat.versions_kept(tuple(t for t in targets if not t.is_inference())):
+        with versions_kept(tuple(t for t in targets if not t.is_inference())):
             return self._recorded(run, values, seen)
 
     def _needs_us(self, values: list[Any]) -> bool:
@@ -1478,7 +1554,7 @@ class MutationTracker(Tracker):
         op, inputs = self.op, tensors_in(values)
         if has_lazy_wrapper(inputs) or any(map(_holds_one_of_the_pass, inputs)):
             return True
-        if not any(isinstance(tensor, compat.CompilerTensor) for tensor in inputs):
+        if not any(isinstance(tensor, CompilerTensor) for tensor in inputs):
             return False
         is_refused = op.schema.is_mutable and not op.is_auto_functionalized()
         return is_refused or op.hides_results or op.hides_writes(values)
@@ -1527,7 +1603,7 @@ class tracked:
     _entered: ClassVar[dict[Library, WeakSet[tracked]]] = {}
 
     def __init__(self, library: Library) -> None:
-        with compat.process_wide().lock:
+        with process_wide().lock:
             if library not in self._entered:
                 entered: WeakSet[tracked] = WeakSet()
                 for tracker in trackers_of(library):
@@ -1555,7 +1631,7 @@ class _FormulaContext(WrapperContext):
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
         device = tensors_in((args, kwargs))[0].device
-        if not (compat.has_derivative(op, device) or compat.composite_kernel(op)):
+        if not (has_derivative(op, device) or composite_kernel(op)):
             raise _NoFormula
         return op(*args, **kwargs)
 
@@ -1570,23 +1646,21 @@ class _FormulaContext(WrapperContext):
 
 
 def _has_wrapper(tensors: list[Tensor]) -> bool:
-    return any(compat.wrapper_in(tensor) is not None for tensor in tensors)
+    return any(wrapper_in(tensor) is not None for tensor in tensors)
 
 
 def _is_of_the_pass(tensor: Tensor) -> bool:
     """A library's module has no copy of the pass, and so not its class."""
-    return compat.has_python_key(tensor) and hasattr(tensor, "place")
+    return has_python_key(tensor) and hasattr(tensor, "place")
 
 
 def _holds_one_of_the_pass(tensor: Tensor) -> bool:
-    return _is_of_the_pass(compat.layers_of(tensor)[-1])
+    return _is_of_the_pass(layers_of(tensor)[-1])
 
 
 def _may_be_replayed(tensor: Tensor) -> bool:
     """A later write makes autograd take a view of the Python pass again, from its base."""
-    return (
-        _is_of_the_pass(tensor) and torch.is_grad_enabled() and compat.is_view(tensor)
-    )
+    return _is_of_the_pass(tensor) and torch.is_grad_enabled() and is_view(tensor)
 
 
 # The `library` of a generated module: the table of kernels, and variants to define.
@@ -1599,9 +1673,9 @@ class LazyVariant(Variant):
 
     @property
     def overload(self) -> Overload:
-        op = compat.find_or_none(self.name)
+        op = find_or_none(self.name)
         if op is None or op is not self._checked:
-            if op is None or not compat.is_permanent(op):
+            if op is None or not is_permanent(op):
                 op = ensure_defined(self)
             self._checked = op
         return op
@@ -1678,15 +1752,13 @@ class Registration:
 
     def _add_custom(self, op: DeclaredOp, tracker: Tracker | None) -> None:
         kind = op.kernel.kind
-        owners = {
-            compat.kernel_owner(op.name, k) for k in ("Functionalize", "Autograd")
-        }
+        owners = {kernel_owner(op.name, k) for k in ("Functionalize", "Autograd")}
         if owners == {"author"}:
             return
         if _wants_functionalize_key(op):
             self._add(op, "Functionalize", partial(_on_functionalize_key, op))
         elif kind != "composite":
-            self._add(op, compat.TRANSFORMS_KEY, partial(_under_transform, op))
+            self._add(op, TRANSFORMS_KEY, partial(_under_transform, op))
         if kind != "composite":
             self._add_lazy(op, tracker)
         # `auto_functionalized` and the form that stands in for it go by the schema.
@@ -1698,7 +1770,7 @@ class Registration:
                 self._define(rule.in_place_form.name, rule.in_place_form.ensure_defined)
 
     def _add_lazy(self, op: DeclaredOp, tracker: Tracker | None) -> None:
-        for key in compat.LAZY_AUTOGRAD_KEYS:
+        for key in LAZY_AUTOGRAD_KEYS:
             self._add(op, key, partial(_on_lazy_device, op, tracker))
 
     # Cached code calls derived operators by name, so they are defined ahead of their use.
@@ -1707,8 +1779,8 @@ class Registration:
         for variant in self._library.variants.values():
             source = name_in(variant.source)
             if source.startswith("aten::"):
-                is_lacking = compat.find_or_none(variant.name) is None
-                is_wanted = is_lacking and compat.is_defined_as(source, variant.source)
+                is_lacking = find_or_none(variant.name) is None
+                is_wanted = is_lacking and is_defined_as(source, variant.source)
             else:
                 is_wanted = source in custom and custom[source].has_known_types
             if is_wanted:
@@ -1724,10 +1796,8 @@ class Registration:
     def _tag_compile_caches(self) -> None:
         """Their keys leave out kernels, so they would hold graphs traced with others."""
         tag = f"+functionalization.{_fingerprint(self._library)}"
-        compat.edit_cache_tag(lambda tags: tags + tag)
-        self._undo.callback(
-            compat.edit_cache_tag, lambda tags: tags.replace(tag, "", 1)
-        )
+        edit_cache_tag(lambda tags: tags + tag)
+        self._undo.callback(edit_cache_tag, lambda tags: tags.replace(tag, "", 1))
 
 
 def register(library: Library, *, export_variants: bool = True) -> Registration:
@@ -1760,7 +1830,7 @@ def _on_functionalize_key(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) 
 
 
 def _under_transform(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) -> Any:
-    if not (compat.under_func_functionalize() and op.lacks_functionalize_kernel()):
+    if not (under_func_functionalize() and op.lacks_functionalize_kernel()):
         return NotImplemented
     return in_transform(op.functionalize, op.values(args, kwargs))
 
@@ -1769,7 +1839,7 @@ def _on_lazy_device(
     op: DeclaredOp, tracker: Tracker | None, keys: KeySet, args: Any, kwargs: Any
 ) -> Any:
     values = op.values(args, kwargs)
-    if not has_lazy_wrapper(values) or compat.composite_kernel(op.overload):
+    if not has_lazy_wrapper(values) or composite_kernel(op.overload):
         return NotImplemented
     result = tracker.track(values) if tracker and op.matches() else NotImplemented
     if result is NotImplemented and op.lacks_functionalize_kernel():
@@ -1806,13 +1876,13 @@ def _mutating_composites() -> dict[str, Kernel]:
 
     def kernel_for(name: str, schema: Any) -> Kernel:
         def decompose(ctx: Context, *values: Any) -> Any:
-            return ctx.decompose(compat.find(name), *values)
+            return ctx.decompose(find(name), *values)
 
         return Kernel("composite", str(schema), decompose, None, (), "")
 
     return {
         name: kernel_for(name, schema)
-        for name, schema in compat.composite_schemas("aten").items()
+        for name, schema in composite_schemas("aten").items()
         if schema.is_mutable
     }
 
@@ -1823,8 +1893,8 @@ def _fingerprint(library: Library) -> str:
     files = {
         kernel.function.__code__.co_filename for kernel in library.kernels.values()
     }
-    package = sys.modules[compat.__name__.rpartition(".")[0]].__path__[0]
-    paths = [*map(Path, files), *Path(package).rglob("*.py")]
+    package = Path(release.__file__).parent
+    paths = [*map(Path, files), *package.rglob("*.py")]
     for path in sorted(filter(Path.is_file, paths)):
         digest.update(path.read_bytes())
     for kernel in library.kernels.values():

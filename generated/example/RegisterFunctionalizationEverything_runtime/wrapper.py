@@ -11,8 +11,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import compat
-from .compat import Overload, surely
+from .compat import (
+    DispatchMode,
+    NoTorchFunction,
+    Overload,
+    below_functionalization,
+    composite_kernel,
+    from_functional_wrapper,
+    innermost_value,
+    is_base_wrapper,
+    is_functional_wrapper,
+    is_on_lazy_device,
+    is_strided_view,
+    is_transformed,
+    layers_of,
+    mode_count,
+    mode_pushed,
+    owner_of,
+    replace_value,
+    share_memory,
+    storage_key,
+    surely,
+    to_functional_wrapper,
+    under_func_functionalize,
+    view_steps,
+    wrapper_in,
+)
 from .core import (
     Region,
     Unsupported,
@@ -37,32 +61,32 @@ from .core import (
 # Let autograd record one call while the backend computes another.
 
 
-class _Substitute(compat.DispatchMode):
-    def __init__(self, op: compat.Overload, function: Callable[..., Any]) -> None:
+class _Substitute(DispatchMode):
+    def __init__(self, op: Overload, function: Callable[..., Any]) -> None:
         super().__init__()
         self._pending = {op: function}
 
     def __torch_dispatch__(
-        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return self._pending.pop(func, func)(*args, **(kwargs or {}))
 
 
 @contextmanager
-def substituted(op: compat.Overload, function: Callable[..., Any]) -> Iterator[None]:
+def substituted(op: Overload, function: Callable[..., Any]) -> Iterator[None]:
     """Below autograd and every transform, the first call of `op` runs `function`."""
-    with compat.NoTorchFunction(), compat.mode_pushed(_Substitute(op, function)):
+    with NoTorchFunction(), mode_pushed(_Substitute(op, function)):
         yield
 
 
 def has_history(value: Tensor) -> bool:
-    return any(layer.grad_fn is not None for layer in compat.layers_of(value))
+    return any(layer.grad_fn is not None for layer in layers_of(value))
 
 
 def with_history_of(old: Tensor, new: Tensor) -> Tensor:
     """The elements of `new`, with their gradient going to `old`. It needs grad mode."""
     # With no mode to see a mutation, this is exact. A mode pushed here would not be asked.
-    if not compat.mode_count():
+    if not mode_count():
         result = old.clone()
         with torch.no_grad():
             return result.copy_(new)
@@ -97,32 +121,32 @@ def items_overlap(targets: list[Any], inputs: list[Any], /) -> bool:
 def _region_of(tensor: Tensor) -> Region | None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    if compat.wrapper_in(tensor) is None:
-        return Region(id(compat.owner_of(tensor)), geometry_of(tensor))
-    value = compat.innermost_value(tensor)
-    if compat.is_on_lazy_device(value):
+    if wrapper_in(tensor) is None:
+        return Region(id(owner_of(tensor)), geometry_of(tensor))
+    value = innermost_value(tensor)
+    if is_on_lazy_device(value):
         return Region(id(value), geometry_of(tensor))
-    return Region(compat.storage_key(value.untyped_storage()), geometry_of(value))
+    return Region(storage_key(value.untyped_storage()), geometry_of(value))
 
 
 def _unplaced_aliases(tensors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Wrappers of one base whose views are taken as copies, and so leave no strides."""
     groups: dict[int, list[Tensor]] = {}
-    for wrapper in map(compat.wrapper_in, tensors if len(tensors) > 1 else ()):
+    for wrapper in map(wrapper_in, tensors if len(tensors) > 1 else ()):
         if wrapper is None or wrapper.layout is not torch.strided:
             continue
         if not surely(wrapper.numel() == 0):
-            key = compat.storage_key(wrapper.untyped_storage())
+            key = storage_key(wrapper.untyped_storage())
             groups.setdefault(key, []).append(wrapper)
     for group in groups.values():
-        first, *others = map(compat.innermost_value, group)
-        if not all(compat.share_memory(first, other) for other in others):
+        first, *others = map(innermost_value, group)
+        if not all(share_memory(first, other) for other in others):
             yield from itertools.combinations(group, 2)
 
 
 def _are_cut_apart(first: Tensor, second: Tensor) -> bool:
     """Whether the chains of views part at two cuts of one dimension that do not meet."""
-    chains = compat.view_steps(first) or (), compat.view_steps(second) or ()
+    chains = view_steps(first) or (), view_steps(second) or ()
     for one, other in zip(*chains, strict=False):
         if one.key != other.key:
             return bool(one.cut and other.cut and _apart(one.cut, other.cut))
@@ -169,7 +193,7 @@ class WrapperContext:
         args, kwargs = map_tensors(
             _read_restrided if is_custom else _read, (args, kwargs)
         )
-        with compat.below_functionalization():
+        with below_functionalization():
             results = op(*args, **kwargs)
             if draws_noise(op, args) and _is_transformed_below(args[0]):
                 return args[0] * results[1], results[1]
@@ -186,7 +210,7 @@ class WrapperContext:
     ) -> Any:
         """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
         old, new = map_tensors(_read, (target, source))
-        with compat.below_functionalization():
+        with below_functionalization():
             if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
                 return op(old, new, non_blocking)
             always = torch.ones((), dtype=torch.bool, device=old.device)
@@ -195,28 +219,28 @@ class WrapperContext:
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        is_above_autograd = compat.under_func_functionalize()
+        is_above_autograd = under_func_functionalize()
         pairs = [
             (t, v, is_above_autograd and has_history(_read(t)))
             for t, v in paired(targets, values)
         ]
         for target, value, had_history in pairs:
-            if not compat.is_functional_wrapper(target):
+            if not is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
                     " allowed. Pass the mutated tensor to the function as an argument."
                 )
             check_write(target, value, dtype, resizes)
-            if value.shape != target.shape and not compat.is_base_wrapper(target):
+            if value.shape != target.shape and not is_base_wrapper(target):
                 target.resize_(value.shape)
             is_alike = (value.dtype, value.device) == (target.dtype, target.device)
             if not is_alike or may_have_wider_tangent(value):
-                with compat.below_functionalization():
+                with below_functionalization():
                     value = value.to(target.device, target.dtype, copy=True)
             if had_history and value.shape == target.shape:
                 _replace_with_history(target, value)
             else:
-                compat.replace_value(target, value)
+                replace_value(target, value)
         for target, *_ in pairs:
             _read(target)
 
@@ -228,7 +252,7 @@ class WrapperContext:
         self.write(targets, map_tensors(_read, results), dtype, resizes)
 
     def decompose(self, op: Overload, *values: Any) -> Any:
-        composite = compat.composite_kernel(op)
+        composite = composite_kernel(op)
         if composite is None:
             raise Unsupported(
                 "it was declared with a CompositeImplicitAutograd kernel, but has none."
@@ -261,13 +285,13 @@ class WrapperContext:
 
 
 def _wrapper_in(tensor: Tensor) -> Tensor:
-    wrapper = compat.wrapper_in(tensor)
+    wrapper = wrapper_in(tensor)
     return tensor if wrapper is None else wrapper
 
 
 def _read(tensor: Tensor) -> Tensor:
-    is_wrapper = compat.is_functional_wrapper(tensor)
-    return compat.from_functional_wrapper(tensor) if is_wrapper else tensor
+    is_wrapper = is_functional_wrapper(tensor)
+    return from_functional_wrapper(tensor) if is_wrapper else tensor
 
 
 def _read_restrided(tensor: Tensor) -> Tensor:
@@ -275,11 +299,11 @@ def _read_restrided(tensor: Tensor) -> Tensor:
     value = _read(tensor)
     if value is tensor or value.layout is not torch.strided or value.is_nested:
         return value
-    if compat.is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
+    if is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
         return value
     if geometry_of(tensor).may_overlap_itself:
         return value
-    with compat.below_functionalization():
+    with below_functionalization():
         blank = value.new_empty_strided(tensor.shape, tensor.stride())
         return blank.slice_scatter(value)
 
@@ -287,30 +311,30 @@ def _read_restrided(tensor: Tensor) -> Tensor:
 def _replace_with_history(target: Tensor, value: Tensor) -> None:
     if not torch.is_grad_enabled():
         # In eager, a write under no_grad leaves the tensor's history as it was.
-        with torch.enable_grad(), compat.below_functionalization():
-            compat.replace_value(target, with_history_of(_read(target), value))
+        with torch.enable_grad(), below_functionalization():
+            replace_value(target, with_history_of(_read(target), value))
             _read(target)
         return
-    if compat.is_strided_view(target):
+    if is_strided_view(target):
         # PyTorch's write-back through as_strided has a wrong derivative. This one raises.
-        with compat.below_functionalization():
+        with below_functionalization():
             value = torch.ops.aten.copy.default(_read(target), value)
-    compat.replace_value(target, value)
+    replace_value(target, value)
 
 
 def _wrap(value: Tensor) -> Tensor:
-    is_wrapper = compat.is_functional_wrapper(value)
-    return value if is_wrapper else compat.to_functional_wrapper(value)
+    is_wrapper = is_functional_wrapper(value)
+    return value if is_wrapper else to_functional_wrapper(value)
 
 
 def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
-    lazy = [t.device for t in tensors_in(args) if compat.is_on_lazy_device(t)]
+    lazy = [t.device for t in tensors_in(args) if is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
 
 
 def _is_transformed_below(*values: Tensor) -> bool:
     """Under a compiler or on a lazy device, autograd has run already."""
-    return compat.under_func_functionalize() and any(
-        value.requires_grad or compat.is_transformed(value) for value in values
+    return under_func_functionalize() and any(
+        value.requires_grad or is_transformed(value) for value in values
     )

@@ -28,7 +28,7 @@ def graphs(aten_module, monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(module, "LARGE", 1)
-    monkeypatch.setattr(runtime.compat, "named_compiler", lambda *_: compiler)
+    monkeypatch.setattr(runtime.graphs.compilers, "named_compiler", lambda *_: compiler)
     return graphs
 
 

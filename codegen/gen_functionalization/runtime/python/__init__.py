@@ -26,23 +26,47 @@ def functionalize(
 
 
 def export(
-    program: Any, args: Any, kwargs: Any, dynamic_shapes: Any, *options: Any
+    program: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    *options: Any,
+    **more: Any,
 ) -> Any:
     from .graphs.export import export
 
-    return export(program, args, kwargs, dynamic_shapes, _graph_options(*options))
+    checked = _graph_options(*options)
+    return export(program, args, kwargs, dynamic_shapes, checked, **more)
 
 
-def backend(compiler: str | Function, *options: Any) -> Function:
+def lift_state(program: Any) -> Any:
+    from .graphs.export import lift_state
+
+    return lift_state(program)
+
+
+def backend(
+    compiler: str | Function, *options: Any, keep_input_mutations: bool = False
+) -> Function:
     from .graphs.backend import backend
 
     return backend(compiler, _graph_options(*options))
 
 
-def reinplace(graph: Any, library: Library, modules: Iterable[Any]) -> Any:
+def find_hazards(
+    fn: Function, args: Any, kwargs: Any, library: Library, modules: Iterable[Any]
+) -> list[Any]:
+    from .graphs.hazards import find_hazards
+
+    return find_hazards(fn, args, kwargs or {}, [library, *_libraries(modules)])
+
+
+def reinplace(
+    graph: Any, library: Library, modules: Iterable[Any], donate: Iterable[int] = ()
+) -> Any:
     from .graphs.reinplace import reinplace
 
-    return reinplace(graph, [library, *_libraries(modules)])
+    return reinplace(graph, [library, *_libraries(modules)], donate)
 
 
 def _graph_options(
@@ -50,9 +74,9 @@ def _graph_options(
     remove: str,
     modules: Iterable[Any],
     decompositions: Mapping[Any, Function] | None,
-    preserve: Iterable[Any],
+    preserve: Iterable[Any] | None,
 ) -> Any:
-    from .graphs.tracing import checked_options
+    from .graphs.options import checked_options
 
     libraries = [library, *_libraries(modules)]
     return checked_options(libraries, remove, decompositions, preserve)

@@ -1,7 +1,7 @@
 """What every generated module calls. It needs torch, and never the generator."""
 
 from . import release as release
-from .compat import find
+from .compat.operators import find
 from .core.kernel_helpers import (
     by_item,
     copy_of_reshape,

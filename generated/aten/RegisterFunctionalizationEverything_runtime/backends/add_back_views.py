@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.bindings import Overload, WeakTensorDict, tree_map
+from ..compat.dispatch import DispatchMode, mode_count
+from ..compat.operators import name_of
+from ..compat.tensors import set_data, storage_key, tensor_ref
 from ..core.arguments import tensors_in
 from ..core.library import Library, View, is_copy_only, signature_of
 from ..python_pass.boundary.escaped import value_keys
@@ -40,12 +43,12 @@ def add_back_views(
         mode = _Borrowing(views)
         with mode:
             result = fn(*args, **kwargs)
-        return compat.tree_map(mode.as_output, result)
+        return tree_map(mode.as_output, result)
 
     return with_views
 
 
-class _Borrowing(compat.DispatchMode):
+class _Borrowing(DispatchMode):
     """A view borrows its base's memory. It gets its own before anyone could tell."""
 
     # A pass above must not rely on where a value lies in its storage.
@@ -55,21 +58,21 @@ class _Borrowing(compat.DispatchMode):
         super().__init__()
         self._views = views
         self._borrowers: dict[int, list[weakref.ref[Tensor]]] = {}
-        self._borrowed = compat.WeakTensorDict()
+        self._borrowed = WeakTensorDict()
         # A tracer knows the tensor as a view, so later calls name the clone instead.
-        self._clones = compat.WeakTensorDict()
+        self._clones = WeakTensorDict()
 
     def __torch_dispatch__(
-        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = compat.name_of(func)
+        name = name_of(func)
         with value_keys():
             values = list(signature_of(func).flatten(args, kwargs))
             view = self._views.get(name)
             self._protect(func, name, view, values)
-            args, kwargs = compat.tree_map(self._current, (args, kwargs or {}))
+            args, kwargs = tree_map(self._current, (args, kwargs or {}))
             if view is not None and _is_dense(values[view.base]):
-                result = self._as_view(view, compat.tree_map(self._current, values))
+                result = self._as_view(view, tree_map(self._current, values))
                 if result is not None:
                     return result
             result = func(*args, **kwargs)
@@ -128,9 +131,7 @@ class _Borrowing(compat.DispatchMode):
             return None
         for tensor in tensors_in(result):
             self._borrowed[tensor] = True
-            self._borrowers.setdefault(_memory(tensor), []).append(
-                compat.tensor_ref(tensor)
-            )
+            self._borrowers.setdefault(_memory(tensor), []).append(tensor_ref(tensor))
         return result
 
     def _separate(self, tensor: Tensor | None) -> None:
@@ -138,7 +139,7 @@ class _Borrowing(compat.DispatchMode):
             return
         clone = aten.clone.default(tensor, memory_format=torch.contiguous_format)
         self._clones[tensor] = clone
-        compat.set_data(tensor, clone)
+        set_data(tensor, clone)
 
     def _current(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
@@ -148,7 +149,7 @@ class _Borrowing(compat.DispatchMode):
     def as_output(self, item: Any) -> Any:
         """Only the program's own tensor has its autograd history."""
         keeps_history = isinstance(item, Tensor) and item.requires_grad
-        if keeps_history and item in self._clones and compat.mode_count():
+        if keeps_history and item in self._clones and mode_count():
             with value_keys():
                 aten.set_.source_Tensor(item, self._clones[item])
         return item if keeps_history else self._current(item)
@@ -164,8 +165,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _memory(tensor: Tensor) -> int:
-    return (
-        compat.storage_key(tensor.untyped_storage())
-        if _is_dense(tensor)
-        else id(tensor)
-    )
+    return storage_key(tensor.untyped_storage()) if _is_dense(tensor) else id(tensor)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from ..compat import depends_on_data, is_in_dual_level, surely
+from ..compat.functorch import is_in_dual_level
+from ..compat.sizes import depends_on_data, surely
 from .geometry import same_sizes, sizes_agree
 
 _NAMES = {

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from ..compat import Overload
+from ..compat.bindings import Overload
 from .library import View
 
 

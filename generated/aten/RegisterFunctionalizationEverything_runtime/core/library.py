@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partialmethod
 from typing import Any, NamedTuple
 
-from .. import compat
-from ..compat import Overload
+from ..compat.bindings import Overload
+from ..compat.operators import direct_call, find, is_defined_as, is_permanent
 
 Function = Callable[..., Any]
 
@@ -56,7 +56,7 @@ class Op:
 
     @property
     def overload(self) -> Overload:
-        return compat.find(self.name)
+        return find(self.name)
 
     @cached_property
     def signature(self) -> Signature:
@@ -66,8 +66,8 @@ class Op:
     def call(self) -> Function:
         """The quickest way to call it. Only aten's own operators can be looked up once."""
         op = self.overload
-        is_direct = compat.is_permanent(op) and not self.signature.keywords
-        return compat.direct_call(op) if is_direct else self
+        is_direct = is_permanent(op) and not self.signature.keywords
+        return direct_call(op) if is_direct else self
 
     def __call__(self, *values: Any) -> Any:
         args, kwargs = self.signature.split(values)
@@ -214,8 +214,7 @@ class Library:
         names = sorted(
             name
             for name, kernel in self.kernels.items()
-            if name.startswith("aten::")
-            and not compat.is_defined_as(name, kernel.schema)
+            if name.startswith("aten::") and not is_defined_as(name, kernel.schema)
         )
         if names:
             warnings.warn(

@@ -14,8 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..compat import surely
+from ..compat.autograd import is_inside_function_forward
+from ..compat.compilers import (
+    CompilerTensor,
+    auto_functionalize,
+    can_be_keyword,
+    has_symbolic_start,
+    is_tracing_for_inductor,
+    keep_copy_between,
+    untraced,
+)
+from ..compat.operators import composite_kernel, numbered_arguments
+from ..compat.registrations import kernel_owner
+from ..compat.sizes import surely
+from ..compat.wrapper import count_recorded_write, innermost_value
 from ..core.arguments import (
     as_list,
     as_result,
@@ -68,7 +80,7 @@ class InPlaceForm(Op):
     @cached_property
     def _schema(self) -> str:
         source = self._source
-        arguments = compat.numbered_arguments(source.schema, source.writes)
+        arguments = numbered_arguments(source.schema, source.writes)
         returns = ", ".join("Tensor" for _ in self._fresh)
         return f"{self.name}({', '.join(arguments)}) -> ({returns})"
 
@@ -105,7 +117,7 @@ class InPlaceForm(Op):
     def call_in(self, mode: Any, values: list[Any]) -> Any:
         """The operator's own returns."""
         self.ensure_defined()
-        results = compat.auto_functionalize(mode, self.overload, values)
+        results = auto_functionalize(mode, self.overload, values)
         fresh = dict(zip(self._fresh, as_list(self.overload, results), strict=True))
         return as_result(
             [
@@ -125,14 +137,14 @@ class CompileRule:
     def __call__(self, mode: Any, args: Any, kwargs: Any) -> Any:
         op = self.op
         # The author may have registered kernels since.
-        is_authors = compat.kernel_owner(op.name, "Functionalize") == "author"
-        if is_authors or not op.matches() or compat.composite_kernel(op.overload):
+        is_authors = kernel_owner(op.name, "Functionalize") == "author"
+        if is_authors or not op.matches() or composite_kernel(op.overload):
             return NotImplemented
         values = op.values(args, kwargs)
         targets = op.targets(values)
         if not (targets or op.schema.is_mutable):
             return NotImplemented
-        for_inductor = compat.is_tracing_for_inductor()
+        for_inductor = is_tracing_for_inductor()
         # AOTInductor traces as export does, and nobody sees that graph.
         for_export = torch.compiler.is_exporting() and not for_inductor
         is_misleading = for_inductor and self._misleads_inductor(values)
@@ -149,10 +161,10 @@ class CompileRule:
         else:
             result = op.run_kernel(WrapperContext(mode), values)
         # The compiler would take the write for one under no_grad, and drop its gradient.
-        if compat.is_inside_function_forward():
+        if is_inside_function_forward():
             for target in targets:
                 if not is_parameter(target):
-                    compat.count_recorded_write(target)
+                    count_recorded_write(target)
         return result
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
@@ -160,12 +172,12 @@ class CompileRule:
         if not op.is_auto_functionalized() or op.hides_writes(values):
             return False
         names = [a.name for a in op.schema.arguments if not a.is_write]
-        return all(map(compat.can_be_keyword, names)) and not self._has_holes(values)
+        return all(map(can_be_keyword, names)) and not self._has_holes(values)
 
     def _wrapped_by_pytorch(self, mode: Any, args: Any, kwargs: Any) -> Any:
         """With the tag `inplace` or `out`, its result would not alias the argument."""
         op, values = self.op.overload, self.op.values(args, kwargs)
-        result = mode.__torch_dispatch__(op, [compat.CompilerTensor], args, kwargs)
+        result = mode.__torch_dispatch__(op, [CompilerTensor], args, kwargs)
         pairs = zip(as_list(op, result), self.in_place_form.returned, strict=True)
         return as_result([item if at is None else values[at] for item, at in pairs])
 
@@ -175,7 +187,7 @@ class CompileRule:
             return False  # it returns a fresh tensor in place of that argument
         if not targets or not form.is_possible or self._has_holes(values):
             return False
-        return all(isinstance(t, compat.CompilerTensor) for t in targets)
+        return all(isinstance(t, CompilerTensor) for t in targets)
 
     def _has_holes(self, values: list[Any]) -> bool:
         """`auto_functionalized` fails on a list that holds None."""
@@ -186,7 +198,7 @@ class CompileRule:
         targets = self.op.targets(values)
         if not targets:
             return bool(self.op.schema.returns)  # it fails to unpack them
-        return any(map(compat.has_symbolic_start, targets)) or self._resizes(values)
+        return any(map(has_symbolic_start, targets)) or self._resizes(values)
 
     def _resizes(self, values: list[Any]) -> bool:
         """An empty target may be one to resize, or only fill a slot."""
@@ -198,8 +210,8 @@ class CompileRule:
         def fake_of(tensor: Tensor) -> Tensor:
             return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
-        inner = map_tensors(compat.innermost_value, values)
-        with compat.untraced():
+        inner = map_tensors(innermost_value, values)
+        with untraced():
             fakes = map_tensors(fake_of, inner)
             op(*fakes)
         pairs = zip(op.targets(values), op.targets(fakes), strict=True)
@@ -221,4 +233,4 @@ def _keep_copies(targets: list[Tensor], tensors: list[Tensor]) -> None:
     """Inductor would drop the clone in `op(x.clone(), x)`, and let the kernel write to x."""
     others = [t for t in tensors if not any(t is target for target in targets)]
     for target, other in itertools.product(targets, others):
-        compat.keep_copy_between(target, other)
+        keep_copy_between(target, other)

@@ -10,7 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.autograd import below_autograd
+from ..compat.bindings import Overload
+from ..compat.compilers import is_auto_functionalized
+from ..compat.functorch import is_functional_wrapper
+from ..compat.operators import (
+    composite_kernel,
+    find_or_none,
+    has_kernel,
+    is_defined_as,
+    parse_schema,
+    takes_numbers_as_tensors,
+)
+from ..compat.registrations import inside_transform
+from ..compat.wrapper import below_functionalization, is_on_lazy_device
 from ..core.arguments import tensors_in, with_tensors
 from ..core.checks import Unsupported
 from ..core.library import Kernel, Library, Op, View
@@ -26,20 +39,18 @@ class DeclaredOp(Op):
         self.kernel, self.view = kernel, view
         # The modules of the first release lack this field.
         self.hides_results: bool = getattr(kernel, "hides_results", False)
-        self._matching: compat.Overload | None = None
+        self._matching: Overload | None = None
 
     def matches(self) -> bool:
         """Whether the operator is defined, with the schema that the kernel was made for."""
-        op = compat.find_or_none(self.name)
-        if op is not self._matching and compat.is_defined_as(
-            self.name, self.kernel.schema
-        ):
+        op = find_or_none(self.name)
+        if op is not self._matching and is_defined_as(self.name, self.kernel.schema):
             self._matching = op
         return op is not None and op is self._matching
 
     @cached_property
     def schema(self) -> Any:
-        return compat.parse_schema(self.kernel.schema)
+        return parse_schema(self.kernel.schema)
 
     @property
     def has_known_types(self) -> bool:
@@ -85,27 +96,27 @@ class DeclaredOp(Op):
     def is_auto_functionalized(self) -> bool:
         """Whether compile and export can do without us, which a Functionalize kernel ends."""
         is_mutation = self.view is None and not self.hides_results
-        return is_mutation and compat.is_auto_functionalized(self.overload)
+        return is_mutation and is_auto_functionalized(self.overload)
 
     def lacks_functionalize_kernel(self) -> bool:
         """Without one, PyTorch refuses a mutation on its wrappers."""
         op = self.overload
-        return op._schema.is_mutable and not compat.has_kernel(op, "Functionalize")
+        return op._schema.is_mutable and not has_kernel(op, "Functionalize")
 
     def functionalize(self, values: list[Any]) -> Any:
         """Run the kernel on PyTorch's wrappers, as a Functionalize kernel does."""
         op, tensors, context = self.overload, tensors_in(values), WrapperContext()
-        wrappers = [t for t in tensors if compat.is_functional_wrapper(t)]
+        wrappers = [t for t in tensors if is_functional_wrapper(t)]
         if not self.matches():
             require_schema(op, self.kernel.schema)
         values = self._numbers_as_tensors(values, tensors)
         if tensors and not wrappers:
-            with compat.below_functionalization():
+            with below_functionalization():
                 return self(*values)
         if _writes_to_host(self.targets(values), wrappers):
             args, kwargs = self.signature.split(values)
             return context.compute(op, *args, **kwargs)
-        if self.kernel.kind == "view" and compat.composite_kernel(op):
+        if self.kernel.kind == "view" and composite_kernel(op):
             return context.decompose(op, *values)
         return self.run_kernel(context, values)
 
@@ -117,7 +128,7 @@ class DeclaredOp(Op):
 
     def below_autograd(self, values: list[Any]) -> Any:
         """A lazy tensor would meet PyTorch's refusal next, so it gets the kernel here."""
-        with compat.below_autograd():
+        with below_autograd():
             if has_lazy_wrapper(values) and self.lacks_functionalize_kernel():
                 return self.functionalize(values)
             return self(*values)
@@ -126,14 +137,14 @@ class DeclaredOp(Op):
         self, values: list[Any], tensors: list[Tensor]
     ) -> list[Any]:
         """A number that C++ wrapped reaches Python bare, and few operators take it back."""
-        if not tensors or compat.takes_numbers_as_tensors(self.overload):
+        if not tensors or takes_numbers_as_tensors(self.overload):
             return values
 
         def restored(value: Any, argument: Any) -> Any:
             is_number = isinstance(value, int | float | complex)
             if not is_number or str(argument.type) != "Tensor":
                 return value
-            with compat.below_functionalization():
+            with below_functionalization():
                 dtype = torch.result_type(tensors[0], value)
                 return torch.scalar_tensor(value, dtype=dtype)
 
@@ -145,13 +156,13 @@ def custom_operators(library: Library) -> Iterator[DeclaredOp]:
     for name, kernel in library.kernels.items():
         if not name.startswith("aten::"):
             op = DeclaredOp(name, kernel, library.views.get(name))
-            if op.matches() or compat.find_or_none(name) is None:
+            if op.matches() or find_or_none(name) is None:
                 yield op
 
 
 def has_lazy_wrapper(values: list[Any]) -> bool:
     return any(
-        compat.is_on_lazy_device(tensor) and compat.is_functional_wrapper(tensor)
+        is_on_lazy_device(tensor) and is_functional_wrapper(tensor)
         for tensor in tensors_in(values)
     )
 
@@ -165,12 +176,12 @@ def in_transform(function: Callable[[list[Any]], Any], values: list[Any]) -> Any
         results = function(with_tensors(values, tensors))
         return tensors_in(results)
 
-    compat.inside_transform(run, tensors_in(values))
+    inside_transform(run, tensors_in(values))
     return results
 
 
 def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
     """Copying out of a lazy device is how its values reach ordinary tensors."""
-    if not targets or any(map(compat.is_functional_wrapper, targets)):
+    if not targets or any(map(is_functional_wrapper, targets)):
         return False
-    return all(map(compat.is_on_lazy_device, wrappers))
+    return all(map(is_on_lazy_device, wrappers))

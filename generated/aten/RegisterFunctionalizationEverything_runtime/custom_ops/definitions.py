@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.autograd import device_keys_in
+from ..compat.bindings import DispatchKey, KeySet
+from ..compat.dispatch import never_compile
+from ..compat.functorch import add_batch_dim, below_vmap, unwrap_batched, vmap_level
+from ..compat.operators import find, find_or_none, is_defined_as, remove_operator
 from ..core.arguments import map_tensors, tensors_in, with_tensors
 from ..core.library import Function, Op, name_in
 
@@ -37,7 +41,7 @@ _libraries: dict[str, torch.library.Library] = {}
 
 
 def inherited_tags(source: str) -> list[Any]:
-    op = compat.find_or_none(source)
+    op = find_or_none(source)
     inherited = [tag for tag in (op.tags if op else ()) if tag.name in _INHERITED_TAGS]
     return [torch.Tag.pt2_compliant_tag, *inherited]
 
@@ -52,8 +56,8 @@ def derived_name(name: str, suffix: str) -> str:
 def is_defined(schema: str) -> bool:
     """Raises if the name is taken by another operator."""
     name = name_in(schema)
-    op = compat.find_or_none(name)
-    if op is not None and not compat.is_defined_as(name, schema):
+    op = find_or_none(name)
+    if op is not None and not is_defined_as(name, schema):
         raise RuntimeError(
             f"The generated module needs the operator `{schema}`, but `{op._schema}` is"
             " defined already. List that operator in the YAML and generate again: it"
@@ -75,7 +79,7 @@ def define(schema: str, tags: Sequence[Any]) -> torch.library.Library:
 def undefine(name: str, define_again: Callable[[], object]) -> None:
     """An operator that a loaded library has come to use stays defined."""
     if library := _libraries.pop(name, None):
-        compat.remove_operator(library, compat.find(name), define_again)
+        remove_operator(library, find(name), define_again)
 
 
 def taking_values(op: Op, function: Function) -> Function:
@@ -84,7 +88,7 @@ def taking_values(op: Op, function: Function) -> Function:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         return function(list(op.signature.flatten(args, kwargs)))
 
-    compat.never_compile(kernel)
+    never_compile(kernel)
     return kernel
 
 
@@ -111,9 +115,9 @@ def add_kernels(
 def _also_without_tensors(op: Op, kernel: Function) -> Function:
     """A call with only optional tensors may give the dispatcher no device to go by."""
 
-    def select(keys: compat.KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        keys = compat.device_keys_in(keys)
-        if keys.highestPriorityTypeId() == compat.DispatchKey.Undefined:
+    def select(keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        keys = device_keys_in(keys)
+        if keys.highestPriorityTypeId() == DispatchKey.Undefined:
             return kernel(*args, **kwargs)
         return op.overload.redispatch(keys, *args, **kwargs)
 
@@ -122,10 +126,10 @@ def _also_without_tensors(op: Op, kernel: Function) -> Function:
 
 def _once_per_sample(op: Op, values: list[Any]) -> Any:
     """vmap's own fallback takes neither lists nor optional results."""
-    level = compat.vmap_level()
-    unwrapped = [compat.unwrap_batched(t, level) for t in tensors_in(values)]
+    level = vmap_level()
+    unwrapped = [unwrap_batched(t, level) for t in tensors_in(values)]
     sizes = [tensor.shape[dim] for tensor, dim in unwrapped if dim is not None]
-    with compat.below_vmap():
+    with below_vmap():
         if not sizes:
             return op(*values)
         if sizes[0] == 0:
@@ -140,7 +144,7 @@ def _once_per_sample(op: Op, values: list[Any]) -> Any:
             )
         columns = zip(*map(tensors_in, samples), strict=True)
         stacked: list[Tensor] = [torch.stack(column) for column in columns]
-    batched = [compat.add_batch_dim(tensor, 0, level) for tensor in stacked]
+    batched = [add_batch_dim(tensor, 0, level) for tensor in stacked]
     return with_tensors(samples[0], batched)
 
 

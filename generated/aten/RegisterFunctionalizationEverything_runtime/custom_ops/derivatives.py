@@ -14,7 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.autograd import (
+    SingleLevelFunction,
+    apply_at_this_level,
+    autograd_on,
+    below_autograd,
+    forward_ad_enabled,
+    has_tangent_at_this_level,
+    is_forward_ad_enabled,
+)
+from ..compat.dispatch import NoTorchFunction, silently
+from ..compat.operators import numbered_arguments, parse_schema
+from ..compat.wrapper import below_functionalization
 from ..core.arguments import is_differentiable, map_tensors, tensors_in, with_tensors
 from ..core.library import Op
 from .definitions import add_kernels, define, derived_name, is_defined, lock
@@ -32,7 +43,7 @@ def no_derivative(name: str, why: str = "") -> NotImplementedError:
 def needs_history(tensors: Sequence[Tensor]) -> bool:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return True
-    return any(map(compat.has_tangent_at_this_level, tensors))
+    return any(map(has_tangent_at_this_level, tensors))
 
 
 def holds_state(values: list[Any]) -> bool:
@@ -53,7 +64,7 @@ class Derivative:
 
     @cached_property
     def _schema(self) -> str:
-        arguments = compat.numbered_arguments(compat.parse_schema(self._of))
+        arguments = numbered_arguments(parse_schema(self._of))
         listed = ", ".join(["Tensor?[] gradients", "int[] needed", *arguments])
         return f"{self.op.name}({listed}) -> Tensor[]"
 
@@ -79,7 +90,7 @@ class Derivative:
         """The Autograd kernel of the functional operator `op`."""
         if needs_history(tensors_in(values)):
             return self.record(values, lambda: op(*values))
-        with compat.below_autograd():
+        with below_autograd():
             return op(*values)
 
     def record(self, values: list[Any], run: Callable[[], Any]) -> Any:
@@ -88,7 +99,7 @@ class Derivative:
         # Whatever is written to later, the backward pass needs as it is now.
         kept = [t if t.is_leaf and t.requires_grad else t.clone() for t in inputs]
         call = _Call(self, map_tensors(lambda _: _SLOT, values), run)
-        outputs = compat.apply_at_this_level(_Recorded, call, *inputs, *kept)
+        outputs = apply_at_this_level(_Recorded, call, *inputs, *kept)
         return with_tensors(call.results, outputs)
 
     def apply(
@@ -100,7 +111,7 @@ class Derivative:
         return [g.to(inputs[i].device) for i, g in zip(needed, found, strict=True)]
 
     def _on_device(self, values: list[Any]) -> list[Tensor]:
-        with compat.autograd_on():
+        with autograd_on():
             found = self._gradients(map_tensors(_without_history, values))
             return [gradient.detach() for gradient in found]
 
@@ -165,7 +176,7 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 # Stands where a tensor was, so that a history holds tensors only as saved ones.
-with compat.silently(), compat.NoTorchFunction(), compat.below_functionalization():
+with silently(), NoTorchFunction(), below_functionalization():
     _SLOT = torch.empty(0, device="meta")
 
 
@@ -176,21 +187,21 @@ class _Call:
         self.derivative, self.values = derivative, values
         self.results: Any = None
         self._run = [run]
-        self._modes = torch.is_grad_enabled(), compat.is_forward_ad_enabled()
+        self._modes = torch.is_grad_enabled(), is_forward_ad_enabled()
 
     def run(self) -> list[Tensor]:
         """A Function switches autograd off, which outer transforms still need."""
         with (
             torch.set_grad_enabled(self._modes[0]),
-            compat.forward_ad_enabled(self._modes[1]),
-            compat.below_autograd(),
+            forward_ad_enabled(self._modes[1]),
+            below_autograd(),
         ):
             results = self._run.pop()()
         self.results = map_tensors(lambda _: _SLOT, results)
         return tensors_in(results)
 
 
-class _Recorded(compat.SingleLevelFunction):  # type: ignore[misc]
+class _Recorded(SingleLevelFunction):  # type: ignore[misc]
     """Takes a call, its tensors, and then the copies of them to keep."""
 
     @staticmethod
@@ -232,10 +243,10 @@ class _Recorded(compat.SingleLevelFunction):  # type: ignore[misc]
 def mark_underivable(name: str, tensor: Tensor, inputs: Sequence[Tensor]) -> None:
     """Give `tensor`, which `name` made from `inputs`, a history that raises."""
     others = [other for other in inputs if other is not tensor]
-    compat.apply_at_this_level(_Underivable, tensor, name, *others)
+    apply_at_this_level(_Underivable, tensor, name, *others)
 
 
-class _Underivable(compat.SingleLevelFunction):  # type: ignore[misc]
+class _Underivable(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str, *inputs: Tensor) -> Tensor:
         ctx.operator = name

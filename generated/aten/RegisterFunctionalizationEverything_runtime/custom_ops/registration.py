@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,8 +13,18 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..compat import KeySet
+from .. import release
+from ..compat.bindings import KeySet
+from ..compat.compilers import edit_cache_tag
+from ..compat.operators import (
+    composite_kernel,
+    composite_schemas,
+    find,
+    find_or_none,
+    is_defined_as,
+)
+from ..compat.registrations import LAZY_AUTOGRAD_KEYS, TRANSFORMS_KEY, kernel_owner
+from ..compat.wrapper import under_func_functionalize
 from ..core.context import Context
 from ..core.library import Kernel, Library, name_in
 from .compile_rules import CompileRule
@@ -74,15 +83,13 @@ class Registration:
 
     def _add_custom(self, op: DeclaredOp, tracker: Tracker | None) -> None:
         kind = op.kernel.kind
-        owners = {
-            compat.kernel_owner(op.name, k) for k in ("Functionalize", "Autograd")
-        }
+        owners = {kernel_owner(op.name, k) for k in ("Functionalize", "Autograd")}
         if owners == {"author"}:
             return
         if _wants_functionalize_key(op):
             self._add(op, "Functionalize", partial(_on_functionalize_key, op))
         elif kind != "composite":
-            self._add(op, compat.TRANSFORMS_KEY, partial(_under_transform, op))
+            self._add(op, TRANSFORMS_KEY, partial(_under_transform, op))
         if kind != "composite":
             self._add_lazy(op, tracker)
         # `auto_functionalized` and the form that stands in for it go by the schema.
@@ -94,7 +101,7 @@ class Registration:
                 self._define(rule.in_place_form.name, rule.in_place_form.ensure_defined)
 
     def _add_lazy(self, op: DeclaredOp, tracker: Tracker | None) -> None:
-        for key in compat.LAZY_AUTOGRAD_KEYS:
+        for key in LAZY_AUTOGRAD_KEYS:
             self._add(op, key, partial(_on_lazy_device, op, tracker))
 
     # Cached code calls derived operators by name, so they are defined ahead of their use.
@@ -103,8 +110,8 @@ class Registration:
         for variant in self._library.variants.values():
             source = name_in(variant.source)
             if source.startswith("aten::"):
-                is_lacking = compat.find_or_none(variant.name) is None
-                is_wanted = is_lacking and compat.is_defined_as(source, variant.source)
+                is_lacking = find_or_none(variant.name) is None
+                is_wanted = is_lacking and is_defined_as(source, variant.source)
             else:
                 is_wanted = source in custom and custom[source].has_known_types
             if is_wanted:
@@ -120,10 +127,8 @@ class Registration:
     def _tag_compile_caches(self) -> None:
         """Their keys leave out kernels, so they would hold graphs traced with others."""
         tag = f"+functionalization.{_fingerprint(self._library)}"
-        compat.edit_cache_tag(lambda tags: tags + tag)
-        self._undo.callback(
-            compat.edit_cache_tag, lambda tags: tags.replace(tag, "", 1)
-        )
+        edit_cache_tag(lambda tags: tags + tag)
+        self._undo.callback(edit_cache_tag, lambda tags: tags.replace(tag, "", 1))
 
 
 def register(library: Library, *, export_variants: bool = True) -> Registration:
@@ -156,7 +161,7 @@ def _on_functionalize_key(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) 
 
 
 def _under_transform(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) -> Any:
-    if not (compat.under_func_functionalize() and op.lacks_functionalize_kernel()):
+    if not (under_func_functionalize() and op.lacks_functionalize_kernel()):
         return NotImplemented
     return in_transform(op.functionalize, op.values(args, kwargs))
 
@@ -165,7 +170,7 @@ def _on_lazy_device(
     op: DeclaredOp, tracker: Tracker | None, keys: KeySet, args: Any, kwargs: Any
 ) -> Any:
     values = op.values(args, kwargs)
-    if not has_lazy_wrapper(values) or compat.composite_kernel(op.overload):
+    if not has_lazy_wrapper(values) or composite_kernel(op.overload):
         return NotImplemented
     result = tracker.track(values) if tracker and op.matches() else NotImplemented
     if result is NotImplemented and op.lacks_functionalize_kernel():
@@ -202,13 +207,13 @@ def _mutating_composites() -> dict[str, Kernel]:
 
     def kernel_for(name: str, schema: Any) -> Kernel:
         def decompose(ctx: Context, *values: Any) -> Any:
-            return ctx.decompose(compat.find(name), *values)
+            return ctx.decompose(find(name), *values)
 
         return Kernel("composite", str(schema), decompose, None, (), "")
 
     return {
         name: kernel_for(name, schema)
-        for name, schema in compat.composite_schemas("aten").items()
+        for name, schema in composite_schemas("aten").items()
         if schema.is_mutable
     }
 
@@ -219,8 +224,8 @@ def _fingerprint(library: Library) -> str:
     files = {
         kernel.function.__code__.co_filename for kernel in library.kernels.values()
     }
-    package = sys.modules[compat.__name__.rpartition(".")[0]].__path__[0]
-    paths = [*map(Path, files), *Path(package).rglob("*.py")]
+    package = Path(release.__file__).parent
+    paths = [*map(Path, files), *package.rglob("*.py")]
     for path in sorted(filter(Path.is_file, paths)):
         digest.update(path.read_bytes())
     for kernel in library.kernels.values():

@@ -16,15 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .. import compat
+from ..compat.fx_graphs import is_operator
+from ..compat.sizes import example_of, surely
 from ..core.geometry import Geometry, geometry_of
 from ..core.library import signature_of
 from ..python_pass.engine.aliases import Storage
 from . import tidying
+from .options import Options
 from .reinplace.analysis import rewrite
 from .reinplace.normalize import copy_of
 from .reinplace.table import table_for
-from .tracing import Options, Recording, Replay, fake_like, trace
+from .tracing import Recording, Replay, fake_like, trace
 
 aten = torch.ops.aten
 
@@ -75,7 +77,7 @@ def _retraced(
         results = _Replay(in_place, recording, [inputs[i] for i in large]).run(*inputs)
         return [recording.value_of(result, restrided=True) for result in results]
 
-    options = options._replace(remove="mutations").for_program(in_place)
+    options = for_program(options._replace(remove="mutations"), in_place)
     fakes = [fake_like(value, fake_mode) for value in _examples(module)]
     result = trace(run, fakes, options, fake_mode)
     tidying.remove_aliases(result.graph, options.libraries)
@@ -88,7 +90,7 @@ def _examples(module: fx.GraphModule) -> list[Any]:
 
 
 def _count(geometry: Geometry) -> int:
-    return math.prod(compat.example_of(size, LARGE) for size in geometry.size)
+    return math.prod(example_of(size, LARGE) for size in geometry.size)
 
 
 def _is_large(geometry: Geometry) -> bool:
@@ -121,7 +123,7 @@ class _Replay(Replay):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is aten.lift_fresh_copy.default:
             return args[0].clone()
-        view = args[0] if args and compat.is_operator(target) else None
+        view = args[0] if args and is_operator(target) else None
         is_dense = isinstance(view, Tensor) and view.layout is torch.strided
         base = self._bases.get(self.recording.storage_of(args[0])) if is_dense else None
         if base is not None and target is aten.clone.default:
@@ -151,7 +153,7 @@ class _Replay(Replay):
         else:
             return False
         coordinates = [
-            positions * 0 if compat.surely(size == 1) else positions // stride % size
+            positions * 0 if surely(size == 1) else positions // stride % size
             for size, stride in zip(whole.size, whole.stride, strict=True)
         ]
         aten.index_put_(base, coordinates, _kept_copy(values), accumulate)

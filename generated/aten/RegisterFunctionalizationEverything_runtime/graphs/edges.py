@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..compat import surely
+from ..compat.sizes import surely
+from ..compat.tensors import base_of
+from ..compat.whole_graphs import follows_its_base
 from ..core.geometry import Geometry, geometry_of, same_sizes
 from ..python_pass.engine.aliases import Storage
 from . import epilogue
@@ -109,9 +110,9 @@ class Edges:
 
     def _holder(self, tensor: Tensor) -> Tensor:
         """The tensor that holds the history of this one."""
-        if not compat.follows_its_base(tensor):
+        if not follows_its_base(tensor):
             return tensor
-        base: Tensor = compat.base_of(tensor)
+        base: Tensor = base_of(tensor)
         storage_of = self._recording.storage_of
         return base if storage_of(base) is storage_of(tensor) else tensor
 
@@ -150,7 +151,7 @@ class Edges:
             return self._places[id(item)]
         holder = self._holder(item)
         if item.grad_fn is None:
-            base = compat.base_of(item)
+            base = base_of(item)
             is_known = id(base) in self._places and not self._is_elsewhere(base, item)
             # A write through a view of an input has to reach that input's history.
             place = self._view_of(item, base) if is_known else self._memory_of(item)

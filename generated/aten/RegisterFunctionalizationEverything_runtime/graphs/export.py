@@ -21,12 +21,20 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from .. import compat
+from ..compat.fx_graphs import is_higher_order
+from ..compat.whole_graphs import (
+    for_any_device,
+    keep_input_guards,
+    reserve_names,
+    updated_ranges,
+    without_effect_tokens,
+)
 from . import tidying
 from .export_capture import captured
 from .export_gradients import clone_what_is_saved, detach_results
 from .export_tracing import ExportTrace
-from .tracing import Options
+from .options import Options
+from .tracing import for_program
 
 _MUTATIONS = {
     InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
@@ -38,11 +46,9 @@ _MUTATIONS = {
 def export(
     program: Any, args: Any, kwargs: Any, dynamic_shapes: Any, options: Options
 ) -> ExportedProgram:
-    source = compat.without_effect_tokens(
-        captured(program, args, kwargs, dynamic_shapes)
-    )
-    with compat.for_any_device():
-        traced = ExportTrace(source, options.for_program(source.graph_module))
+    source = without_effect_tokens(captured(program, args, kwargs, dynamic_shapes))
+    with for_any_device():
+        traced = ExportTrace(source, for_program(options, source.graph_module))
     module, graph = traced.module, traced.module.graph
     tidying.attribute_write_backs(graph, options.libraries)
     tidying.remove_dead_nodes(module, kept=set(traced.renamed.values()))
@@ -85,12 +91,12 @@ def export(
             [_naming(*pair) for pair in zip(outputs, returned, strict=True)],
         ),
         state_dict={**source.state_dict},
-        range_constraints=compat.updated_ranges(module, source.range_constraints),
+        range_constraints=updated_ranges(module, source.range_constraints),
         module_call_graph=_module_calls(source, traced.renamed),
         example_inputs=source.example_inputs,
         constants=constants,
     )
-    compat.keep_input_guards(source, result)
+    keep_input_guards(source, result)
     return result
 
 
@@ -144,7 +150,7 @@ def _name_nodes(graph: fx.Graph, specs: dict[fx.Node, InputSpec]) -> None:
             while node.name in taken:
                 node.name += "_"
             taken.add(node.name)
-    compat.reserve_names(graph)
+    reserve_names(graph)
 
 
 def _settle_metadata(module: fx.GraphModule, source: ExportedProgram) -> None:
@@ -157,7 +163,7 @@ def _settle_metadata(module: fx.GraphModule, source: ExportedProgram) -> None:
             elif node.op == "call_function":
                 value = node.meta.setdefault("val", None)
                 # The serializer takes only a tuple from a higher-order operator.
-                if compat.is_higher_order(node.target) and isinstance(value, list):
+                if is_higher_order(node.target) and isinstance(value, list):
                     node.meta["val"] = tuple(value)
     module.recompile()
 

@@ -10,7 +10,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-from .. import compat
+from ..compat.dispatch import NoTorchFunction, silently
+from ..compat.functorch import is_transformed
+from ..compat.sizes import name_needed_release
+from ..compat.tensors import data_setter, get_data
+from ..compat.whole_graphs import is_being_recorded
 
 
 def captured(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
@@ -46,7 +50,7 @@ def captured(program: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
             " its shape in place, which a signature cannot say. Use the out-of-place view."
         ) from error
     except RuntimeError as error:
-        compat.name_needed_release(error)
+        name_needed_release(error)
         raise
     finally:
         mode.undo_writes()
@@ -64,24 +68,24 @@ class _Capturing(TorchFunctionMode):
         self._originals: dict[int, tuple[Tensor, Tensor, int]] = {}
 
     def undo_writes(self) -> None:
-        with compat.NoTorchFunction(), compat.silently():
+        with NoTorchFunction(), silently():
             for tensor, original, version in reversed(self._originals.values()):
                 if tensor._version != version:
                     tensor.copy_(original)
 
     def _keep_original(self, item: Any) -> None:
-        if type(item) is not Tensor or compat.is_transformed(item):
+        if type(item) is not Tensor or is_transformed(item):
             return
         if id(item) not in self._originals and not item.is_inference():
-            with compat.NoTorchFunction(), compat.silently():
+            with NoTorchFunction(), silently():
                 self._originals[id(item)] = item, item.clone(), item._version
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func == compat.get_data and compat.is_being_recorded(args[0]):
+        if func == get_data and is_being_recorded(args[0]):
             return args[0].detach()
-        if func == compat.data_setter and compat.is_being_recorded(args[0]):
+        if func == data_setter and is_being_recorded(args[0]):
             with torch.no_grad():
                 args[0].set_(args[1].detach())
             return None

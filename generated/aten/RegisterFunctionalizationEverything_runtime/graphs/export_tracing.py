@@ -11,12 +11,20 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from .. import compat
+from ..compat.bindings import tree_leaves
+from ..compat.whole_graphs import (
+    fake_mode_of,
+    fake_object,
+    new_fake_mode,
+    node_of,
+    storage_address,
+)
 from ..core.geometry import geometry_of
 from ..core.overlap import Region, overlapping_pairs
 from .export_gradients import without_gradients
+from .options import Options
 from .tidying import ancestors
-from .tracing import SYMBOLS, Input, Options, Recording, Replay, fake_at, trace
+from .tracing import SYMBOLS, Input, Recording, Replay, fake_at, trace
 from .windows import view_at, window_of
 
 _MUTATIONS = (
@@ -41,7 +49,7 @@ class _Replay(Replay):
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         if n.name in self._renamed and isinstance(result, (Tensor, *SYMBOLS)):
-            self._renamed[n.name] = compat.node_of(self.recording.value_of(result))
+            self._renamed[n.name] = node_of(self.recording.value_of(result))
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -62,7 +70,7 @@ class ExportTrace:
         self._values = [
             n.meta["val"] for n in source.graph.find_nodes(op="placeholder")
         ]
-        self._fake_mode = compat.fake_mode_of(self._values) or compat.new_fake_mode()
+        self._fake_mode = fake_mode_of(self._values) or new_fake_mode()
         self._reals = _real_inputs(source)
         self._hosts: dict[int, int] = {}
         self.module = self._trace(options)
@@ -99,7 +107,7 @@ class ExportTrace:
 
     def _constant(self, slot: int) -> Any:
         if self._specs[slot].kind is InputKind.CUSTOM_OBJ:
-            return compat.fake_object(self._reals[slot], self._fake_mode)
+            return fake_object(self._reals[slot], self._fake_mode)
         return self._values[slot]
 
     def _run(self, recording: Recording, values: Sequence[Any]) -> list[Any]:
@@ -193,7 +201,7 @@ class ExportTrace:
         ]
         geometries = {slot: geometry_of(self._reals[slot]) for slot in slots}
         regions = [
-            Region(compat.storage_address(self._reals[s]), geometries[s]) for s in slots
+            Region(storage_address(self._reals[s]), geometries[s]) for s in slots
         ]
         groups: dict[int, set[int]] = {}
         for pair in overlapping_pairs(regions):
@@ -239,7 +247,7 @@ def _holds(host: Any, other: Any) -> bool:
 def _real_inputs(source: ExportedProgram) -> list[Any]:
     """None for the user's inputs, if the program has lost its examples."""
     state = {**source.state_dict, **source.constants}
-    examples = iter(compat.tree_leaves(source.example_inputs or ()))
+    examples = iter(tree_leaves(source.example_inputs or ()))
     return [
         (
             next(examples, None)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import compat
+from ..compat.higher_order import HigherOrderOperator
+from ..compat.tensors import storage_key
 from .capture import Plan
 from .direct_writes import with_direct_writes
 from .epilogue import Write
+from .options import Options
 from .tidying import is_view, results_of
-from .tracing import Options
 
 aten = torch.ops.aten
 
@@ -87,7 +88,7 @@ def _possible_holders(
 
 def _passes_tensors_on(node: fx.Node) -> bool:
     """Inductor runs the custom operator inside `auto_functionalized` in place, too."""
-    is_higher_order = isinstance(node.target, compat.HigherOrderOperator)
+    is_higher_order = isinstance(node.target, HigherOrderOperator)
     return is_higher_order or node.target is operator.getitem
 
 
@@ -144,7 +145,7 @@ def _first_aliases(values: list[Any]) -> list[int]:
     first: dict[int, int] = {}
     return [
         (
-            first.setdefault(compat.storage_key(value.untyped_storage()), place)
+            first.setdefault(storage_key(value.untyped_storage()), place)
             if isinstance(value, Tensor) and value.layout is torch.strided
             else place
         )

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.tensors import base_of
+from ..compat.whole_graphs import follows_its_base, storage_address
 from ..core.geometry import geometry_of
 from ..core.overlap import Region, overlapping_pairs
 from .windows import Window, view_at, window_of
@@ -39,7 +40,7 @@ def shared_groups(
     is_differentiated: bool,
 ) -> list[list[int]]:
     """The inputs on each storage where a write to one of them may reach another."""
-    addresses = [compat.storage_address(inputs[slot]) for slot in tensors]
+    addresses = [storage_address(inputs[slot]) for slot in tensors]
     if len(set(addresses)) == len(addresses):
         return []
     groups: dict[int, list[int]] = {}
@@ -113,12 +114,12 @@ def link_group(
 
 def _base_with_history(tensor: Tensor) -> Tensor | None:
     """The base whose history a write to this view would change."""
-    if not compat.follows_its_base(tensor):
+    if not follows_its_base(tensor):
         return None
-    base: Tensor = compat.base_of(tensor)
+    base: Tensor = base_of(tensor)
     if tensor.requires_grad != base.requires_grad or (
         base.is_leaf and base.requires_grad
     ):
         return None
-    is_on_it = compat.storage_address(base) == compat.storage_address(tensor)
+    is_on_it = storage_address(base) == storage_address(tensor)
     return base if is_on_it else None

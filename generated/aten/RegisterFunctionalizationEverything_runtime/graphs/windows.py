@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.whole_graphs import negated_view
 from ..core.geometry import Geometry
 
 
@@ -56,7 +56,7 @@ def view_at(source: Tensor, window: Window) -> Tensor:
 
 def _toggled(tensor: Tensor, conj: bool, neg: bool) -> Tensor:
     tensor = tensor.conj() if conj else tensor
-    return compat.negated_view(tensor) if neg else tensor
+    return negated_view(tensor) if neg else tensor
 
 
 class _WithHistory(torch.autograd.Function):

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from .. import compat
-from ..compat import Overload
+from ..compat.bindings import Overload
+from ..compat.higher_order import HigherOrderOperator
+from ..compat.lazy_devices import device_decompositions
+from ..compat.operators import composite_kernel
 from ..custom_ops.module_library import ModuleLibrary
 from ..custom_ops.tracking import tracked
 from .engine.kernel_table import Handler, KernelTable
@@ -58,9 +60,9 @@ def _settings(
             f"remove= is 'mutations' or 'mutations_and_views', not {remove!r}"
         )
     kept = preserved.as_set(preserve, _kernels(libraries, frozenset()))
-    table = compat.device_decompositions() | as_table(decompositions)
+    table = device_decompositions() | as_table(decompositions)
     table = {op: f for op, f in table.items() if op not in kept}
-    whole = frozenset(op for op in kept if compat.composite_kernel(op))
+    whole = frozenset(op for op in kept if composite_kernel(op))
     composites = composites_in(table)
     composites |= {op: functools.partial(preserved.call, op) for op in whole}
     for op in composites:
@@ -73,7 +75,7 @@ def _kernels(
     libraries: tuple[ModuleLibrary, ...], whole: frozenset[Overload]
 ) -> KernelTable:
     def special(op: Any) -> Handler | None:
-        if isinstance(op, compat.HigherOrderOperator):
+        if isinstance(op, HigherOrderOperator):
             return functools.partial(higher_order.call, op)
         if op in whole:
             return functools.partial(preserved.kernel, op)

@@ -9,8 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..compat import Overload
+from ..compat.bindings import Overload
+from ..compat.functorch import is_functional_wrapper, is_transformed
+from ..compat.operators import composite_kernel
+from ..compat.wrapper import (
+    below_functionalization,
+    from_functional_wrapper,
+    is_base_wrapper,
+    is_on_lazy_device,
+    is_strided_view,
+    replace_value,
+    to_functional_wrapper,
+    under_func_functionalize,
+    wrapper_in,
+)
 from ..core.arguments import (
     as_list,
     as_result,
@@ -44,7 +56,7 @@ class WrapperContext:
         args, kwargs = map_tensors(
             _read_restrided if is_custom else _read, (args, kwargs)
         )
-        with compat.below_functionalization():
+        with below_functionalization():
             results = op(*args, **kwargs)
             if draws_noise(op, args) and _is_transformed_below(args[0]):
                 return args[0] * results[1], results[1]
@@ -61,7 +73,7 @@ class WrapperContext:
     ) -> Any:
         """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
         old, new = map_tensors(_read, (target, source))
-        with compat.below_functionalization():
+        with below_functionalization():
             if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
                 return op(old, new, non_blocking)
             always = torch.ones((), dtype=torch.bool, device=old.device)
@@ -70,28 +82,28 @@ class WrapperContext:
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        is_above_autograd = compat.under_func_functionalize()
+        is_above_autograd = under_func_functionalize()
         pairs = [
             (t, v, is_above_autograd and has_history(_read(t)))
             for t, v in paired(targets, values)
         ]
         for target, value, had_history in pairs:
-            if not compat.is_functional_wrapper(target):
+            if not is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
                     " allowed. Pass the mutated tensor to the function as an argument."
                 )
             check_write(target, value, dtype, resizes)
-            if value.shape != target.shape and not compat.is_base_wrapper(target):
+            if value.shape != target.shape and not is_base_wrapper(target):
                 target.resize_(value.shape)
             is_alike = (value.dtype, value.device) == (target.dtype, target.device)
             if not is_alike or may_have_wider_tangent(value):
-                with compat.below_functionalization():
+                with below_functionalization():
                     value = value.to(target.device, target.dtype, copy=True)
             if had_history and value.shape == target.shape:
                 _replace_with_history(target, value)
             else:
-                compat.replace_value(target, value)
+                replace_value(target, value)
         for target, *_ in pairs:
             _read(target)
 
@@ -103,7 +115,7 @@ class WrapperContext:
         self.write(targets, map_tensors(_read, results), dtype, resizes)
 
     def decompose(self, op: Overload, *values: Any) -> Any:
-        composite = compat.composite_kernel(op)
+        composite = composite_kernel(op)
         if composite is None:
             raise Unsupported(
                 "it was declared with a CompositeImplicitAutograd kernel, but has none."
@@ -136,13 +148,13 @@ class WrapperContext:
 
 
 def _wrapper_in(tensor: Tensor) -> Tensor:
-    wrapper = compat.wrapper_in(tensor)
+    wrapper = wrapper_in(tensor)
     return tensor if wrapper is None else wrapper
 
 
 def _read(tensor: Tensor) -> Tensor:
-    is_wrapper = compat.is_functional_wrapper(tensor)
-    return compat.from_functional_wrapper(tensor) if is_wrapper else tensor
+    is_wrapper = is_functional_wrapper(tensor)
+    return from_functional_wrapper(tensor) if is_wrapper else tensor
 
 
 def _read_restrided(tensor: Tensor) -> Tensor:
@@ -150,11 +162,11 @@ def _read_restrided(tensor: Tensor) -> Tensor:
     value = _read(tensor)
     if value is tensor or value.layout is not torch.strided or value.is_nested:
         return value
-    if compat.is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
+    if is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
         return value
     if geometry_of(tensor).may_overlap_itself:
         return value
-    with compat.below_functionalization():
+    with below_functionalization():
         blank = value.new_empty_strided(tensor.shape, tensor.stride())
         return blank.slice_scatter(value)
 
@@ -162,30 +174,30 @@ def _read_restrided(tensor: Tensor) -> Tensor:
 def _replace_with_history(target: Tensor, value: Tensor) -> None:
     if not torch.is_grad_enabled():
         # In eager, a write under no_grad leaves the tensor's history as it was.
-        with torch.enable_grad(), compat.below_functionalization():
-            compat.replace_value(target, with_history_of(_read(target), value))
+        with torch.enable_grad(), below_functionalization():
+            replace_value(target, with_history_of(_read(target), value))
             _read(target)
         return
-    if compat.is_strided_view(target):
+    if is_strided_view(target):
         # PyTorch's write-back through as_strided has a wrong derivative. This one raises.
-        with compat.below_functionalization():
+        with below_functionalization():
             value = torch.ops.aten.copy.default(_read(target), value)
-    compat.replace_value(target, value)
+    replace_value(target, value)
 
 
 def _wrap(value: Tensor) -> Tensor:
-    is_wrapper = compat.is_functional_wrapper(value)
-    return value if is_wrapper else compat.to_functional_wrapper(value)
+    is_wrapper = is_functional_wrapper(value)
+    return value if is_wrapper else to_functional_wrapper(value)
 
 
 def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
-    lazy = [t.device for t in tensors_in(args) if compat.is_on_lazy_device(t)]
+    lazy = [t.device for t in tensors_in(args) if is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
 
 
 def _is_transformed_below(*values: Tensor) -> bool:
     """Under a compiler or on a lazy device, autograd has run already."""
-    return compat.under_func_functionalize() and any(
-        value.requires_grad or compat.is_transformed(value) for value in values
+    return under_func_functionalize() and any(
+        value.requires_grad or is_transformed(value) for value in values
     )

@@ -10,35 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.bindings import Overload
+from ..compat.dispatch import DispatchMode, NoTorchFunction, mode_count, mode_pushed
+from ..compat.functorch import layers_of
 
 
-class _Substitute(compat.DispatchMode):
-    def __init__(self, op: compat.Overload, function: Callable[..., Any]) -> None:
+class _Substitute(DispatchMode):
+    def __init__(self, op: Overload, function: Callable[..., Any]) -> None:
         super().__init__()
         self._pending = {op: function}
 
     def __torch_dispatch__(
-        self, func: compat.Overload, types: Any, args: Any = (), kwargs: Any = None
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         return self._pending.pop(func, func)(*args, **(kwargs or {}))
 
 
 @contextmanager
-def substituted(op: compat.Overload, function: Callable[..., Any]) -> Iterator[None]:
+def substituted(op: Overload, function: Callable[..., Any]) -> Iterator[None]:
     """Below autograd and every transform, the first call of `op` runs `function`."""
-    with compat.NoTorchFunction(), compat.mode_pushed(_Substitute(op, function)):
+    with NoTorchFunction(), mode_pushed(_Substitute(op, function)):
         yield
 
 
 def has_history(value: Tensor) -> bool:
-    return any(layer.grad_fn is not None for layer in compat.layers_of(value))
+    return any(layer.grad_fn is not None for layer in layers_of(value))
 
 
 def with_history_of(old: Tensor, new: Tensor) -> Tensor:
     """The elements of `new`, with their gradient going to `old`. It needs grad mode."""
     # With no mode to see a mutation, this is exact. A mode pushed here would not be asked.
-    if not compat.mode_count():
+    if not mode_count():
         result = old.clone()
         with torch.no_grad():
             return result.copy_(new)

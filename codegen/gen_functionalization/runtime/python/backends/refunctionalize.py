@@ -14,8 +14,25 @@ from typing import Any
 
 import torch
 
-from .. import compat
-from ..compat import Overload
+from ..compat.bindings import Overload, tree_leaves, tree_map
+from ..compat.dispatch import DispatchMode, mode_pushed
+from ..compat.functorch import is_functional_wrapper
+from ..compat.operators import (
+    composite_kernel,
+    default_kernel,
+    destroy,
+    find_or_none,
+    has_kernel,
+    name_of,
+    overloads_of,
+)
+from ..compat.wrapper import (
+    BACKEND_KEYS,
+    from_functional_wrapper,
+    functionalization_on,
+    only_mode,
+    to_functional_wrapper,
+)
 
 # A default kernel may call its own operator with simpler arguments, but not this often.
 _DEEPEST = 8
@@ -34,7 +51,7 @@ class Refunctionalization:
     def undo(self) -> None:
         if self._library in _installed:
             _installed.remove(self._library)
-            compat.destroy(self._library)
+            destroy(self._library)
 
     def __enter__(self) -> Refunctionalization:
         return self
@@ -57,7 +74,7 @@ def refunctionalize(
     else:
         named = ops if isinstance(ops, Iterable) and not _is_one(ops) else [ops]
         chosen = [op for each in named for op in _resolve(each, leaks)]
-    by_name = {compat.name_of(op): op for op in chosen}
+    by_name = {name_of(op): op for op in chosen}
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
@@ -68,15 +85,15 @@ def refunctionalize(
 
 
 def _is_one(ops: Any) -> bool:
-    return isinstance(ops, str) or bool(compat.overloads_of(ops))
+    return isinstance(ops, str) or bool(overloads_of(ops))
 
 
 def _backend_key(dispatch_key: Any) -> str:
     key = str(getattr(dispatch_key, "name", dispatch_key))
-    if key not in compat.BACKEND_KEYS:
+    if key not in BACKEND_KEYS:
         raise ValueError(
             f"{key!r} is not the dispatch key of a backend."
-            f" Use one of {', '.join(compat.BACKEND_KEYS)}."
+            f" Use one of {', '.join(BACKEND_KEYS)}."
         )
     return key
 
@@ -85,26 +102,26 @@ def _default_choice(
     key: str, leaks: Sequence[str], replaced: Sequence[str]
 ) -> list[Overload]:
     def defined(names: Sequence[str]) -> list[Overload]:
-        found = map(compat.find_or_none, names)
-        return [op for op in found if op is not None and compat.default_kernel(op)]
+        found = map(find_or_none, names)
+        return [op for op in found if op is not None and default_kernel(op)]
 
     faulty = defined(replaced)
-    if faulty and not any(compat.has_kernel(op, key) for op in faulty):
+    if faulty and not any(has_kernel(op, key) for op in faulty):
         warnings.warn(
             f"The {key} backend has not registered its kernels yet. When it does, they"
             " will win over these: call refunctionalize after initializing it.",
             stacklevel=4,
         )
-    return faulty + [op for op in defined(leaks) if not compat.has_kernel(op, key)]
+    return faulty + [op for op in defined(leaks) if not has_kernel(op, key)]
 
 
 def _resolve(named: Any, leaks: Sequence[str]) -> Iterator[Overload]:
     """A packet stands for those of its overloads that can be served."""
     if isinstance(named, str):
         name = named if "::" in named else f"aten::{named.removeprefix('aten.')}"
-        overloads = compat.overloads_of(compat.find_or_none(name))
+        overloads = overloads_of(find_or_none(name))
     else:
-        overloads = compat.overloads_of(named)
+        overloads = overloads_of(named)
     if not overloads:
         raise ValueError(f"{named!r} is no operator. Write 'aten::name.overload'.")
     obstacles = [_obstacle(op, leaks) for op in overloads]
@@ -117,11 +134,11 @@ def _obstacle(op: Overload, leaks: Sequence[str]) -> str | None:
     schema = op._schema
     if schema.is_mutable or op.is_view:
         return "the pass removes views and mutations before a backend sees them"
-    if compat.default_kernel(op) is None:
+    if default_kernel(op) is None:
         return "it has no CompositeExplicitAutograd kernel to run"
-    view = compat.find_or_none(schema.name.removesuffix("_scatter"))
+    view = find_or_none(schema.name.removesuffix("_scatter"))
     is_scatter = schema.name.endswith("_scatter") and (view is None or view.is_view)
-    is_copy = torch.Tag.view_copy in op.tags and compat.name_of(op) not in leaks
+    is_copy = torch.Tag.view_copy in op.tags and name_of(op) not in leaks
     if is_copy or is_scatter:
         return "the pass itself calls it, so the backend must implement it"
     return None
@@ -135,7 +152,7 @@ class _Depths(threading.local):
 _depths = _Depths()
 
 
-class _Router(compat.DispatchMode):
+class _Router(DispatchMode):
     """Sends a default kernel's calls through the pass, unless they stay on the host.
 
     A kernel may compute sizes or permutations in CPU tensors and then read their memory,
@@ -152,7 +169,7 @@ class _Router(compat.DispatchMode):
     def wrap(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or self._is_host(value.device):
             return value
-        return value if _is_wrapped(value) else compat.to_functional_wrapper(value)
+        return value if _is_wrapped(value) else to_functional_wrapper(value)
 
     def _settle(self, result: Any) -> Any:
         on_host = _is_wrapped(result) and self._is_host(result.device)
@@ -164,38 +181,38 @@ class _Router(compat.DispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.aten._unsafe_view.default:
             op = torch.ops.aten.view.default  # PyTorch's pass lets it through
-        uses_backend = any(map(_is_wrapped, compat.tree_leaves((args, kwargs))))
+        uses_backend = any(map(_is_wrapped, tree_leaves((args, kwargs))))
         if not uses_backend and self._is_host(kwargs.get("device")):
             return op(*args, **kwargs)
         # PyTorch's pass would hand a composite to the backend whole.
-        composite = compat.composite_kernel(op)
-        if composite is not None and not compat.has_kernel(op, self._key):
-            with compat.mode_pushed(self):
+        composite = composite_kernel(op)
+        if composite is not None and not has_kernel(op, self._key):
+            with mode_pushed(self):
                 return composite(*args, **kwargs)
-        with compat.functionalization_on():
-            return compat.tree_map(self._settle, op(*args, **kwargs))
+        with functionalization_on():
+            return tree_map(self._settle, op(*args, **kwargs))
 
 
 def _kernel(op: Overload, key: str) -> Callable[..., Any]:
-    default, router = compat.default_kernel(op), _Router(key)
+    default, router = default_kernel(op), _Router(key)
     assert default is not None
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if _depths.of[op] == _DEEPEST:
             raise RuntimeError(
-                f"Under the pass, the default kernel of {compat.name_of(op)} leads back"
+                f"Under the pass, the default kernel of {name_of(op)} leads back"
                 f" to that operator. The {key} backend needs a kernel of its own for it."
             )
-        args, kwargs = compat.tree_map(router.wrap, (args, kwargs))
+        args, kwargs = tree_map(router.wrap, (args, kwargs))
         _depths.of[op] += 1
         try:
-            with compat.only_mode(router):
+            with only_mode(router):
                 results = default(*args, **kwargs)
         finally:
             _depths.of[op] -= 1
-        with compat.functionalization_on():
-            results = compat.tree_map(_unwrap, results)
-        leaves = compat.tree_leaves((args, kwargs))
+        with functionalization_on():
+            results = tree_map(_unwrap, results)
+        leaves = tree_leaves((args, kwargs))
         is_factory = not any(isinstance(leaf, torch.Tensor) for leaf in leaves)
         return (
             router.wrap(results) if is_factory and _backend_wraps(results) else results
@@ -205,11 +222,11 @@ def _kernel(op: Overload, key: str) -> Callable[..., Any]:
 
 
 def _is_wrapped(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and compat.is_functional_wrapper(value)
+    return isinstance(value, torch.Tensor) and is_functional_wrapper(value)
 
 
 def _unwrap(value: Any) -> Any:
-    return compat.from_functional_wrapper(value) if _is_wrapped(value) else value
+    return from_functional_wrapper(value) if _is_wrapped(value) else value
 
 
 def _backend_wraps(result: Any) -> bool:

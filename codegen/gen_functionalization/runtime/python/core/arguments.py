@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import Overload
+from ..compat.bindings import Overload
 from .geometry import geometry_of
 
 _ON_LIST_ITEMS = re.compile(r"Tensor\(([\w$|]+)[^()]*\)\??\[\d*\](?!\()")

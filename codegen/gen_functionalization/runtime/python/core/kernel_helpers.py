@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..compat import Overload
+from ..compat.bindings import Overload
 from .context import Context
 
 

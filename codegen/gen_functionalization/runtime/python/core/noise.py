@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..compat import Overload
+from ..compat.bindings import Overload
 
 RRELU = torch.ops.aten.rrelu_with_noise_functional.default
 

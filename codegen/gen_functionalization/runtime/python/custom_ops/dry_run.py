@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import compat
+from ..compat.compilers import fake_tensors, hints
+from ..compat.dispatch import without_modes
+from ..compat.functorch import transforms_cleared
+from ..compat.registrations import device_kernel
+from ..compat.wrapper import is_on_lazy_device
 from ..core.arguments import tensors_in, with_tensors
 from .declared import DeclaredOp
 from .derivatives import holds_state, needs_history
@@ -40,7 +44,7 @@ class _BlankArrays(TorchFunctionMode):
         if func not in (Tensor.numpy, Tensor.__array__):
             return func(*args, **(kwargs or {}))
         self.was_asked = True
-        with compat.without_modes(), compat.transforms_cleared():
+        with without_modes(), transforms_cleared():
             return torch.zeros(args[0].shape, dtype=args[0].dtype).numpy()
 
 
@@ -59,7 +63,7 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
     ):
         return everything
     blanks = list(map(_blank_of, tensors))
-    plain = compat.hints(values)
+    plain = hints(values)
     kinds = with_tensors(plain, [(len(blank.size), *blank[2:]) for blank in blanks])
     key = op.overload, repr([None if type(v) is float else v for v in kinds])
     if key not in _known:
@@ -72,9 +76,9 @@ def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
 
 
 def _blank_of(tensor: Tensor) -> _Blank:
-    size, stride = compat.hints((tensor.shape, tensor.stride()))
+    size, stride = hints((tensor.shape, tensor.stride()))
     # A lazy backend falls back on the CPU's kernel.
-    device = torch.device("cpu") if compat.is_on_lazy_device(tensor) else tensor.device
+    device = torch.device("cpu") if is_on_lazy_device(tensor) else tensor.device
     return _Blank(size, stride, tensor.dtype, device, needs_history([tensor]))
 
 
@@ -96,9 +100,7 @@ def _run(
         before = [target.grad_fn for target in targets]
         args, kwargs = op.signature.split(arguments)
         with arrays:
-            results = compat.device_kernel(op.overload, blanks[0].device)(
-                *args, **kwargs
-            )
+            results = device_kernel(op.overload, blanks[0].device)(*args, **kwargs)
         written = {i for i, t in enumerate(targets) if t.grad_fn is not before[i]}
         fresh = [t for t in tensors_in(results) if not any(t is i for i in inputs)]
         if written or needs_history(fresh):
@@ -106,7 +108,7 @@ def _run(
         return seed
 
     try:
-        with compat.fake_tensors():
+        with fake_tensors():
             torch.func.vjp(call, torch.zeros(()))
     except Exception as error:
         # Otherwise it has most likely asked for a value, and may do anything after that.

@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.autograd import owner_of, share_version
+from ..compat.dispatch import has_python_key, mode_count
+from ..compat.functorch import is_transformed
+from ..compat.wrapper import share_memory
 from ..core.arguments import is_differentiable, map_tensors, tensors_in
 from ..wrapper.history import substituted
 from .derivatives import mark_underivable, needs_history
@@ -58,7 +61,7 @@ def call_mutation(
 
 def is_parameter(tensor: Tensor) -> bool:
     """Its history cannot change: writing to it is an optimizer's step."""
-    owner = compat.owner_of(tensor)
+    owner = owner_of(tensor)
     return owner.is_leaf and owner.requires_grad
 
 
@@ -74,7 +77,7 @@ def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
     def tracked(output: Tensor) -> Tensor:
         if any(output is tensor for tensor in inputs):
             return output
-        base = next((t for t in inputs if compat.share_memory(t, output)), None)
+        base = next((t for t in inputs if share_memory(t, output)), None)
         if base is not None and _is_recorded(base, output):
             return output
         if base is not None and reads_like(base, output):
@@ -107,7 +110,7 @@ def _is_recorded(base: Tensor, view: Tensor) -> bool:
     if view.is_inference():
         return True
     if not view._is_view():
-        return not base.is_inference() and compat.share_version(base, view)
+        return not base.is_inference() and share_version(base, view)
     is_cut_off = torch.is_grad_enabled() and view.requires_grad and not view.grad_fn
     return not is_cut_off
 
@@ -125,8 +128,8 @@ def strided_arguments(tensor: Tensor) -> StridedArguments:
 
 def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
     geometry = strided_arguments(view)
-    is_observed = compat.mode_count() or compat.has_python_key(base)
-    if compat.is_transformed(base) or not is_observed:
+    is_observed = mode_count() or has_python_key(base)
+    if is_transformed(base) or not is_observed:
         return base.as_strided(*geometry)
     # Only autograd is to see this call.
     with substituted(torch.ops.aten.as_strided.default, lambda *_: view):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .. import compat
-from ..compat import Overload
+from ..compat.bindings import Overload
+from ..compat.operators import find_or_none, is_permanent
 from ..core.library import Library, Variant
 from .tracking import tracked
 from .variants import ensure_defined
@@ -20,9 +20,9 @@ class LazyVariant(Variant):
 
     @property
     def overload(self) -> Overload:
-        op = compat.find_or_none(self.name)
+        op = find_or_none(self.name)
         if op is None or op is not self._checked:
-            if op is None or not compat.is_permanent(op):
+            if op is None or not is_permanent(op):
                 op = ensure_defined(self)
             self._checked = op
         return op

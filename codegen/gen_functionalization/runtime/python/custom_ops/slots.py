@@ -8,7 +8,18 @@ from typing import Any
 
 import torch
 
-from .. import compat
+from ..compat.bindings import KeySet
+from ..compat.compilers import CompilerMode, CompilerTensor
+from ..compat.operators import destroy, has_dispatch_rule
+from ..compat.registrations import (
+    LAZY_AUTOGRAD_KEYS,
+    autograd_kernel,
+    current_kernel,
+    defined_meanwhile,
+    kernel_owner,
+    process_wide,
+    register_kernel,
+)
 from .declared import DeclaredOp
 
 # Takes the dispatch keys or the compiler's mode, the arguments, and the keyword arguments.
@@ -27,35 +38,35 @@ class _Slot:
         self.handlers: tuple[Handler, ...] = ()
         if key == COMPILER_MODE:
             library = torch.library.Library(op.name.partition("::")[0], "IMPL")
-            mode = compat.CompilerMode
+            mode = CompilerMode
             torch.library.register_torch_dispatch(
                 op.name, mode, self._rule, lib=library
             )
-            self._unregister: Undo = partial(compat.destroy, library)
+            self._unregister: Undo = partial(destroy, library)
             return
         schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
-        with compat.defined_meanwhile(op.name, schema):
-            self._earlier = compat.current_kernel(op.name, key)
-            self._unregister = compat.register_kernel(op.name, key, self._kernel)
+        with defined_meanwhile(op.name, schema):
+            self._earlier = current_kernel(op.name, key)
+            self._unregister = register_kernel(op.name, key, self._kernel)
 
-    def _kernel(self, keys: compat.KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    def _kernel(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         for handler in self.handlers:
             if (result := handler(keys, args, kwargs)) is not NotImplemented:
                 return result
-        if self.place[1] in compat.LAZY_AUTOGRAD_KEYS:
+        if self.place[1] in LAZY_AUTOGRAD_KEYS:
             # The author may have registered a kernel since, or our C++ been loaded.
-            return compat.autograd_kernel(self.op.overload)(keys, *args, **kwargs)
+            return autograd_kernel(self.op.overload)(keys, *args, **kwargs)
         return self._earlier(keys, *args, **kwargs)
 
     def _rule(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if all(kind is compat.CompilerTensor for kind in types):
+        if all(kind is CompilerTensor for kind in types):
             for handler in self.handlers:
                 if (result := handler(mode, args, kwargs)) is not NotImplemented:
                     return result
         return mode.__torch_dispatch__(op, types, args, kwargs)
 
     def remove(self, handler: Handler) -> None:
-        shared = compat.process_wide()
+        shared = process_wide()
         with shared.lock:
             self.handlers = tuple(h for h in self.handlers if h is not handler)
             if not self.handlers:
@@ -65,7 +76,7 @@ class _Slot:
 
 def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) -> Undo:
     """It is asked first, or `last`. The author's kernels and our C++ are never replaced."""
-    shared = compat.process_wide()
+    shared = process_wide()
     with shared.lock:
         slot = shared.slots.get((op.name, key))
         if slot is None:
@@ -78,5 +89,5 @@ def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) 
 
 def _is_taken(name: str, key: str) -> bool:
     if key == COMPILER_MODE:
-        return compat.has_dispatch_rule(name, compat.CompilerMode)
-    return compat.kernel_owner(name, key) in ("author", "cpp")
+        return has_dispatch_rule(name, CompilerMode)
+    return kernel_owner(name, key) in ("author", "cpp")

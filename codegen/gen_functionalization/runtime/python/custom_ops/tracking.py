@@ -14,8 +14,24 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..compat import KeySet, Overload
+from ..compat.autograd import versions_kept
+from ..compat.bindings import KeySet, Overload
+from ..compat.compilers import CompilerTensor
+from ..compat.dispatch import has_python_key
+from ..compat.functorch import layers_of
+from ..compat.operators import composite_kernel
+from ..compat.registrations import (
+    MODES_KEY,
+    TRANSFORMS_KEY,
+    has_authors_autograd,
+    has_derivative,
+    is_autograd_next,
+    is_differentiating_transform,
+    kernel_owner,
+    process_wide,
+)
+from ..compat.tensors import is_view
+from ..compat.wrapper import wrapper_in
 from ..core.arguments import as_result, map_tensors, paired, tensors_in
 from ..core.checks import check_write
 from ..core.library import Kernel, Library, Variant, name_in
@@ -44,13 +60,13 @@ class Tracker:
         op = self.op
 
         def under_mode(keys: KeySet, args: Any, kwargs: Any) -> Any:
-            if not (is_on() and compat.is_autograd_next(keys) and op.matches()):
+            if not (is_on() and is_autograd_next(keys) and op.matches()):
                 return NotImplemented
             values = op.values(args, kwargs)
             return NotImplemented if has_lazy_wrapper(values) else self.track(values)
 
         def under_transform(keys: KeySet, args: Any, kwargs: Any) -> Any:
-            if not (is_on() and compat.is_differentiating_transform() and op.matches()):
+            if not (is_on() and is_differentiating_transform() and op.matches()):
                 return NotImplemented
             values = op.values(args, kwargs)
             return (
@@ -59,12 +75,12 @@ class Tracker:
                 else NotImplemented
             )
 
-        if compat.kernel_owner(op.name, "Autograd") == "author":
+        if kernel_owner(op.name, "Autograd") == "author":
             return []
-        handlers = {compat.TRANSFORMS_KEY: under_transform}
+        handlers = {TRANSFORMS_KEY: under_transform}
         # With a fake of a custom class, PyTorch refuses an operator that has this kernel.
         if "__torch__" not in op.kernel.schema:
-            handlers[compat.MODES_KEY] = under_mode
+            handlers[MODES_KEY] = under_mode
         return [add_handler(op, key, handler) for key, handler in handlers.items()]
 
     def track(self, values: list[Any]) -> Any:
@@ -72,12 +88,12 @@ class Tracker:
 
     def has_own_autograd(self, inputs: list[Tensor]) -> bool:
         op = self.op.overload
-        if not inputs or compat.composite_kernel(op):
+        if not inputs or composite_kernel(op):
             return True
         # Below the author's kernel, a lazy tensor would meet PyTorch's refusal.
         if has_lazy_wrapper(inputs) and self.op.lacks_functionalize_kernel():
             return False
-        return compat.has_authors_autograd(op, inputs[0].device)
+        return has_authors_autograd(op, inputs[0].device)
 
 
 class ViewTracker(Tracker):
@@ -151,7 +167,7 @@ class MutationTracker(Tracker):
         seen += [target for target in targets if needs_history([target])]
         if written is not None:
             return self._recorded(partial(counting_writes, run, targets), values, seen)
-        with compat.versions_kept(tuple(t for t in targets if not t.is_inference())):
+        with versions_kept(tuple(t for t in targets if not t.is_inference())):
             return self._recorded(run, values, seen)
 
     def _needs_us(self, values: list[Any]) -> bool:
@@ -159,7 +175,7 @@ class MutationTracker(Tracker):
         op, inputs = self.op, tensors_in(values)
         if has_lazy_wrapper(inputs) or any(map(_holds_one_of_the_pass, inputs)):
             return True
-        if not any(isinstance(tensor, compat.CompilerTensor) for tensor in inputs):
+        if not any(isinstance(tensor, CompilerTensor) for tensor in inputs):
             return False
         is_refused = op.schema.is_mutable and not op.is_auto_functionalized()
         return is_refused or op.hides_results or op.hides_writes(values)
@@ -208,7 +224,7 @@ class tracked:
     _entered: ClassVar[dict[Library, WeakSet[tracked]]] = {}
 
     def __init__(self, library: Library) -> None:
-        with compat.process_wide().lock:
+        with process_wide().lock:
             if library not in self._entered:
                 entered: WeakSet[tracked] = WeakSet()
                 for tracker in trackers_of(library):
@@ -236,7 +252,7 @@ class _FormulaContext(WrapperContext):
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
         device = tensors_in((args, kwargs))[0].device
-        if not (compat.has_derivative(op, device) or compat.composite_kernel(op)):
+        if not (has_derivative(op, device) or composite_kernel(op)):
             raise _NoFormula
         return op(*args, **kwargs)
 
@@ -251,20 +267,18 @@ class _FormulaContext(WrapperContext):
 
 
 def _has_wrapper(tensors: list[Tensor]) -> bool:
-    return any(compat.wrapper_in(tensor) is not None for tensor in tensors)
+    return any(wrapper_in(tensor) is not None for tensor in tensors)
 
 
 def _is_of_the_pass(tensor: Tensor) -> bool:
     """A library's module has no copy of the pass, and so not its class."""
-    return compat.has_python_key(tensor) and hasattr(tensor, "place")
+    return has_python_key(tensor) and hasattr(tensor, "place")
 
 
 def _holds_one_of_the_pass(tensor: Tensor) -> bool:
-    return _is_of_the_pass(compat.layers_of(tensor)[-1])
+    return _is_of_the_pass(layers_of(tensor)[-1])
 
 
 def _may_be_replayed(tensor: Tensor) -> bool:
     """A later write makes autograd take a view of the Python pass again, from its base."""
-    return (
-        _is_of_the_pass(tensor) and torch.is_grad_enabled() and compat.is_view(tensor)
-    )
+    return _is_of_the_pass(tensor) and torch.is_grad_enabled() and is_view(tensor)

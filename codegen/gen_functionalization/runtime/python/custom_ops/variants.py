@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..compat import Overload, surely
+from ..compat.autograd import backend_keys
+from ..compat.bindings import Overload
+from ..compat.dispatch import has_python_key
+from ..compat.functorch import layers_of
+from ..compat.operators import find, has_kernel, is_defined_as, name_of, parse_schema
+from ..compat.registrations import has_derivative
+from ..compat.sizes import surely
+from ..compat.wrapper import share_memory
 from ..core.arguments import (
     as_list,
     as_result,
@@ -40,7 +46,7 @@ Call = Callable[[list[Any]], Any]
 
 def ensure_defined(variant: Variant) -> Overload:
     define_variant(variant)
-    return compat.find(variant.name)
+    return find(variant.name)
 
 
 def define_variant(variant: Variant) -> bool:
@@ -83,7 +89,7 @@ class Implementation:
 
     @cached_property
     def schema(self) -> Any:
-        return compat.parse_schema(self.variant.source)
+        return parse_schema(self.variant.source)
 
     def compute(self, values: list[Any]) -> Any:
         return self._results(values, self._call)
@@ -105,13 +111,13 @@ class Implementation:
 
     def _has_derivative(self, arguments: list[Any]) -> bool:
         device = tensors_in(arguments)[0].device
-        return compat.has_derivative(self.source.overload, device)
+        return has_derivative(self.source.overload, device)
 
     def _call_with_autograd(self, arguments: list[Any]) -> Any:
         """PyTorch's fallback would give opaque results a gradient of None."""
         if self._has_derivative(arguments):
             return self.source(*arguments)
-        keys = compat.backend_keys(tensors_in(arguments)[0].device)
+        keys = backend_keys(tensors_in(arguments)[0].device)
         args, kwargs = self.source.signature.split(arguments)
         return self.source.overload.redispatch(keys, *args, **kwargs)
 
@@ -219,7 +225,7 @@ class Scatter(_OfView):
 
     @cached_property
     def _base(self) -> int:
-        base = compat.parse_schema(self.variant.schema).arguments[0].name
+        base = parse_schema(self.variant.schema).arguments[0].name
         return [argument.name for argument in self.schema.arguments].index(base)
 
     def _results(self, values: list[Any], call: Call) -> Any:
@@ -236,7 +242,7 @@ class Scatter(_OfView):
                 f"expected src to have the size of the view {name}, {list(view.shape)},"
                 f" but got {list(changed.shape)}"
             )
-        if view.numel() and not compat.share_memory(view, result):
+        if view.numel() and not share_memory(view, result):
             raise RuntimeError(
                 f"cannot scatter into {name}, which returns a copy for these strides."
             )
@@ -268,18 +274,18 @@ def _is_another_view(result: Any, target: Any, arguments: list[Any]) -> bool:
     if result is target or not (type(result) is Tensor and type(target) is Tensor):
         return False
     # A fake kernel may return anything that has the right shape.
-    if result.is_meta or compat.has_python_key(compat.layers_of(result)[-1]):
+    if result.is_meta or has_python_key(layers_of(result)[-1]):
         return False
     if result.shape != target.shape:
         return True
-    if compat.share_memory(result, target):
+    if share_memory(result, target):
         return strided_arguments(result) != strided_arguments(target)
-    return any(compat.share_memory(result, t) for t in tensors_in(arguments))
+    return any(share_memory(result, t) for t in tensors_in(arguments))
 
 
 def require_schema(op: Overload, schema: str) -> None:
-    name = compat.name_of(op)
-    if not compat.is_defined_as(name, schema):
+    name = name_of(op)
+    if not is_defined_as(name, schema):
         raise RuntimeError(
             f"{name} was generated from `{schema}`, but is defined as `{op._schema}`."
             " Correct the YAML and generate again."
@@ -294,7 +300,7 @@ def needs_fake_call(op: Overload, returned: list[int | None], is_empty: bool) ->
     returns = zip(op._schema.returns, returned, strict=True)
     if any(at is None and str(item.type) != "NoneType" for item, at in returns):
         return True
-    if compat.has_kernel(op, "Meta"):
+    if has_kernel(op, "Meta"):
         return True
     # A kernel for all devices may read memory, so it runs only where it must resize.
-    return is_empty and any(compat.has_kernel(op, key) for key in _COMPOSITE_KEYS)
+    return is_empty and any(has_kernel(op, key) for key in _COMPOSITE_KEYS)

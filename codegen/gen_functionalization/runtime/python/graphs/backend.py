@@ -12,20 +12,32 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from .. import compat
+from ..compat.tracing import is_users_wrapper
+from ..compat.whole_graphs import (
+    fake_mode_of,
+    inner_tensors,
+    named_compiler,
+    new_fake_mode,
+    number_in,
+    put_number_in,
+    recompile_limit,
+    storage_address,
+    symbolic_context_of,
+)
 from ..core.geometry import geometry_of
 from .calling import Call
 from .capture import Capture, Example
 from .compilers import Compiler
+from .options import Options
 from .sharing import Link, link_group, shared_groups
-from .tracing import SYMBOLS, Options, fake_at
+from .tracing import SYMBOLS, fake_at, for_program
 
 Function = Callable[..., Any]
 
 
 def backend(compiler: str | Function, options: Options) -> Function:
     if isinstance(compiler, str):
-        compat.named_compiler(compiler, {})
+        named_compiler(compiler, {})
     elif not callable(compiler):
         raise TypeError(
             "backend() takes the name of a torch.compile backend, or a function of"
@@ -50,21 +62,19 @@ class Program:
     def __init__(
         self, graph: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
     ) -> None:
-        self._compiler, self._options = compiler, compiler.options.for_program(graph)
+        self._compiler, self._options = compiler, for_program(compiler.options, graph)
         self._graph, self._attributes = _with_attributes_as_inputs(graph)
         inputs = [*examples, *self._attributes]
         self._tensors = [s for s, x in enumerate(inputs) if isinstance(x, Tensor)]
         for slot in self._tensors:
             _check_supported(inputs[slot])
-        self._wrappers = [
-            s for s in self._tensors if compat.is_users_wrapper(inputs[s])
-        ]
+        self._wrappers = [s for s in self._tensors if is_users_wrapper(inputs[s])]
         if self._wrappers:
             self._compiler = compiler.on_real_tensors()
         self._special: dict[Any, Call] = {}
         self._usual: Call | None = None
 
-        fake_mode = compat.fake_mode_of(examples)
+        fake_mode = fake_mode_of(examples)
         fakes = [
             (
                 fake_mode.from_tensor(x, **_as_dynamo_saw(x))
@@ -80,7 +90,7 @@ class Program:
             if isinstance(fake, (Tensor, *SYMBOLS)) and has_free_symbols(fake)
         ]
         if not (self._varying or self._floats):
-            fake_mode, fakes = compat.new_fake_mode(), inputs
+            fake_mode, fakes = new_fake_mode(), inputs
         self._trace_usual_call(inputs, fakes, fake_mode)
 
     def _trace_usual_call(
@@ -155,8 +165,8 @@ class Program:
         """Where the data of a subclass lies is its own business."""
         users: dict[int, set[int]] = {}
         for slot in self._tensors if self._written else ():
-            for tensor in compat.inner_tensors(inputs[slot]):
-                users.setdefault(compat.storage_address(tensor), set()).add(slot)
+            for tensor in inner_tensors(inputs[slot]):
+                users.setdefault(storage_address(tensor), set()).add(slot)
         shared = [g for g in users.values() if len(g) > 1 and g & self._written]
         for slot in set(self._wrappers) & set().union(*shared, *groups):
             raise NotImplementedError(
@@ -187,10 +197,10 @@ class Program:
         return self._special[key](inputs)
 
     def _trace_special_call(self, inputs: list[Any], links: list[Link]) -> Call:
-        fake_mode = compat.new_fake_mode()
+        fake_mode = new_fake_mode()
         examples = [_example(x, x, fake_mode) for x in inputs]
         for slot in self._floats:
-            compat.put_number_in(examples[slot].value, inputs[slot].item())
+            put_number_in(examples[slot].value, inputs[slot].item())
         for flat in {link.source for link in links if not link.is_view}:
             geometry = geometry_of(inputs[flat])
             packed = geometry.reshaped(geometry.size, geometry.stride, 0)
@@ -200,7 +210,7 @@ class Program:
 
 
 def _special_limit() -> int:
-    return 4 * compat.recompile_limit()
+    return 4 * recompile_limit()
 
 
 def _warn_of_limit() -> None:
@@ -219,14 +229,14 @@ def _description(item: Any) -> Any:
 
 
 def _as_dynamo_saw(tensor: Tensor) -> dict[str, Any]:
-    context = compat.symbolic_context_of(tensor)
+    context = symbolic_context_of(tensor)
     if context is None:
         return {"static_shapes": True}
     return {"symbolic_context": context, "source": context.tensor_source}
 
 
 def _holds_symbol(fake: Tensor) -> bool:
-    return isinstance(compat.number_in(fake), torch.SymFloat)
+    return isinstance(number_in(fake), torch.SymFloat)
 
 
 def _example(real: Any, like: Any, fake_mode: Any) -> Example:
@@ -235,7 +245,7 @@ def _example(real: Any, like: Any, fake_mode: Any) -> Example:
         return Example(like)
     fake = fake_at(geometry_of(like), real.device, fake_mode)
     if _holds_symbol(like):
-        compat.put_number_in(fake, compat.number_in(like))
+        put_number_in(fake, number_in(like))
     return Example(fake, real.requires_grad, real.is_leaf)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.tensors import is_view
+from ..compat.whole_graphs import fake_mode_of, recompile_limit
 from .capture import Plan, Training
 from .compilers import CompiledGraph, Compiler
 from .partition import without_tangents
@@ -28,14 +29,14 @@ class Call:
             whole = CompiledGraph(plan.training.graph, compiler, fake_mode)
             self._backwards[frozenset()] = whole
             # A guard that a compiler adds on sizes only counts while Dynamo is waiting.
-            if whole.is_symbolic and fake_mode is compat.fake_mode_of(()):
+            if whole.is_symbolic and fake_mode is fake_mode_of(()):
                 whole.compile([])
 
     def backward(self, missing: frozenset[int]) -> CompiledGraph:
         """The backward graph for a loss that the `missing` results have no part in."""
         if missing not in self._backwards:
             whole, training = self._backwards[frozenset()], self.plan.training
-            if whole.is_symbolic or len(self._backwards) > compat.recompile_limit():
+            if whole.is_symbolic or len(self._backwards) > recompile_limit():
                 return whole
             assert training is not None and training.graph is not None
             graph = without_tangents(training.graph, missing, len(training.histories))
@@ -65,8 +66,8 @@ class Call:
         results = self.forward([known[slot] for slot in self.plan.inputs])
         for place, value in zip(self.plan.results, results, strict=True):
             # Autograd would refuse a write to a view that was taken without it.
-            is_view = isinstance(value, Tensor) and compat.is_view(value)
-            known[place] = value.detach() if is_view else value
+            aliases = isinstance(value, Tensor) and is_view(value)
+            known[place] = value.detach() if aliases else value
 
 
 class _Compiled(torch.autograd.Function):

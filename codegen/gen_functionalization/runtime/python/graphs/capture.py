@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from .. import compat
+from ..compat.whole_graphs import NoAutocast, node_of
 from ..core.geometry import geometry_of
 from . import tidying
 from .edges import Edges
 from .epilogue import Step
+from .options import Options
 from .partition import Backward, extract, split_backward
 from .sharing import Link
-from .tracing import SYMBOLS, Input, Options, Recording, Replay, trace
+from .tracing import SYMBOLS, Input, Recording, Replay, trace
 from .windows import view_at
 
 
@@ -175,7 +176,7 @@ class Capture:
         tangents = {}
         for place, tensor in histories.items():
             tangents[place] = torch.empty_like(tensor.detach())
-            self._tangents[place] = compat.node_of(recording.value_of(tangents[place]))
+            self._tangents[place] = node_of(recording.value_of(tangents[place]))
 
         def gradients_of(places: Sequence[int]) -> Sequence[Tensor | None]:
             if not (places and self._leaves):
@@ -195,7 +196,7 @@ class Capture:
                 )
             return gradients
 
-        with compat.NoAutocast(), recording.attributing_backward([*histories.values()]):
+        with NoAutocast(), recording.attributing_backward([*histories.values()]):
             try:
                 gradients = gradients_of(list(histories))
             except Exception:

@@ -11,10 +11,18 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from .. import compat
+from ..compat.whole_graphs import (
+    NoAutocast,
+    compiling_with,
+    is_any_autocast_enabled,
+    named_compiler,
+    number_in,
+    resolve_bits_for_inductor,
+)
 from . import inductor
 from .capture import Plan
-from .tracing import SYMBOLS, Options, fake_like
+from .options import Options
+from .tracing import SYMBOLS, fake_like
 
 Function = Callable[..., Any]
 
@@ -28,7 +36,7 @@ class Compiler:
         self.options, self.takes_fakes = options, isinstance(compiler, str)
         self.is_inductor = compiler == "inductor"
         self.function: Function = (
-            compat.named_compiler(compiler, settings)
+            named_compiler(compiler, settings)
             if isinstance(compiler, str)
             else functools.partial(compiler, **settings)
         )
@@ -67,13 +75,13 @@ class CompiledGraph:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            compat.NoAutocast(),
-            compat.compiling_with(fake_mode),
+            NoAutocast(),
+            compiling_with(fake_mode),
         ):
             # A compiler may change the graph that it is given.
             module = _copy_of(self._graph)
             if self._compiler.is_inductor:
-                compat.resolve_bits_for_inductor(module)
+                resolve_bits_for_inductor(module)
             function = self._compiler.function(module, inputs)
         if not callable(function):
             raise TypeError(
@@ -86,9 +94,9 @@ class CompiledGraph:
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         function = self._function or torch.compiler.disable(self.compile)(inputs)
-        if not (torch.is_grad_enabled() or compat.is_any_autocast_enabled()):
+        if not (torch.is_grad_enabled() or is_any_autocast_enabled()):
             return function(*inputs)  # type: ignore[no-any-return]
-        with torch.no_grad(), compat.NoAutocast():
+        with torch.no_grad(), NoAutocast():
             return function(*inputs)  # type: ignore[no-any-return]
 
 
@@ -100,6 +108,6 @@ def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
 
 def _is_symbolic(value: Any) -> bool:
     if isinstance(value, Tensor):
-        has_number = isinstance(compat.number_in(value), torch.SymFloat)
+        has_number = isinstance(number_in(value), torch.SymFloat)
         return has_number or has_free_symbols(value)
     return isinstance(value, SYMBOLS)

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import compat
-from ..compat import Overload
+from ..compat.bindings import Overload
+from ..compat.operators import name_of
+from ..compat.tensors import is_alias_of
+from ..compat.whole_graphs import can_auto_functionalize
 from ..core.arguments import tensors_in
 from ..core.checks import Unsupported
 from ..core.geometry import geometry_of
@@ -33,8 +35,8 @@ def decompositions_for(
     return {
         op: functools.partial(_call, op)
         for op in operators
-        if not any(compat.name_of(op) in library.kernels for library in libraries)
-        if compat.can_auto_functionalize(op)
+        if not any(name_of(op) in library.kernels for library in libraries)
+        if can_auto_functionalize(op)
     }
 
 
@@ -46,7 +48,7 @@ def _call(op: Overload, /, *args: Any, **kwargs: Any) -> Any:
     targets = tensors_in(written)
     for position, first in enumerate(targets):
         for second in targets[:position]:
-            is_alias = compat.is_alias_of(first, second)
+            is_alias = is_alias_of(first, second)
             if is_alias and geometry_of(first).shares_elements(geometry_of(second)):
                 raise Unsupported(
                     "two of the tensors that it writes to overlap. Give each its own memory"

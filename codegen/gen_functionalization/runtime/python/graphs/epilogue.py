@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import compat
+from ..compat.tensors import is_alias_of, set_data
 from .windows import Window, view_at, with_history
 
 Step = Callable[[list[Any]], None]
@@ -123,10 +123,10 @@ class Move:
     def __call__(self, known: list[Any]) -> None:
         target: Tensor = known[self.target]
         source: Tensor = known[self.source]
-        if compat.is_alias_of(target, source) and target.dtype is source.dtype:
+        if is_alias_of(target, source) and target.dtype is source.dtype:
             with torch.set_grad_enabled(self.has_history):
                 target.as_strided_(
                     source.shape, source.stride(), source.storage_offset()
                 )
         else:
-            compat.set_data(target, source)
+            set_data(target, source)

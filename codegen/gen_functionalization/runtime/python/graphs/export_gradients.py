@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .. import compat
+from ..compat.bindings import Overload
+from ..compat.tensors import is_alias_of
+from ..compat.whole_graphs import python_dispatcher
 from .tidying import ancestors, is_view, results_of, take_origin
 
 _DETACHING = _DETACH, _RETYPE = (
@@ -18,7 +20,7 @@ _DETACHING = _DETACH, _RETYPE = (
 )
 
 
-def without_gradients(op: compat.Overload, args: Any, kwargs: Any) -> Any:
+def without_gradients(op: Overload, args: Any, kwargs: Any) -> Any:
     """The arguments for a call under no_grad: all but those it writes to are detached."""
     arguments = op._schema.arguments
     kept = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
@@ -111,7 +113,7 @@ def _saves(node: fx.Node, operand: fx.Node, tracked: set[fx.Node]) -> bool:
     values = {each: example(each) for each in node.all_input_nodes}
     saved: list[Tensor] = []
     hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda item: item)
-    with hooks, values[operand].fake_mode, compat.python_dispatcher():
+    with hooks, values[operand].fake_mode, python_dispatcher():
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         node.target(*args, **kwargs)  # type: ignore[operator]
-    return any(compat.is_alias_of(tensor, values[operand]) for tensor in saved)
+    return any(is_alias_of(tensor, values[operand]) for tensor in saved)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .. import compat
+from ..compat.operators import name_of
 from ..core.geometry import geometry_of
 from ..core.library import Library
 
@@ -27,7 +27,7 @@ def results_of(graph: fx.Graph) -> list[Any]:
 
 def name_of_target(node: fx.Node) -> str:
     """Empty for all but operators."""
-    return compat.name_of(node.target) if hasattr(node.target, "_schema") else ""
+    return name_of(node.target) if hasattr(node.target, "_schema") else ""
 
 
 def has_tag(node: fx.Node, tag: torch.Tag) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -12,14 +12,24 @@ import torch.fx.traceback as fx_traceback
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from .. import compat
+from ..compat.bindings import tree_leaves
+from ..compat.dispatch import mode_stack
+from ..compat.whole_graphs import (
+    compiling_with,
+    graph_being_traced,
+    next_sequence_number,
+    node_of,
+    number_in,
+    put_number_in,
+    python_dispatcher,
+    sequence_number,
+)
 from ..core.geometry import Geometry, geometry_of
-from ..custom_ops.module_library import ModuleLibrary
 from ..python_pass.engine.aliases import Node, Storage
 from ..python_pass.engine.mode import Mode
 from ..python_pass.engine.state import PassState
-from ..python_pass.functionalize import functionalize
 from .compliant_ops import decompositions_for
+from .options import Options
 from .windows import with_history
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -28,31 +38,9 @@ SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONTEXTS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
-class Options(NamedTuple):
-    libraries: list[ModuleLibrary]
-    remove: str
-    decompositions: Mapping[Any, Callable[..., Any]] | None
-    preserve: Iterable[Any]
-
-    def under_the_pass(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return functionalize(fn, *self)
-
-    def for_program(self, program: fx.GraphModule) -> Options:
-        table = decompositions_for(program, self.libraries)
-        return self._replace(decompositions={**table, **(self.decompositions or {})})
-
-
-def checked_options(
-    libraries: list[ModuleLibrary],
-    remove: str,
-    decompositions: Mapping[Any, Callable[..., Any]] | None,
-    preserve: Iterable[Any],
-) -> Options:
-    """What the pass refuses is refused here, before anything is traced."""
-    preserve = tuple(preserve) if isinstance(preserve, Iterator) else preserve
-    options = Options(libraries, remove, decompositions, preserve)
-    options.under_the_pass(checked_options)
-    return options
+def for_program(options: Options, program: fx.GraphModule) -> Options:
+    table = decompositions_for(program, options.libraries)
+    return options._replace(decompositions={**table, **(options.decompositions or {})})
 
 
 class Input(NamedTuple):
@@ -75,9 +63,9 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        modes = [mode for mode in compat.mode_stack() if isinstance(mode, Mode)]
+        modes = [mode for mode in mode_stack() if isinstance(mode, Mode)]
         self._state: PassState = modes[-1].state
-        self.graph: fx.Graph = compat.graph_being_traced()
+        self.graph: fx.Graph = graph_being_traced()
         # The source nodes that have run, with autograd's sequence number at their start.
         self.sources: list[tuple[int, fx.Node]] = []
         # Nodes that a backward pass computes again, instead of saving their results.
@@ -143,7 +131,7 @@ class Recording:
                 continue
             seen.add(grad_fn)
             waiting += [following for following, _ in grad_fn.next_functions]
-            position = bisect.bisect(starts, compat.sequence_number(grad_fn)) - 1
+            position = bisect.bisect(starts, sequence_number(grad_fn)) - 1
             if position >= 0 and grad_fn.next_functions:
                 source = self.sources[position][1]
                 grad_fn.register_prehook(lambda _, source=source: enter(source))
@@ -163,7 +151,7 @@ class Replay(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op.startswith("call_"):
-            self.recording.sources.append((compat.next_sequence_number(), n))
+            self.recording.sources.append((next_sequence_number(), n))
         return super().run_node(n)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -180,8 +168,8 @@ class Replay(fx.Interpreter):
     def _checkpoint(self, body: fx.GraphModule, args: Sequence[Any]) -> Any:
         recording, mark = self.recording, self.recording.last_node()
         results = self.for_body(body).run(*args)
-        values = recording.value_of(compat.tree_leaves(results))
-        kept = {compat.node_of(v) for v in values if isinstance(v, Tensor)}
+        values = recording.value_of(tree_leaves(results))
+        kept = {node_of(v) for v in values if isinstance(v, Tensor)}
         recording.checkpointed |= set(recording.nodes_after(mark)) - kept
         return results
 
@@ -196,7 +184,7 @@ def trace(
 
     def flat(*values: Any) -> list[Any]:
         results: list[Any] = []
-        options.under_the_pass(lambda: results.extend(program(Recording(), values)))()
+        options.functionalize(lambda: results.extend(program(Recording(), values)))()
         return results
 
     # Tensors made in inference mode have no version, which tells how they were written.
@@ -205,9 +193,9 @@ def trace(
         torch.inference_mode(False),
         torch.set_grad_enabled(has_grad),
         torch.autograd.set_multithreading_enabled(False),
-        compat.compiling_with(fake_mode),
+        compiling_with(fake_mode),
         fake_mode,
-        compat.python_dispatcher(),
+        python_dispatcher(),
         fx_traceback.preserve_node_meta(),
     ):
         # Without a table, some releases record detach as an alias.
@@ -230,6 +218,6 @@ def fake_like(value: Any, fake_mode: Any) -> Any:
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         return value
     fake = fake_at(geometry_of(value), value.device, fake_mode)
-    if isinstance(number := compat.number_in(value), torch.SymFloat):
-        compat.put_number_in(fake, number)
+    if isinstance(number := number_in(value), torch.SymFloat):
+        put_number_in(fake, number)
     return fake

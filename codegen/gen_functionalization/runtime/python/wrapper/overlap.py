@@ -9,8 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import compat
-from ..compat import surely
+from ..compat.autograd import owner_of
+from ..compat.sizes import surely
+from ..compat.tensors import storage_key
+from ..compat.wrapper import (
+    innermost_value,
+    is_on_lazy_device,
+    share_memory,
+    view_steps,
+    wrapper_in,
+)
 from ..core.arguments import tensors_in
 from ..core.checks import Unsupported, order_dependent_error
 from ..core.geometry import geometry_of
@@ -38,32 +46,32 @@ def items_overlap(targets: list[Any], inputs: list[Any], /) -> bool:
 def _region_of(tensor: Tensor) -> Region | None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    if compat.wrapper_in(tensor) is None:
-        return Region(id(compat.owner_of(tensor)), geometry_of(tensor))
-    value = compat.innermost_value(tensor)
-    if compat.is_on_lazy_device(value):
+    if wrapper_in(tensor) is None:
+        return Region(id(owner_of(tensor)), geometry_of(tensor))
+    value = innermost_value(tensor)
+    if is_on_lazy_device(value):
         return Region(id(value), geometry_of(tensor))
-    return Region(compat.storage_key(value.untyped_storage()), geometry_of(value))
+    return Region(storage_key(value.untyped_storage()), geometry_of(value))
 
 
 def _unplaced_aliases(tensors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     """Wrappers of one base whose views are taken as copies, and so leave no strides."""
     groups: dict[int, list[Tensor]] = {}
-    for wrapper in map(compat.wrapper_in, tensors if len(tensors) > 1 else ()):
+    for wrapper in map(wrapper_in, tensors if len(tensors) > 1 else ()):
         if wrapper is None or wrapper.layout is not torch.strided:
             continue
         if not surely(wrapper.numel() == 0):
-            key = compat.storage_key(wrapper.untyped_storage())
+            key = storage_key(wrapper.untyped_storage())
             groups.setdefault(key, []).append(wrapper)
     for group in groups.values():
-        first, *others = map(compat.innermost_value, group)
-        if not all(compat.share_memory(first, other) for other in others):
+        first, *others = map(innermost_value, group)
+        if not all(share_memory(first, other) for other in others):
             yield from itertools.combinations(group, 2)
 
 
 def _are_cut_apart(first: Tensor, second: Tensor) -> bool:
     """Whether the chains of views part at two cuts of one dimension that do not meet."""
-    chains = compat.view_steps(first) or (), compat.view_steps(second) or ()
+    chains = view_steps(first) or (), view_steps(second) or ()
     for one, other in zip(*chains, strict=False):
         if one.key != other.key:
             return bool(one.cut and other.cut and _apart(one.cut, other.cut))

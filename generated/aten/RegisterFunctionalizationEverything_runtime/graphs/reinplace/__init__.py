@@ -7,13 +7,13 @@ planner decides, by the rule in safety, where each value lies, and rewrite build
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from ... import compat
+from ...compat.whole_graphs import without_effect_tokens
 from ...core.library import Library
 from . import exported
 from .analysis import requires_grad, rewrite
@@ -22,7 +22,7 @@ from .normalize import copy_of
 from .table import Table, table_for
 
 
-def reinplace(graph: Any, libraries: Sequence[Library]) -> Any:
+def reinplace(graph: Any, libraries: Sequence[Library], donate: Iterable[int]) -> Any:
     table = table_for(tuple(libraries))
     if isinstance(graph, ExportedProgram):
         return _program(graph, table)
@@ -39,7 +39,7 @@ def reinplace(graph: Any, libraries: Sequence[Library]) -> Any:
 
 def _program(given: ExportedProgram, table: Table) -> ExportedProgram:
     # A program that may mutate orders its effects without tokens.
-    program = compat.without_effect_tokens(given)
+    program = without_effect_tokens(given)
     graph = exported.with_write_backs(program)
     real, users = exported.real_inputs(program, graph)
     keeps_backward = any(map(requires_grad, users))

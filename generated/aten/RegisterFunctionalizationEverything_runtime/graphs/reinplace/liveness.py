@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ... import compat
+from ...compat.fx_graphs import has_data_dependent_symbols
 from .aliases import Aliases, is_external, is_size
 from .forms import Compute, Form, Path, Scatter, Step, Update, View, WriteBack, nodes_in
 from .normalize import example
@@ -56,9 +56,7 @@ class Liveness:
         involved += [form.base] if isinstance(form, View) else []
         if any(map(self._aliases.why_pinned, involved)):
             return False
-        return not any(
-            compat.has_data_dependent_symbols(example(each)) for each in involved
-        )
+        return not any(has_data_dependent_symbols(example(each)) for each in involved)
 
     def _schedule(self) -> list[Node]:
         groups: list[list[Node]] = [[]]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ... import compat
+from ...compat.bindings import tree_leaves
+from ...compat.fx_graphs import has_data_dependent_symbols, proven
 from ...core.arguments import tensors_in
 from ...core.library import signature_of
 from . import layouts, trials
@@ -156,7 +157,7 @@ class Memory:
         if value is None:
             return None
         if expected is not None and not layouts.equal(value.shape, expected.shape):
-            if not compat.has_data_dependent_symbols(expected):
+            if not has_data_dependent_symbols(expected):
                 return None
             # Each run of the view makes up new symbols for the same sizes.
             value = value.as_strided(
@@ -164,7 +165,7 @@ class Memory:
             )
         is_detached = base.is_detached or step.detaches
         key = layouts.key_of(value), is_detached
-        if key not in base.buffer.views or compat.has_data_dependent_symbols(value):
+        if key not in base.buffer.views or has_data_dependent_symbols(value):
             call = Call(self.origin, step.op, tuple(args), kwargs, value)
             if step.piece is not None:
                 whole = self._whole(call)
@@ -180,7 +181,7 @@ class Memory:
 
     def _whole(self, call: Call) -> Call:
         """The one call that gives all outputs of a view."""
-        key = call.target, *compat.tree_leaves((call.args, call.kwargs))
+        key = call.target, *tree_leaves((call.args, call.kwargs))
         if key not in self._pieces:
             call.value = trials.attempt(
                 call.target, *fakes(call.args), **fakes(call.kwargs)
@@ -214,7 +215,7 @@ class Memory:
         for dim, (size, stride) in enumerate(
             zip(like.shape, like.stride(), strict=True)
         ):
-            if compat.proven(stride == 0) and compat.proven(size > 1):
+            if proven(stride == 0) and proven(size > 1):
                 one = self._simple_view(aten.slice.Tensor, source, dim, 0, 1, 1)
                 sizes = [-1] * like.dim()
                 sizes[dim] = self._size(source, dim)

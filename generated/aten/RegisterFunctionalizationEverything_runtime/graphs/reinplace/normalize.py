@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ... import compat
+from ...compat.fx_graphs import has_data_dependent_symbols, is_operator, proven
+from ...compat.operators import name_of as name_of_op
 from ...core.library import signature_of
 from . import layouts
 from .table import Table
@@ -24,7 +25,7 @@ def example(argument: Any) -> Any:
 
 
 def name_of(node: Node) -> str:
-    return compat.name_of(node.target) if compat.is_operator(node.target) else ""
+    return name_of_op(node.target) if is_operator(node.target) else ""
 
 
 def values_of(node: Node) -> list[Any]:
@@ -138,7 +139,7 @@ def _take_pieces_singly(node: Node, view: Any, table: Table) -> None:
             end = _insert(node, operator.add, (bounds[-1], length), end)
         bounds.append(end)
     # Slicing by bounds that depend on data would give the pieces new symbols for sizes.
-    if compat.has_data_dependent_symbols(example(bounds[-1])):
+    if has_data_dependent_symbols(example(bounds[-1])):
         return
     for user in list(node.users):
         index = example(user.args[1]) % len(node.meta["val"])
@@ -175,8 +176,8 @@ def _restore_select_scatter(node: Node) -> None:
         and layouts.equal([1] * (old.dim() - numbers.dim()) + [*numbers.shape], along)
         and isinstance(example(index), int | torch.SymInt)
         and not isinstance(index, bool)
-        and compat.proven(example(index) >= 0)
-        and compat.proven(example(index) < old.shape[dim])
+        and proven(example(index) >= 0)
+        and proven(example(index) < old.shape[dim])
     )
     if fits:
         arguments = base, lifted[0], dim, index

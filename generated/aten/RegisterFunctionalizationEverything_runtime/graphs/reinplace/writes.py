@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ... import compat
+from ...compat.bindings import tree_leaves
+from ...compat.operators import composite_kernel
+from ...compat.registrations import has_derivative
 from ...core.arguments import as_result, is_differentiable
 from . import layouts, trials
 from .forms import Path, Scatter, Update, WriteBack, Written, minds_strides, written_in
@@ -163,12 +165,8 @@ class Writes:
             return set()
         if form.op.namespace != "aten":
             device = example(tracked[0]).device
-            has_derivative = compat.has_derivative(form.op, device)
-            if (
-                self._safety.keeps_backward
-                or has_derivative
-                or compat.composite_kernel(form.op)
-            ):
+            is_derivable = has_derivative(form.op, device)
+            if self._safety.keeps_backward or is_derivable or composite_kernel(form.op):
                 raise Unsafe(
                     "an operand requires grad, and what autograd keeps is not known"
                 )
@@ -205,9 +203,7 @@ class Writes:
         is_pointwise = torch.Tag.pointwise in form.op.tags and len(targets) == 1
         is_pointwise = is_pointwise and form.op.namespace == "aten"
         operands, overlapping = {}, []
-        for operand in compat.tree_leaves(
-            form.arguments, lambda x: isinstance(x, Written)
-        ):
+        for operand in tree_leaves(form.arguments, lambda x: isinstance(x, Written)):
             if not isinstance(operand, Node) or operand in operands:
                 continue
             place = operands[operand] = read(operand)

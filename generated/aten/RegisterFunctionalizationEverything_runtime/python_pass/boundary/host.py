@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
+from ...compat.bindings import tree_map
+from ...compat.dispatch import silently, without_modes
+from ...compat.functorch import is_transformed
+from ...compat.higher_order import higher_order_operators
+from ...compat.tensors import data_setter, end_of_loading, get_data, tensor_ref
 from ...core.checks import Unsupported
 from ...core.geometry import geometry_of
 from ..engine import positions, write_back
@@ -24,7 +28,7 @@ from . import in_place_views, long_chains
 
 aten = torch.ops.aten
 
-_GET_DATA, _SET_DATA = compat.get_data, compat.data_setter
+_GET_DATA, _SET_DATA = get_data, data_setter
 _READS = {
     Tensor.__array__,
     Tensor.__format__,
@@ -59,7 +63,7 @@ _WATCHED |= {
     *_WINDOWS,
     _GET_DATA,
     _SET_DATA,
-    compat.end_of_loading,
+    end_of_loading,
     Tensor.__deepcopy__,
 }
 
@@ -70,8 +74,8 @@ class HostMode(TorchFunctionMode):
     def __init__(self, state: PassState) -> None:
         self.state = state
         # Modules define more of them as they are imported.
-        if len(_HIGHER_ORDER) != len(compat.higher_order_operators):
-            _HIGHER_ORDER.update(compat.higher_order_operators.values())
+        if len(_HIGHER_ORDER) != len(higher_order_operators):
+            _HIGHER_ORDER.update(higher_order_operators.values())
             _WATCHED.update(_HIGHER_ORDER)
 
     def __torch_function__(
@@ -111,9 +115,9 @@ class HostMode(TorchFunctionMode):
         if func == _GET_DATA:
             # A lazy parameter has no shape to track yet.
             is_lazy = torch.nn.parameter.is_lazy(tensor)
-            with compat.without_modes() if is_lazy else nullcontext():
+            with without_modes() if is_lazy else nullcontext():
                 return func(*args)
-        if func == compat.end_of_loading:
+        if func == end_of_loading:
             _take_bits(state, tensor)
             return func(*args)
         if func in DETACH_IN_PLACE and in_place_views.has_nothing_to_detach(tensor):
@@ -152,7 +156,7 @@ class HostMode(TorchFunctionMode):
             if func in _FROM_INDICES:
                 return argument if is_first else snapshot(argument)
             is_list = isinstance(argument, (list, tuple))
-            return compat.tree_map(snapshot, argument) if is_list else argument
+            return tree_map(snapshot, argument) if is_list else argument
 
         return func(
             *[prepared(a, position == 0) for position, a in enumerate(args)],
@@ -195,7 +199,7 @@ def _is_tracked(state: PassState, tensor: Tensor) -> bool:
     if unwraps_above(tensor, state):
         return False
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not (is_opaque(tensor) or compat.is_transformed(tensor))
+    return is_dense and not (is_opaque(tensor) or is_transformed(tensor))
 
 
 def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
@@ -206,9 +210,9 @@ def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
             " operator"
         )
     value = state.read(tensor)
-    if type(value) is not Tensor or compat.is_transformed(value):
+    if type(value) is not Tensor or is_transformed(value):
         return method(value, *args, **kwargs)
-    with compat.silently():
+    with silently():
         snapshot = value.clone().requires_grad_(tensor.requires_grad)
         result = method(snapshot, *args, **kwargs)
         is_array = method is Tensor.numpy or (
@@ -231,7 +235,7 @@ def symbols_in(tensor: Tensor) -> Any:
 
 def _keep_current(snapshot: Tensor, storage: Storage, node: Node) -> None:
     """Memory that was given out follows later writes, for as long as anything holds it."""
-    memory_ref = compat.tensor_ref(snapshot.untyped_storage())
+    memory_ref = tensor_ref(snapshot.untyped_storage())
     storage_ref = weakref.ref(storage)
     size, stride = snapshot.shape, snapshot.stride()
 
@@ -239,7 +243,7 @@ def _keep_current(snapshot: Tensor, storage: Storage, node: Node) -> None:
         memory, storage = memory_ref(), storage_ref()
         if memory is not None and storage is not None:
             value = storage.read(node)
-            with compat.silently():
+            with silently():
                 value.new_empty(0).set_(memory, 0, size, stride).copy_(value)
 
     storage.watchers += (refresh,)

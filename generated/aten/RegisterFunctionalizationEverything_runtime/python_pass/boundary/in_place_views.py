@@ -13,7 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.dispatch import NoTorchFunction, silently
+from ...compat.functorch import forward_ad_is_on, has_tangent
+from ...compat.operators import overloads_of
+from ...compat.tensors import (
+    base_of,
+    is_alias_of,
+    is_ordinary_view,
+    is_solitary,
+    is_view,
+    swap_contents,
+)
 from ...core.geometry import geometry_of
 from ..engine.handle import Handle
 from ..engine.mode import running_passes
@@ -35,7 +45,7 @@ def _out_of_place_forms() -> dict[Any, Any]:
         method = getattr(Tensor, name)
         packet = getattr(torch.ops.aten, f"{name}_")
         forms[getattr(Tensor, f"{name}_")] = method
-        for op in (packet, *compat.overloads_of(packet)):
+        for op in (packet, *overloads_of(packet)):
             forms[op] = getattr(torch.ops.aten, name)
     return forms
 
@@ -54,8 +64,8 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
     # Eager finds a view again by its strides, whichever mode changed those.
     with torch.enable_grad():
         view = OUT_OF_PLACE[func](*args, **kwargs)
-    handle.was_a_base = handle.was_a_base or not compat.is_view(handle)
-    compat.swap_contents(handle, view)
+    handle.was_a_base = handle.was_a_base or not is_view(handle)
+    swap_contents(handle, view)
     handle.place, view.place = view.place, handle.place
     if handle.external is not None:
         handle.external.place, handle.external.replay = handle.place, None
@@ -65,7 +75,7 @@ def apply(func: Any, args: Any, kwargs: Any) -> Any:
 def has_nothing_to_detach(tensor: Tensor) -> bool:
     """For a base that `apply` has made a view, whose `detach_()` autograd would refuse."""
     is_moved = type(tensor) is Handle and tensor.was_a_base
-    return is_moved and not (tensor.requires_grad or compat.has_tangent(tensor))
+    return is_moved and not (tensor.requires_grad or has_tangent(tensor))
 
 
 def _needs_moving(handle: Handle) -> bool:
@@ -77,16 +87,16 @@ def _needs_moving(handle: Handle) -> bool:
     if passes and passes[-1] is not owner:
         return False
     if not torch.is_grad_enabled():
-        is_tracked = not torch.is_inference_mode_enabled() and compat.forward_ad_is_on()
-        return is_tracked and compat.is_ordinary_view(handle)
+        is_tracked = not torch.is_inference_mode_enabled() and forward_ad_is_on()
+        return is_tracked and is_ordinary_view(handle)
     # Eager has its own way with a leaf.
     is_parameter = handle.requires_grad and handle.is_leaf
-    return not (is_parameter or compat.is_solitary(handle))
+    return not (is_parameter or is_solitary(handle))
 
 
 def _acts_as_a_view(func: Any, args: Any, kwargs: Any) -> bool:
     """On a conj or neg bit, eager runs some of them on a copy, and the tensor stays as it is."""
-    with compat.silently(), compat.NoTorchFunction():
+    with silently(), NoTorchFunction():
         scratch = geometry_of(args[0]).scratch()
         view = OUT_OF_PLACE[func](scratch, *args[1:], **kwargs)
         try:
@@ -99,9 +109,9 @@ def _acts_as_a_view(func: Any, args: Any, kwargs: Any) -> bool:
 def window(func: Any, args: Any, kwargs: Any) -> Any:
     """`as_strided`. Replayed from its argument, it would lose the gradient of what lies outside."""
     view, given = func(*args, **kwargs), args[0] if args else kwargs["input"]
-    if type(view) is not Handle or not compat.is_ordinary_view(view):
+    if type(view) is not Handle or not is_ordinary_view(view):
         return view
-    base, inner, outer = compat.base_of(view), geometry_of(view), geometry_of(given)
+    base, inner, outer = base_of(view), geometry_of(view), geometry_of(given)
     owner: Any = view.place[0].owner
     # A tracer would take a base that the program has not named for a constant.
     if not (
@@ -112,8 +122,8 @@ def window(func: Any, args: Any, kwargs: Any) -> Any:
         return view
     is_alike = geometry_of(base).key[3:] == inner.key[3:]
     # After set_, a view keeps a base that it has left.
-    if base is given or not (is_alike and compat.is_alias_of(base, view)):
+    if base is given or not (is_alike and is_alias_of(base, view)):
         return view
-    with compat.NoTorchFunction():
+    with NoTorchFunction():
         is_inside = outer.holds(inner)
     return view if is_inside else base.as_strided(*inner.key[:3])

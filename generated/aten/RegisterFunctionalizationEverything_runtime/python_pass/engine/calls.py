@@ -9,8 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import Overload
+from ...compat.bindings import Overload, tree_map
+from ...compat.dispatch import with_callers_autocast
+from ...compat.functorch import is_batched, layers_of
+from ...compat.operators import (
+    composite_kernel,
+    default_kernel,
+    direct_call,
+    has_backend_kernel,
+    has_kernel,
+)
+from ...compat.tracing import tracer_decomposes_all
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
@@ -27,7 +36,7 @@ aten = torch.ops.aten
 _MAY_HOLD_TENSORS = (Tensor, list)
 
 
-def call(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any) -> Any:
+def call(state: PassState, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
     """Run an operator that mutates nothing. Takes and returns tensors of the program."""
     if op in state.decompositions:
         result = decomposed(state, op, args, kwargs)
@@ -36,7 +45,7 @@ def call(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any) ->
     return run(state, op, args, kwargs)
 
 
-def compute(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any) -> Any:
+def compute(state: PassState, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
     """`call` for a result that only `write` will see: it returns bare values."""
     read = state.read
     if state.decompositions and op in state.decompositions:
@@ -47,18 +56,18 @@ def compute(state: PassState, op: compat.Overload, /, *args: Any, **kwargs: Any)
     return op(*map(read, args), **kwargs)
 
 
-def run(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
+def run(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
     if op.namespace == "aten":
         return run_aten(state, op, args, kwargs)
     # Nothing says how a custom kernel treats strides, so it gets eager's.
     read = state.read_restrided
     args, kwargs = [*map(read, args)], read(kwargs or {})
-    with compat.with_callers_autocast(op):
+    with with_callers_autocast(op):
         result = op(*args, **kwargs)
     return _wrap(state, result, None)
 
 
-def run_aten(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> Any:
+def run_aten(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
     is_plain = True
     operands = []
     for argument in args:
@@ -75,7 +84,7 @@ def run_aten(state: PassState, op: compat.Overload, args: Any, kwargs: Any) -> A
     has_format = has_format and not _is_batched(operands)
     if has_format:
         operands = [_read_in_format(state, argument) for argument in args]
-    call = compat.direct_call(op)
+    call = direct_call(op)
     result = call(*operands, **state.read(kwargs)) if kwargs else call(*operands)
     if is_plain or has_format or _has_eagers_order(state, args):
         if type(result) is Tensor:
@@ -115,8 +124,8 @@ def _follows_memory_format(
 
 def _is_batched(operands: list[Any]) -> bool:
     """vmap has no rule for a clone into a memory format."""
-    layers = [layer for t in tensors_in(operands) for layer in compat.layers_of(t)]
-    return any(map(compat.is_batched, layers))
+    layers = [layer for t in tensors_in(operands) for layer in layers_of(t)]
+    return any(map(is_batched, layers))
 
 
 def _read_in_format(state: PassState, argument: Any) -> Any:
@@ -151,7 +160,7 @@ def _wrap(state: PassState, result: Any, geometries: list[Geometry] | None) -> A
 
 def copy(
     state: PassState,
-    op: compat.Overload,
+    op: Overload,
     target: Tensor,
     source: Any,
     non_blocking: bool,
@@ -175,7 +184,7 @@ def decomposed(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
         result = state.inline(state.decompositions[op], *args, **kwargs)
     finally:
         state.decomposing.remove(op)
-    if result is NotImplemented or has_aliases(op) or compat.composite_kernel(op):
+    if result is NotImplemented or has_aliases(op) or composite_kernel(op):
         return result
     taken = {state.locate(t)[0] for t in tensors_in([*args, *kwargs.values()])}
 
@@ -189,23 +198,23 @@ def decomposed(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
         taken.add(storage)
         return item
 
-    return compat.tree_map(unaliased, result)
+    return tree_map(unaliased, result)
 
 
 def run_unknown(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
     """Decompose a composite. Anything else must be functional to do without a kernel."""
-    composite, aliases = compat.composite_kernel(op), has_aliases(op)
+    composite, aliases = composite_kernel(op), has_aliases(op)
     if composite is not None:
         devices = [tensor.device for tensor in tensors_in(args)[:1]]
-        has_kernel = any(compat.has_backend_kernel(op, d) for d in devices)
-        if aliases or not has_kernel or compat.tracer_decomposes_all():
-            is_tracked = state.decomposing or compat.has_kernel(op, "ADInplaceOrView")
+        runs_whole = any(has_backend_kernel(op, d) for d in devices)
+        if aliases or not runs_whole or tracer_decomposes_all():
+            is_tracked = state.decomposing or has_kernel(op, "ADInplaceOrView")
             with state.in_program(tracks_views=not is_tracked):
                 return composite(*args, **kwargs)
     if not aliases:
         return run(state, op, args, kwargs)
     # The decompositions of torch._decomp call prims, which are written in aten.
-    if op.namespace == "prims" and (default := compat.default_kernel(op)):
+    if op.namespace == "prims" and (default := default_kernel(op)):
         return state.inline(default, *args, **kwargs)
     if op.namespace == "aten":
         raise Unsupported(
@@ -219,6 +228,6 @@ def run_unknown(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
     )
 
 
-def decompose(state: PassState, op: compat.Overload, *args: Any) -> Any:
+def decompose(state: PassState, op: Overload, *args: Any) -> Any:
     positional, keywords = signature_of(op).split(args)
     return run_unknown(state, op, positional, keywords)

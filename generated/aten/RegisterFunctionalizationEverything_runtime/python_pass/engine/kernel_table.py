@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ... import compat
+from ...compat.bindings import Overload
+from ...compat.operators import composite_kernel, has_kernel, is_defined_as, name_of
 from ...core.library import Kernel, Library, Signature
 from . import shortcuts
 
@@ -22,7 +23,7 @@ _QUERIES: dict[str, Callable[[torch.Tensor], Any]] = {
 }
 
 
-class KernelTable(dict[compat.Overload, Handler]):
+class KernelTable(dict[Overload, Handler]):
     """A handler takes `ctx`, and the arguments as the dispatcher passes them.
 
     `special` gives the handlers that come before any library's.
@@ -38,21 +39,21 @@ class KernelTable(dict[compat.Overload, Handler]):
             (library, library.foreign) for library in reversed(libraries)
         ]
 
-    def __missing__(self, op: compat.Overload) -> Handler:
+    def __missing__(self, op: Overload) -> Handler:
         handler = self[op] = self._special(op) or self._bind(op)
         return handler
 
-    def kernel_of(self, op: compat.Overload) -> Kernel | None:
-        name = compat.name_of(op)
+    def kernel_of(self, op: Overload) -> Kernel | None:
+        name = name_of(op)
         for library, foreign in self._libraries:
             if name in library.kernels and name not in foreign:
                 return library.kernels[name]
         return None
 
-    def _bind(self, op: compat.Overload) -> Handler:
-        name, kernel = compat.name_of(op), self.kernel_of(op)
+    def _bind(self, op: Overload) -> Handler:
+        name, kernel = name_of(op), self.kernel_of(op)
         if kernel is not None:
-            if not compat.is_defined_as(name, kernel.schema):
+            if not is_defined_as(name, kernel.schema):
                 raise RuntimeError(
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
                     f" `{op._schema}`. Correct the YAML and generate again."
@@ -63,7 +64,7 @@ class KernelTable(dict[compat.Overload, Handler]):
             return _with_flat_arguments(function, signature)
         if name in _QUERIES:
             return lambda ctx, args, kwargs: _QUERIES[name](args[0])
-        if has_aliases(op) or compat.composite_kernel(op):
+        if has_aliases(op) or composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
         if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:
             return lambda ctx, args, kwargs: ctx.run_sized_by_data(op, args, kwargs)
@@ -74,16 +75,12 @@ class KernelTable(dict[compat.Overload, Handler]):
         return lambda ctx, args, kwargs: ctx.run(op, args, kwargs)
 
 
-def _counting_writes(op: compat.Overload, kernel: Callable[..., Any]) -> Any:
+def _counting_writes(op: Overload, kernel: Callable[..., Any]) -> Any:
     """An operator over one list leaves it to its device's kernel to count its writes."""
     arguments = op._schema.arguments
     written = [i for i, argument in enumerate(arguments) if argument.is_write]
     is_list = len(written) == 1 and arguments[written[0]].type.kind() == "ListType"
-    if (
-        op.namespace != "aten"
-        or not is_list
-        or compat.has_kernel(op, "ADInplaceOrView")
-    ):
+    if op.namespace != "aten" or not is_list or has_kernel(op, "ADInplaceOrView"):
         return kernel
 
     def counting(ctx: Any, *values: Any) -> Any:
@@ -103,7 +100,7 @@ def _with_flat_arguments(function: Callable[..., Any], signature: Signature) -> 
     return handler
 
 
-def has_aliases(op: compat.Overload) -> bool:
+def has_aliases(op: Overload) -> bool:
     schema = op._schema
     return any(
         item.alias_info is not None for item in (*schema.arguments, *schema.returns)

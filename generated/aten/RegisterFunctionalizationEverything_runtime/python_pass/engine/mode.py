@@ -5,13 +5,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import compat
-from ...compat import Overload, function_mode_count, mode_count
+from ...compat.bindings import Overload
+from ...compat.dispatch import (
+    DispatchMode,
+    function_mode_count,
+    mode_count,
+    mode_stack,
+    never_compile,
+)
+from ...compat.operators import name_of
+from ...compat.tracing import stay_eager_where
 from ...core.checks import Unsupported
 from .subclasses import UnwrapFirst
 
 
-class Mode(compat.DispatchMode):
+class Mode(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, state: Any) -> None:
@@ -21,7 +29,7 @@ class Mode(compat.DispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Asked when the mode is entered, and by a Dynamo that was loaded after that."""
-        compat.stay_eager_where(_is_in_program)
+        stay_eager_where(_is_in_program)
         return False
 
     def __torch_dispatch__(
@@ -33,7 +41,7 @@ class Mode(compat.DispatchMode):
             try:
                 result = shortcut(state, args)
             except Unsupported as why:
-                raise why.naming(compat.name_of(func)) from None
+                raise why.naming(name_of(func)) from None
             if result is not None:
                 return result
         with state.lock:
@@ -55,17 +63,17 @@ class Mode(compat.DispatchMode):
             except UnwrapFirst:
                 return NotImplemented
             except Unsupported as why:
-                raise why.naming(compat.name_of(func)) from None
+                raise why.naming(name_of(func)) from None
             finally:
                 state.idle_guards = guards
 
 
-compat.never_compile(Mode.__torch_dispatch__)
+never_compile(Mode.__torch_dispatch__)
 
 
 def running_passes() -> list[Any]:
     """Those that see this thread's next call, outermost first."""
-    return [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
+    return [mode.state for mode in mode_stack() if isinstance(mode, Mode)]
 
 
 def _is_in_program() -> bool:

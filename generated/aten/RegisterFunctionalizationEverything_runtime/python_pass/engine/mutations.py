@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import surely
+from ...compat.sizes import surely
 from ...core.arguments import paired, tensors_in
 from ...core.checks import (
     check_write,

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, is_inference_mode_enabled
 
-from ... import compat
-from ...compat import Overload, forbid_raw_access, make_subclass, make_wrapper
+from ...compat.bindings import Overload
+from ...compat.operators import quickest_call
+from ...compat.tensors import forbid_raw_access, make_subclass, make_wrapper
 from ...core.geometry import CACHE_LIMIT, Geometry, contiguous_strides, make_geometry
 from ...core.library import Signature, View
 from .aliases import Storage
@@ -39,7 +40,7 @@ def for_operator(op: Overload) -> Shortcut | None:
     if any("List" in name and "Tensor" in name for name in types):
         return None
     is_pointwise = torch.Tag.pointwise in op.tags
-    return _functional(compat.quickest_call(op), is_pointwise)
+    return _functional(quickest_call(op), is_pointwise)
 
 
 def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:

@@ -14,13 +14,30 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import (
+from ...compat.bindings import Overload
+from ...compat.dispatch import (
+    AHEAD_KEYS,
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    EXPORT_KEYS,
+    PYTHON_KEYS,
+    TRANSFORM_KEYS,
+    VIEW_TRACKING_KEYS,
     ForceKeys,
+    InferenceMode,
     NoTorchFunction,
-    Overload,
+    below_mode,
+    excluded_keys,
+    included_keys,
     mode_count,
+    mode_pushed,
+    mode_stack,
+    silently,
 )
+from ...compat.functorch import is_exporting, is_functional_wrapper, is_tracing
+from ...compat.tensors import is_zero_tensor, set_data, tensor_ref
+from ...compat.tracing import SharedFakeMode
+from ...compat.wrapper import is_on_lazy_device
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
 from . import positions, putting_back, values
@@ -63,7 +80,7 @@ class PassState(Owner):
     has_autograd_above = True
     # Whether autograd may run on a traced graph. It does not on one that holds its backward.
     is_differentiated_later = True
-    _off_below = compat.AUTOGRAD_KEYS | compat.VIEW_TRACKING_KEYS
+    _off_below = AUTOGRAD_KEYS | VIEW_TRACKING_KEYS
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -75,17 +92,15 @@ class PassState(Owner):
 
         # What lies below the pass.
         self._modes_below = mode_count()
-        self._is_traced = compat.is_tracing() or compat.is_exporting()
+        self._is_traced = is_tracing() or is_exporting()
         # Whether that is a dispatch mode or a tensor subclass.
         self.is_observed = self._modes_below > 0 or self._is_traced
         # Whether operators are simply run: not recorded in a graph, nor transformed.
-        is_borrowing = any(
-            getattr(m, "moves_values", False) for m in compat.mode_stack()
-        )
+        is_borrowing = any(getattr(m, "moves_values", False) for m in mode_stack())
         self.runs_on_memory = not (self._is_traced or is_borrowing)
-        self._included = compat.included_keys() - compat.PYTHON_KEYS - compat.AHEAD_KEYS
-        self._included_with_modes = self._included | compat.PYTHON_KEYS
-        self._excluded = compat.excluded_keys() | compat.AUTOCAST_KEYS
+        self._included = included_keys() - PYTHON_KEYS - AHEAD_KEYS
+        self._included_with_modes = self._included | PYTHON_KEYS
+        self._excluded = excluded_keys() | AUTOCAST_KEYS
         self._excluded_below = self._excluded | self._off_below
 
         is_direct = self.runs_on_memory and not (
@@ -99,9 +114,9 @@ class PassState(Owner):
         if self.has_autograd_above:
             keys = ForceKeys(self._included, self._excluded_below)
             self.idle_guards = keys, NoTorchFunction()
-        is_shared = self._is_traced and compat.SharedFakeMode.is_useful()
-        self.fake_mode = compat.SharedFakeMode() if is_shared else None
-        self.silence = compat.silently()
+        is_shared = self._is_traced and SharedFakeMode.is_useful()
+        self.fake_mode = SharedFakeMode() if is_shared else None
+        self.silence = silently()
         # Whether a graph of real tensors has a size that it may not have when it runs.
         self.has_sizes_from_data = False
 
@@ -130,7 +145,7 @@ class PassState(Owner):
         modes = mode_count()
         if not modes:
             return ForceKeys(self._included, self._excluded_below)
-        if modes > self._modes_below and compat.is_tracing() and not self._is_traced:
+        if modes > self._modes_below and is_tracing() and not self._is_traced:
             raise NotImplementedError(
                 "functionalize: make_fx inside the function would record below the pass, and"
                 " miss its inputs. Call make_fx on the functionalized function instead."
@@ -145,7 +160,7 @@ class PassState(Owner):
         """A kernel's state, for code that the dispatcher did not call."""
         with (
             self.lock,
-            compat.below_mode(self.mode),
+            below_mode(self.mode),
             self.kernel_keys(),
             NoTorchFunction(),
         ):
@@ -157,11 +172,11 @@ class PassState(Owner):
     @contextmanager
     def in_program(self, tracks_views: bool = False) -> Iterator[None]:
         """The program's state from within a kernel. Autograd has seen the call already."""
-        included = self._included_with_modes - compat.TRANSFORM_KEYS
-        excluded = self._excluded | compat.AUTOGRAD_KEYS | compat.EXPORT_KEYS
+        included = self._included_with_modes - TRANSFORM_KEYS
+        excluded = self._excluded | AUTOGRAD_KEYS | EXPORT_KEYS
         if not tracks_views:
-            excluded = excluded | compat.VIEW_TRACKING_KEYS
-        with compat.mode_pushed(self.mode), ForceKeys(included, excluded):
+            excluded = excluded | VIEW_TRACKING_KEYS
+        with mode_pushed(self.mode), ForceKeys(included, excluded):
             yield
 
     def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -219,7 +234,7 @@ class PassState(Owner):
             if is_opaque(value):
                 return value
             check_supported(value)
-        if type(value) is not Tensor or compat.is_functional_wrapper(value):
+        if type(value) is not Tensor or is_functional_wrapper(value):
             self.stop_shortcuts()
         if geometry is None:
             geometry = geometry_of(value)
@@ -227,7 +242,7 @@ class PassState(Owner):
             value = values.conformed(value, geometry)
         node = Node(geometry, value, seen=0)
         storage = Storage(self, value.device, [node])
-        if compat.is_zero_tensor(value):
+        if is_zero_tensor(value):
             node.value = aten.zeros.default(
                 value.shape, dtype=value.dtype, device=value.device
             )
@@ -241,7 +256,7 @@ class PassState(Owner):
         self.shortcuts = {}
 
     def tracked(self, handle: Handle) -> Handle:
-        self.handles.append(compat.tensor_ref(handle))
+        self.handles.append(tensor_ref(handle))
         if len(self.handles) > self._prune_at:
             self.handles = [ref for ref in self.handles if ref() is not None]
             self._prune_at = 1024 + 2 * len(self.handles)
@@ -250,7 +265,7 @@ class PassState(Owner):
     def handle_like(self, base: Tensor, place: Place, shares: bool = True) -> Handle:
         """An inference tensor exactly if `base` is, and on its storage if it `shares`."""
         if base.is_inference() != torch.is_inference_mode_enabled():
-            with compat.InferenceMode(base.is_inference()):
+            with InferenceMode(base.is_inference()):
                 return self.handle_like(base, place, shares)
         if shares and type(base) in _ON_PLAIN_STORAGE:
             return self.tracked(make_alias_handle(base, *place, self.silence))
@@ -262,7 +277,7 @@ class PassState(Owner):
         if type(tensor) is Handle and tensor.place[0].owner is self:
             external = tensor.external
             shares = storage is tensor.place[0]
-            compat.set_data(tensor, self.handle_like(tensor, place, shares))
+            set_data(tensor, self.handle_like(tensor, place, shares))
             tensor.place = place
         else:
             external = self.externals.by_id[id(tensor)]
@@ -284,7 +299,7 @@ class PassState(Owner):
 
     def take_all(self, whole: Step, steps: list[Step], base: Tensor) -> list[Tensor]:
         # A lazy backend's fallback leaves a list of results on the CPU.
-        if compat.is_on_lazy_device(base):
+        if is_on_lazy_device(base):
             return [self.take(step, base) for step in steps]
         outputs = whole.outputs(base, self.copies)
         return [

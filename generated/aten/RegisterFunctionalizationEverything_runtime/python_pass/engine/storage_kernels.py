@@ -9,8 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import Overload, surely
+from ...compat.bindings import Overload
+from ...compat.dispatch import silently
+from ...compat.functorch import is_transformed
+from ...compat.operators import default_kernel
+from ...compat.sizes import surely
+from ...compat.tensors import set_data, storage_key
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 from ...core.library import signature_of
@@ -71,7 +75,7 @@ def _resize(
     storage, node = state.locate(tensor)
     if memory_format is None and same_sizes(size, node.geometry.size):
         return tensor
-    with compat.silently():
+    with silently():
         stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
     _place(
         state,
@@ -138,22 +142,20 @@ def _set_storage(
     _place(state, tensor, storage, geometry)
     if type(tensor) is Handle and storage.external is not None and state.runs_on_memory:
         # torch.load takes the storage back from the tensor, and drops the tensor.
-        compat.set_data(
-            tensor, state.handle_like(storage.external.tensor, tensor.place)
-        )
+        set_data(tensor, state.handle_like(storage.external.tensor, tensor.place))
     return tensor
 
 
 def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
-    key = compat.storage_key(source)
+    key = storage_key(source)
     holders: list[Any] = [ref() for ref in state.handles]
     holders += [external.tensor for external in state.externals.by_id.values()]
     for holder in holders:
-        if holder is None or compat.is_transformed(holder):
+        if holder is None or is_transformed(holder):
             continue
-        if compat.storage_key(holder.untyped_storage()) == key:
+        if storage_key(holder.untyped_storage()) == key:
             return state.locate(holder)[0]
-    with compat.silently():
+    with silently():
         whole = torch.empty(0, dtype=like.dtype, device=source.device).set_(source)
         if whole.numel() and not whole.data_ptr():
             raise Unsupported(
@@ -174,7 +176,7 @@ def _lift(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
 def _through_default_kernel(state: PassState, op: Overload, *args: Any) -> Any:
     """Above the pass, the default kernel sees eager's strides and storage."""
     positional, keywords = signature_of(op).split(args)
-    kernel = compat.default_kernel(op)
+    kernel = default_kernel(op)
     if kernel is not None:
         return state.inline(kernel, *positional, **keywords)
     # is_set_to alone has none.

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import compat
+from ...compat.tracing import is_users_wrapper
 from ...core.checks import Unsupported
 from .aliases import Owner
 from .handle import Handle
@@ -30,7 +30,7 @@ class UnwrapFirst(Unsupported):
 def inner_tensors(tensor: Any) -> list[tuple[Tensor, str]]:
     """Where a wrapper holds its plain tensors: the object, and the name of the attribute."""
     kind = type(tensor)
-    if kind is Tensor or kind is Handle or not compat.is_users_wrapper(tensor):
+    if kind is Tensor or kind is Handle or not is_users_wrapper(tensor):
         return []
     if hasattr(tensor, "__tensor_flatten__"):
         names = tensor.__tensor_flatten__()[0]

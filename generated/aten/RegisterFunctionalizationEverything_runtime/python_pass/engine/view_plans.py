@@ -8,7 +8,11 @@ from typing import Any
 
 import torch
 
-from ... import compat
+from ...compat.bindings import tree_leaves, tree_map
+from ...compat.dispatch import silently
+from ...compat.lazy_devices import misreads_views
+from ...compat.sizes import symbolic_view_kernel, with_symbolic_kernels
+from ...compat.tensors import is_alias_of
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 from ...core.library import View
@@ -23,14 +27,14 @@ def plan_steps(
     key: Any = (view, *others)
     if list in map(type, others):
         key = (view, *[tuple(a) if type(a) is list else a for a in others])
-    if is_for_xla := compat.misreads_views(device):
+    if is_for_xla := misreads_views(device):
         key = (key, "xla")
     try:
         return base.views[key]  # type: ignore[no-any-return]
     except TypeError:
         key = None
     except KeyError:
-        if any(isinstance(leaf, torch.Tensor) for leaf in compat.tree_leaves(others)):
+        if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(others)):
             key = None
     steps = _plan_steps(view, others, base, device)
     if is_for_xla and steps:
@@ -49,15 +53,15 @@ def _plan_steps(
         # Forward AD's views only work with autograd around them, and that has run.
         return [Step(ALIAS, (), base, base)]
     if base.is_concrete and not any(
-        type(x) is torch.SymInt for x in compat.tree_leaves(others)
+        type(x) is torch.SymInt for x in tree_leaves(others)
     ):
         return _probed_steps(view, others, base, device)
     if view.name in (SELECT.name, SLICE.name) and bounds.depend_on_data(base, others):
         geometry = bounds.geometry_of_cut(base, *others)
         steps: list[Step] | None = [Step(view, others, base, geometry)]
     else:
-        kernel = compat.symbolic_view_kernel(view.name)
-        with compat.with_symbolic_kernels():
+        kernel = symbolic_view_kernel(view.name)
+        with with_symbolic_kernels():
             steps = _probed_steps(view, others, base, device, kernel)
     # The strides of symbols cannot always show it.
     if not (view.may_overlap or view.layout == "strides" or base.overlaps_itself):
@@ -73,9 +77,9 @@ def _probed_steps(
     device: torch.device,
     kernel: Any = None,
 ) -> list[Step] | None:
-    with compat.silently():
+    with silently():
         try:
-            metas = compat.tree_map(_on_meta, others)
+            metas = tree_map(_on_meta, others)
             outputs, aliases = _probe(view, base.scratch(), metas, kernel)
         except (RuntimeError, TypeError):
             # A custom view may have no Meta kernel, or read the values of an argument.
@@ -113,7 +117,7 @@ def _probe(
     outputs = [result] if view.outputs == "one" else list(result)
     # Python's Meta kernels for aten do not all keep the storage.
     is_known = view.name.startswith("aten::")
-    return outputs, [is_known or compat.is_alias_of(out, base) for out in outputs]
+    return outputs, [is_known or is_alias_of(out, base) for out in outputs]
 
 
 def _pieces(

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import surely
+from ...compat.operators import find
+from ...compat.sizes import record_now, surely
+from ...compat.tensors import set_data
+from ...compat.wrapper import is_on_lazy_device
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
 from .aliases import External, Storage
@@ -126,7 +128,7 @@ def give_geometry(real: Tensor, geometry: Geometry) -> None:
     own = geometry_of(real)
     if geometry.same_as(own):
         return
-    compat.record_now((*own.size, *own.stride, own.offset))
+    record_now((*own.size, *own.stride, own.offset))
     has_room = surely(geometry.span[1] <= real.untyped_storage().nbytes())
     if not (has_room or surely(geometry.numel == 0)):
         if not surely(real.storage_offset() == geometry.offset):
@@ -178,14 +180,14 @@ def write_metadata(external: External, source: Tensor | None) -> None:
     """`source` is the tensor to become, for one that `moves_storage`."""
     real, (storage, node) = external.real, external.place
     if source is not None and geometry_of(source).key[3:] != external.geometry.key[3:]:
-        compat.set_data(real, source)
+        set_data(real, source)
     elif source is not None:
         aten.set_.source_Tensor(real, source)
     elif external.is_addressable and not _is_replayed(external):
         give_geometry(real, node.geometry)
     elif node not in storage.sinks and not node.geometry.same_as(external.geometry):
-        if storage.owner.runs_on_memory and compat.is_on_lazy_device(real):
-            compat.set_data(real, _moved_lazy_tensor(external))
+        if storage.owner.runs_on_memory and is_on_lazy_device(real):
+            set_data(real, _moved_lazy_tensor(external))
             return
         if external.replay is None:
             raise Unsupported(
@@ -194,6 +196,6 @@ def write_metadata(external: External, source: Tensor | None) -> None:
         for step in external.replay:
             packet = step.view.name.partition(".")[0]
             if step.view.in_place:
-                compat.find(step.view.name)(real, *step.others)
+                find(step.view.name)(real, *step.others)
             else:
                 getattr(aten, f"{packet.removeprefix('aten::')}_")(real, *step.others)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import Overload
+from ...compat.bindings import Overload
+from ...compat.distributed import unboxed_work, work_followed_by
+from ...compat.operators import default_kernel, find, name_of
 from ...core.arguments import map_tensors, tensors_in
 from ...core.checks import Unsupported
 from ...core.library import signature_of
@@ -58,7 +59,7 @@ def _collective(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any
     """Every rank starts collectives in one order, so waiting at once cannot block for good."""
     result, filled = _start(op, state, args, kwargs)
     has_tensors = isinstance(result, tuple)
-    work = compat.unboxed_work(result[-1] if has_tensors else result)
+    work = unboxed_work(result[-1] if has_tensors else result)
     if work is not None:
         work.wait()
     for target, buffer in filled:
@@ -72,7 +73,7 @@ def _receive(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
 
     def arrive() -> None:
         if state.is_active:
-            with state.in_kernel(compat.name_of(op)):
+            with state.in_kernel(name_of(op)):
                 for target, buffer in filled:
                     _fill(state, target, buffer)
         else:
@@ -80,11 +81,11 @@ def _receive(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
                 target.data.copy_(buffer)
         filled.clear()
 
-    return compat.work_followed_by(result, arrive)
+    return work_followed_by(result, arrive)
 
 
 def _wait_for(tensor: Tensor) -> Any:
-    return compat.find(f"{_FUNCTIONAL}::wait_tensor")(tensor)
+    return find(f"{_FUNCTIONAL}::wait_tensor")(tensor)
 
 
 def _functional(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
@@ -114,7 +115,7 @@ def _in_place(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     has_out = op._schema.name.endswith("_out")
     target = given.pop() if has_out else given[0]
     name = op._schema.name.removesuffix("_out").removesuffix("_")
-    results = compat.find(name)(*map(state.read_restrided, given))
+    results = find(name)(*map(state.read_restrided, given))
     for tensor, result in zip(tensors_in(target), tensors_in(results), strict=True):
         waited = _wait_for(result)
         if waited.shape != tensor.shape:
@@ -125,7 +126,7 @@ def _in_place(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
 
 def _wrap(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     """Its result holds the program's tensor, so that views and writes reach that."""
-    kernel: Any = compat.default_kernel(op)
+    kernel: Any = default_kernel(op)
     return state.inline(kernel, *args)
 
 

@@ -12,27 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.dispatch import SharedSwitch, mode_stack
+from ...compat.functorch import function_apply, hook_function_apply, transforms_depth
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ..boundary.running import RunningPass
 from ..engine.mode import Mode
 
-intercepted = compat.SharedSwitch(
-    lambda is_on: compat.hook_function_apply(_apply if is_on else None)
-)
+intercepted = SharedSwitch(lambda is_on: hook_function_apply(_apply if is_on else None))
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    states = [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
+    states = [mode.state for mode in mode_stack() if isinstance(mode, Mode)]
     lower = getattr(states[-1], "lower_function", None) if states else None
     # A transform inside the program peels off its own level first, and then comes back.
     is_custom = issubclass(function, torch.autograd.Function)
-    if lower and is_custom and not compat.transforms_depth():
+    if lower and is_custom and not transforms_depth():
         result = lower(function, args, kwargs)
         if result is not NotImplemented:
             return result
-    return compat.function_apply.__get__(None, function)(*args, **kwargs)
+    return function_apply.__get__(None, function)(*args, **kwargs)
 
 
 class _WithoutDirty:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import Overload
+from ...compat.bindings import Overload
 from ...core.arguments import tensors_in
 from ...core.library import View
 from ...core.noise import RRELU, draws_noise

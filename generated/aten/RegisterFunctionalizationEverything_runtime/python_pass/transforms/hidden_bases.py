@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
+from ...compat.dispatch import silently
+from ...compat.tensors import base_of, is_view
 from ...core.arguments import map_tensors, tensors_in
 from ...core.geometry import geometry_of
 from ...core.library import View
@@ -25,7 +26,7 @@ class HiddenBases(TorchFunctionMode):
     """A base stays hidden until the program itself names it."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
-        bases = [compat.base_of(tensor) for tensor in inputs if compat.is_view(tensor)]
+        bases = [base_of(tensor) for tensor in inputs if is_view(tensor)]
         self.by_id = {id(base): base for base in bases}
         self._name(inputs)
 
@@ -42,7 +43,7 @@ class HiddenBases(TorchFunctionMode):
     def view(self, state: PassState, record: View, args: tuple[Any, ...]) -> Any:
         """The view's metadata alone. The next view in the chain comes here too."""
         base = args[record.base]
-        with compat.silently():
+        with silently():
             views = record.op(*map_tensors(lambda t: geometry_of(t).scratch(), args))
 
         def without_data(view: Tensor) -> Tensor:

@@ -14,7 +14,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.bindings import tree_flatten, tree_leaves, tree_unflatten
+from ...compat.dispatch import key_set, mode_stack, never_compile
+from ...compat.functorch import (
+    forward_ad_is_on,
+    has_tangent,
+    is_batched,
+    is_exporting,
+    is_functional_wrapper,
+    is_in_dual_level,
+    is_tracing,
+    layers_of,
+    lazy_size_tracing,
+    tracks_gradient,
+    transforms_cleared,
+    transforms_depth,
+    transforms_restored,
+)
+from ...compat.sizes import name_needed_release
+from ...compat.threads import ThreadState
+from ...compat.tracing import forget_skipped_code, is_dynamo_loaded
+from ...compat.wrapper import is_transforms_wrapper
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported, may_have_wider_tangent
 from ...core.library import View
@@ -48,54 +68,52 @@ aten = torch.ops.aten
 
 def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `fn` under the kind of pass that its surroundings need."""
-    kind = _kind_for(compat.tree_leaves((args, kwargs)))
-    had_dynamo, thread, state = compat.is_dynamo_loaded(), compat.ThreadState(), None
+    kind = _kind_for(tree_leaves((args, kwargs)))
+    had_dynamo, thread, state = is_dynamo_loaded(), ThreadState(), None
     try:
         if kind is TransformedPass:
             thread.note_transforms()
-        with compat.lazy_size_tracing():
+        with lazy_size_tracing():
             state = kind(settings)
             return state.call_program(fn, args, kwargs, thread)
     except BaseException as error:
         thread.restore(error)
-        compat.name_needed_release(error)
+        name_needed_release(error)
         if state is not None:
             release(state)
         raise
     finally:
         # Loaded by the program, it has only met code under the pass, and given up on that.
-        if not had_dynamo and compat.is_dynamo_loaded():
-            compat.forget_skipped_code()
+        if not had_dynamo and is_dynamo_loaded():
+            forget_skipped_code()
 
 
-compat.never_compile(run)
+never_compile(run)
 
 
 def _kind_for(inputs: list[Any]) -> type[RunningPass]:
     if (
-        compat.transforms_depth() > 0
-        or any(
-            isinstance(x, Tensor) and compat.is_transforms_wrapper(x) for x in inputs
-        )
+        transforms_depth() > 0
+        or any(isinstance(x, Tensor) and is_transforms_wrapper(x) for x in inputs)
         or _enclosing_pass() is not None
     ):
         return TransformedPass
-    return TracedPass if compat.is_tracing() or compat.is_exporting() else RunningPass
+    return TracedPass if is_tracing() or is_exporting() else RunningPass
 
 
 def _enclosing_pass() -> TransformedPass | None:
-    states = [mode.state for mode in compat.mode_stack() if isinstance(mode, Mode)]
+    states = [mode.state for mode in mode_stack() if isinstance(mode, Mode)]
     return next((s for s in states[::-1] if isinstance(s, TransformedPass)), None)
 
 
 class TransformedPass(DifferentiatedPass):
     has_autograd_above = False
-    _off_below = compat.key_set([])
+    _off_below = key_set([])
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.runs_on_memory = False
-        self._had_forward_ad = compat.forward_ad_is_on()
+        self._had_forward_ad = forward_ad_is_on()
         self._stack: list[Any] = []
         self._differentiated: set[Storage] = set()
         # Bases after `detach_()`. Their earlier views lose their history at the next write.
@@ -105,25 +123,25 @@ class TransformedPass(DifferentiatedPass):
 
     @contextmanager
     def kernel_keys(self) -> Iterator[None]:
-        with super().kernel_keys(), compat.transforms_restored(self._stack):
+        with super().kernel_keys(), transforms_restored(self._stack):
             yield
 
     @contextmanager
     def in_kernel(self, what: str) -> Iterator[None]:
         with ExitStack() as stack:
             if self._stack:
-                stack.enter_context(compat.transforms_cleared())
+                stack.enter_context(transforms_cleared())
             stack.enter_context(super().in_kernel(what))
             yield
 
     @contextmanager
     def in_program(self, tracks_views: bool = False) -> Iterator[None]:
-        with compat.transforms_cleared(), super().in_program(tracks_views):
+        with transforms_cleared(), super().in_program(tracks_views):
             yield
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with compat.transforms_cleared() as self._stack:
+        with transforms_cleared() as self._stack:
             try:
                 with custom_functions.intercepted, super().running():
                     yield
@@ -137,9 +155,9 @@ class TransformedPass(DifferentiatedPass):
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An inner transform would wrap a tensor unseen, so those in containers go too."""
-        inputs, spec = compat.tree_flatten((args, kwargs), holds_no_tensors)
+        inputs, spec = tree_flatten((args, kwargs), holds_no_tensors)
         with self.in_kernel("functionalize"):
-            held = compat.tree_unflatten([*map(self.stand_in, inputs)], spec)
+            held = tree_unflatten([*map(self.stand_in, inputs)], spec)
         self._containers = Containers((args, kwargs), held)
         return held
 
@@ -193,9 +211,7 @@ class TransformedPass(DifferentiatedPass):
     def assign_data(self, tensor: Tensor, source: Tensor) -> None:
         if self.is_active:
             with self.in_kernel("Tensor.data"):
-                if any(
-                    map(compat.tracks_gradient, compat.layers_of(self.read(tensor)))
-                ):
+                if any(map(tracks_gradient, layers_of(self.read(tensor)))):
                     raise Unsupported(
                         "a gradient transform does not allow assigning to it. Use copy_"
                     )
@@ -249,7 +265,7 @@ class TransformedPass(DifferentiatedPass):
 
     def _is_in_unseen_function(self) -> bool:
         """Only a Function's forward, or inference mode, turns off both kinds of autograd."""
-        if not self._had_forward_ad or compat.forward_ad_is_on():
+        if not self._had_forward_ad or forward_ad_is_on():
             return False
         return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
@@ -287,9 +303,9 @@ class TransformedPass(DifferentiatedPass):
 
     def _is_batched_unseen(self, value: Tensor) -> bool:
         """vmap loops over the batch for most copying forms, and warns."""
-        layers = compat.layers_of(value)
-        is_seen = self.is_observed or any(map(compat.is_functional_wrapper, layers))
-        return not is_seen and any(map(compat.is_batched, layers))
+        layers = layers_of(value)
+        is_seen = self.is_observed or any(map(is_functional_wrapper, layers))
+        return not is_seen and any(map(is_batched, layers))
 
     def _needs_complex_derivative(self, step: Step, base: Tensor) -> bool:
         """The copying and scatter forms have none."""
@@ -367,7 +383,7 @@ class TransformedPass(DifferentiatedPass):
         self, cut: Cut, storage: Storage, node: Node, value: Tensor, is_recorded: bool
     ) -> None:
         if not cut.is_detached:
-            if is_recorded and any(t.requires_grad for t in compat.layers_of(value)):
+            if is_recorded and any(t.requires_grad for t in layers_of(value)):
                 raise Unsupported(
                     "a view that was taken under no_grad cannot take values that require"
                     " grad. Write to a clone()"
@@ -382,25 +398,23 @@ class TransformedPass(DifferentiatedPass):
             positions.write(history, place, value)
 
     def _has_history(self, value: Tensor) -> bool:
-        layers = compat.layers_of(value)
-        if type(layers[-1]) is Handle or compat.is_in_dual_level():
+        layers = layers_of(value)
+        if type(layers[-1]) is Handle or is_in_dual_level():
             is_smooth = value.is_floating_point() or value.is_complex()
             return is_smooth and self.is_differentiated_below(value)
         return any(layer.requires_grad for layer in layers)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
         values = [self.read(tensor) for tensor in tensors]
-        is_batched = any(
-            compat.is_batched(t) for v in values for t in compat.layers_of(v)
-        )
-        return is_batched or any(map(self.is_differentiated_below, values))
+        has_batch = any(is_batched(t) for v in values for t in layers_of(v))
+        return has_batch or any(map(self.is_differentiated_below, values))
 
     def is_differentiated_below(self, value: Tensor) -> bool:
-        layers = compat.layers_of(value)
+        layers = layers_of(value)
         return (
-            any(t.requires_grad or compat.tracks_gradient(t) for t in layers)
+            any(t.requires_grad or tracks_gradient(t) for t in layers)
             or type(layers[-1]) is Handle
-            or (len(layers) == 1 and compat.has_tangent(value))
+            or (len(layers) == 1 and has_tangent(value))
         )
 
 

@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ... import compat
-from ...compat import proven
+from ...compat.fx_graphs import (
+    auto_functionalized_version,
+    checks_inputs,
+    is_higher_order,
+    is_operator,
+    proven,
+)
+from ...compat.operators import composite_kernel
 from ...core.arguments import tensors_in
 from . import layouts, trials
 from .forms import (
@@ -47,7 +53,7 @@ def is_size(node: Node) -> bool:
     if node.op != "call_function" or not isinstance(example(node), _NUMBERS):
         return False
     operands = example(node.all_input_nodes)
-    is_arithmetic = not compat.is_operator(node.target) and bool(operands)
+    is_arithmetic = not is_operator(node.target) and bool(operands)
     is_arithmetic = is_arithmetic and all(isinstance(x, _NUMBERS) for x in operands)
     if node.target in _LAYOUT_QUERIES:
         return all(map(is_external, node.all_input_nodes))
@@ -108,7 +114,7 @@ class Aliases:
         form = self.forms.get(node)
         if isinstance(form, Scatter):
             return [form.base]
-        if isinstance(form, Update) and compat.is_higher_order(node.target):
+        if isinstance(form, Update) and is_higher_order(node.target):
             return [target for target, _ in form.targets]
         if node.target is operator.getitem:
             return nodes_in(node.args[0])
@@ -137,7 +143,7 @@ class Aliases:
 
     def _form(self, node: Node) -> Form:
         operands, value = node.all_input_nodes, example(node)
-        if is_size(node) or compat.checks_inputs(node):
+        if is_size(node) or checks_inputs(node):
             return Compute(False)
         if node.target is operator.getitem and isinstance(
             example(node.args[0]), list | tuple
@@ -149,7 +155,7 @@ class Aliases:
         if node.op != "call_function" or not (
             is_plain and all(map(self._is_known, operands))
         ):
-            is_pure = compat.is_operator(node.target) and isinstance(
+            is_pure = is_operator(node.target) and isinstance(
                 form_of(node, self._table), Compute | View | Update | Scatter
             )
             return Unknown(operands, may_write=not is_pure)
@@ -159,8 +165,8 @@ class Aliases:
             return Compute(True)
         subgraphs = [attribute(self._module, n) for n in operands if n.op == "get_attr"]
         subgraphs = [each for each in subgraphs if isinstance(each, GraphModule)]
-        if subgraphs and compat.is_higher_order(node.target):
-            is_pure = not compat.auto_functionalized_version(node.target)
+        if subgraphs and is_higher_order(node.target):
+            is_pure = not auto_functionalized_version(node.target)
             is_pure = is_pure and all(
                 _is_pure(each, self._table, value) for each in subgraphs
             )
@@ -194,13 +200,11 @@ class Aliases:
             return False
         if node.target is aten._efficientzerotensor.default:
             return False
-        if not (compat.is_operator(node.target) and tensors_in(example(node))):
+        if not (is_operator(node.target) and tensors_in(example(node))):
             return example(node) is not None or not node.users
         if self._table.acts_on_storage(name_of(node)):
             return False
-        return not (
-            compat.composite_kernel(node.target) and trials.may_return_view(node)
-        )
+        return not (composite_kernel(node.target) and trials.may_return_view(node))
 
     def _follow(self, node: Node, form: Form) -> None:
         if isinstance(form, Unknown):

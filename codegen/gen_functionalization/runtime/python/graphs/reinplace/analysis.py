@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ... import compat
+from ...compat.bindings import tree_leaves
+from ...compat.fx_graphs import fake_mode_among, switches_mode, trying_on_fakes
 from . import layouts
 from .aliases import Aliases, is_external
 from .assumptions import Input, input_of, neighbours, overlap
@@ -59,13 +60,13 @@ def rewrite(
         for n in externals
         if requires_grad(n) or (n in real and real[n].requires_grad)
     }
-    fake_mode = compat.fake_mode_among(compat.tree_leaves(example(list(graph.nodes))))
-    with compat.trying_on_fakes(fake_mode):
+    fake_mode = fake_mode_among(tree_leaves(example(list(graph.nodes))))
+    with trying_on_fakes(fake_mode):
         for node, tensor in real.items():
             if node.op == "get_attr":
                 node.meta["val"] = in_mode(tensor, fake_mode)
         aliases = Aliases(module, graph, table)
-    if any(compat.switches_mode(node.target) for node in calls):
+    if any(switches_mode(node.target) for node in calls):
         aliases.pin(graph.nodes, "the graph switches grad mode or autocast")
     traced = {
         node: example(node) for node in externals if layouts.is_plain(example(node))
@@ -74,7 +75,7 @@ def rewrite(
     repeating = [node for node, value in traced.items() if layouts.may_repeat(value)]
     aliases.pin(repeating, "its elements may share memory")
     side_by_side = _pin_overlapping(aliases, real) | _pin_overlapping(aliases, traced)
-    with compat.trying_on_fakes(fake_mode):
+    with trying_on_fakes(fake_mode):
         result = plan(aliases, fake_mode, tracked, keeps_backward)
         inputs = {
             node: input_of(

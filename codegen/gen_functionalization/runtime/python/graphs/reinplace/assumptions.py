@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.functorch import is_functional_wrapper, is_transformed
+from ...compat.fx_graphs import is_fake_tensor
+from ...compat.sizes import example_of
+from ...compat.tensors import storage_key
+from ...compat.whole_graphs import is_any_autocast_enabled
 from . import layouts
 from .memory import Buffer
 
@@ -53,7 +57,7 @@ class Input(NamedTuple):
 
 
 def _is_wrapped(tensor: Tensor) -> bool:
-    return compat.is_transformed(tensor) or compat.is_functional_wrapper(tensor)
+    return is_transformed(tensor) or is_functional_wrapper(tensor)
 
 
 def _elements(tensor: Tensor) -> tuple[Any, ...]:
@@ -67,7 +71,7 @@ def input_of(
     traced, *views = (place.value for place in buffer.views.values())
     is_concrete = layouts.is_concrete(traced)
     by_position = by_position or any(view.dtype is not traced.dtype for view in views)
-    offset = compat.example_of(traced.storage_offset(), 0)
+    offset = example_of(traced.storage_offset(), 0)
     return Input(
         tuple(traced.shape) if is_concrete else None,
         traced.stride() if is_concrete and not layouts.is_contiguous(traced) else None,
@@ -94,13 +98,13 @@ def hold(inputs: Sequence[Input], tensors: Sequence[Any]) -> bool:
             is_unbounded or overlap(tensors[i], tensors[j])
         ):
             return False
-    return not compat.is_any_autocast_enabled()
+    return not is_any_autocast_enabled()
 
 
 def _span(tensor: Tensor, whole_storage: bool) -> tuple[int, int]:
     """By address, since several storages may lie on one NumPy array."""
-    if compat.is_fake_tensor(tensor) or tensor.is_meta:
-        key = -compat.storage_key(tensor.untyped_storage())
+    if is_fake_tensor(tensor) or tensor.is_meta:
+        key = -storage_key(tensor.untyped_storage())
         return key, key + 1
     if tensor.is_contiguous() and not whole_storage:
         return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
@@ -125,5 +129,5 @@ def neighbours(
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     """For a pair of `neighbours`."""
-    first, second = (compat.storage_key(each.untyped_storage()) for each in (a, b))
+    first, second = (storage_key(each.untyped_storage()) for each in (a, b))
     return first != second or not layouts.are_apart(a, b)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ... import compat
+from ...compat.fx_graphs import codegen_of, guards_hold, size_guards
 from .assumptions import Input, hold
 from .normalize import copy_of, example
 
@@ -33,7 +33,7 @@ class Check(NamedTuple):
         flat = module.graph.process_inputs(*args)
         tensors = [flat[position] for position in self.positions]
         tensors += [operator.attrgetter(name)(module) for name in self.attributes]
-        return hold(self.inputs, tensors) and compat.guards_hold(self.sizes, flat)
+        return hold(self.inputs, tensors) and guards_hold(self.sizes, flat)
 
 
 def check_for(
@@ -48,7 +48,7 @@ def check_for(
         for i, node in enumerate(placeholders)
         if node.users and type(example(node)) is int
     ]
-    guards = [*numbers, *compat.size_guards(example(placeholders))]
+    guards = [*numbers, *size_guards(example(placeholders))]
     return Check(
         positions,
         [str(node.target) for node in attributes],
@@ -60,7 +60,7 @@ def check_for(
 
 def called_like(module: GraphModule, graph: Graph) -> Graph:
     """Give `graph` the module's way to take and return containers."""
-    graph.set_codegen(copy.copy(compat.codegen_of(module.graph)))
+    graph.set_codegen(copy.copy(codegen_of(module.graph)))
     return graph
 
 

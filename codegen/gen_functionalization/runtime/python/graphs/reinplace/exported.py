@@ -12,7 +12,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
-from ... import compat
+from ...compat.bindings import tree_leaves
+from ...compat.fx_graphs import input_sources, mutating_program
 from . import layouts
 from .assumptions import Input
 from .normalize import copy_of, example
@@ -78,7 +79,7 @@ def real_inputs(
             users.append(node)
         elif spec.target in state:
             real[node] = state[spec.target]
-    examples = compat.tree_leaves(program.example_inputs)
+    examples = tree_leaves(program.example_inputs)
     if program.example_inputs is not None and len(examples) == len(users):
         real |= zip(users, examples, strict=True)
     return real, users
@@ -91,7 +92,7 @@ def guards_for(
     known_apart: set[Node],
 ) -> list[str]:
     """The conditions that matter for the result. An exported graph has no other way out."""
-    sources = dict(zip(users, compat.input_sources(program), strict=True))
+    sources = dict(zip(users, input_sources(program), strict=True))
     given = {
         sources[n]: inputs[n] for n in users if n in inputs and n not in known_apart
     }
@@ -141,5 +142,5 @@ def program_with(
     module = GraphModule(program.graph_module, graph)
     module.meta.update(program.graph_module.meta)
     signature = ExportGraphSignature(copy.deepcopy(signature.input_specs), kept)
-    made: ExportedProgram = compat.mutating_program(owner, module, signature, guards)
+    made: ExportedProgram = mutating_program(owner, module, signature, guards)
     return made

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ... import compat
-from ...compat import Overload
+from ...compat.bindings import Overload
+from ...compat.fx_graphs import auto_functionalized_version, is_operator, parts_of_bases
+from ...compat.operators import find_or_none, takes_numbers_as_tensors
+from ...compat.operators import name_of as name_of_op
 from ...core import library
 from ...core.arguments import returned_arguments
 from .normalize import example, name_of, values_of
@@ -102,9 +104,9 @@ def form_of(node: Node, table: Table) -> Form:
     target: Any = node.target
     if target is operator.getitem:
         return _piece(node, table) or Compute(False)
-    if version := compat.auto_functionalized_version(target):
+    if version := auto_functionalized_version(target):
         return _unwrapped(node, version)
-    if not compat.is_operator(target) or name_of(node) in table.unreliable:
+    if not is_operator(target) or name_of(node) in table.unreliable:
         return Unknown(node.all_input_nodes)
     name, values = name_of(node), values_of(node)
     if target is aten.copy_.default and values[0].op != "call_function":
@@ -138,7 +140,7 @@ def nodes_in(value: Any) -> list[Node]:
 
 def _written_by(op: Overload, values: list[Any], table: Table) -> list[Node]:
     given = dict(zip((a.name for a in op._schema.arguments), values, strict=True))
-    hidden, flag = table.hidden.get(compat.name_of(op), ((), ""))
+    hidden, flag = table.hidden.get(name_of_op(op), ((), ""))
     names = [a.name for a in op._schema.arguments if a.is_write]
     names += hidden if given.get(flag) is not False else ()
     return nodes_in([given[name] for name in names])
@@ -156,7 +158,7 @@ def step_of(
 
 
 def _movement(op: Overload, values: list[Any], table: Table) -> Form | None:
-    name = compat.name_of(op)
+    name = name_of_op(op)
     if op is aten.clone.default:
         return View(values[0], None, copies=True)
     if op is aten.copy.default:
@@ -202,7 +204,7 @@ def _marked(value: Any, path: Path, targets: list[tuple[Node, Path]]) -> Any:
 
 def _update(node: Node, mutation: str) -> Update | None:
     """The results of a functional form are the mutation's returns, then its other writes."""
-    op, functional = compat.find_or_none(mutation), node.target._schema  # type: ignore[union-attr]
+    op, functional = find_or_none(mutation), node.target._schema  # type: ignore[union-attr]
     if op is None:
         return None
     wanted = {argument.name: argument for argument in op._schema.arguments}
@@ -219,7 +221,7 @@ def _update(node: Node, mutation: str) -> Update | None:
             arguments[argument.name] = value
         is_number = isinstance(example(value), int | float | complex | torch.SymInt)
         is_wrapped = is_number and str(argument.type) == "Tensor"
-        if is_wrapped and not compat.takes_numbers_as_tensors(op):
+        if is_wrapped and not takes_numbers_as_tensors(op):
             return None
     names = list(wanted)
     places = returned_arguments(op._schema)
@@ -243,9 +245,7 @@ def _update(node: Node, mutation: str) -> Update | None:
 def _unwrapped(node: Node, version: int) -> Form:
     """`auto_functionalized` returns the operator's returns, or one None, then the writes."""
     op: Any = node.args[0]
-    is_plain = compat.is_operator(op) and not any(
-        r.alias_info for r in op._schema.returns
-    )
+    is_plain = is_operator(op) and not any(r.alias_info for r in op._schema.returns)
     if not is_plain or any(name.startswith("_only_clone") for name in node.kwargs):
         return Unknown(node.all_input_nodes)
     count = len(op._schema.returns)
@@ -267,7 +267,7 @@ def _unwrapped(node: Node, version: int) -> Form:
         update.targets.append((base, (number,)))
     if not update.targets:
         return Compute(True)
-    return update._replace(arguments=compat.parts_of_bases(op, node.kwargs, part))
+    return update._replace(arguments=parts_of_bases(op, node.kwargs, part))
 
 
 def written_in(update: Update) -> list[Written]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import proven
+from ...compat.fx_graphs import expression_of, is_fake_tensor, proven
+from ...compat.sizes import example_of
+from ...compat.tensors import is_zero_tensor
 from ...core.geometry import geometry_of
 
 # A stand-in for a size that depends on data, where only costs are compared.
@@ -19,17 +20,15 @@ _UNKNOWN_SIZE = 64
 
 def is_plain(value: Any) -> bool:
     """A tensor that its sizes and strides describe in full."""
-    if type(value) not in (Tensor, torch.nn.Parameter) and not compat.is_fake_tensor(
-        value
-    ):
+    if type(value) not in (Tensor, torch.nn.Parameter) and not is_fake_tensor(value):
         return False
-    is_special = value.is_nested or value.is_quantized or compat.is_zero_tensor(value)
+    is_special = value.is_nested or value.is_quantized or is_zero_tensor(value)
     return value.layout is torch.strided and not is_special
 
 
 def key_of(tensor: Tensor) -> tuple[Any, ...]:
     numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    return *map(compat.expression_of, numbers), *_element_type(tensor)
+    return *map(expression_of, numbers), *_element_type(tensor)
 
 
 def _element_type(tensor: Tensor) -> tuple[Any, ...]:
@@ -71,7 +70,7 @@ def order_of(tensor: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost, at the traced sizes."""
     if is_contiguous(tensor):
         return list(range(tensor.dim()))
-    strides = [compat.example_of(stride, _UNKNOWN_SIZE) for stride in tensor.stride()]
+    strides = [example_of(stride, _UNKNOWN_SIZE) for stride in tensor.stride()]
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
@@ -150,5 +149,5 @@ def are_apart(a: Tensor, b: Tensor) -> bool:
 
 def cost_of(tensor: Tensor) -> int:
     """The bytes that a copy takes, at the traced sizes."""
-    sizes = (compat.example_of(size, _UNKNOWN_SIZE) for size in tensor.shape)
+    sizes = (example_of(size, _UNKNOWN_SIZE) for size in tensor.shape)
     return math.prod(sizes) * tensor.dtype.itemsize

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ... import compat
+from ...compat.fx_graphs import proven
 from ...core.arguments import is_differentiable, tensors_in
 from . import layouts, trials
 from .aliases import Aliases
@@ -71,7 +71,7 @@ class Placement:
         place = self.values[node]
         if not isinstance(place, Place) or self.is_pinned(node):
             return True
-        if at_start and not compat.proven(place.value.storage_offset() == 0):
+        if at_start and not proven(place.value.storage_offset() == 0):
             return False
         return layouts.same_layout(place.value, example(node))
 
@@ -189,7 +189,7 @@ def _is_decided(base: Place, expected: Any) -> bool:
     if expected is None or expected.dtype is not base.value.dtype:
         return False
     old, new = (
-        [size for size in each.shape if not compat.proven(size == 1)]
+        [size for size in each.shape if not proven(size == 1)]
         for each in (base.value, expected)
     )
     return layouts.equal(old, new)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ... import compat
+from ...compat.dispatch import without_modes
+from ...compat.fx_graphs import is_operator, proven, quiet_fake_errors
+from ...compat.tensors import set_conj, set_neg, storage_key
 from ...core.arguments import is_differentiable, tensors_in
 from ...core.geometry import geometry_of
 from . import layouts
@@ -20,26 +22,26 @@ def blank_like(tensor: Tensor) -> Tensor:
     """The same geometry on a storage of its own, in the fake mode that is active."""
     options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
     sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-    if compat.proven(offset == 0):
+    if proven(offset == 0):
         blank = torch.empty_strided(sizes, strides, **options)
     else:
         length = offset + (
             0 if layouts.is_empty(tensor) else layouts.extent(sizes, strides)
         )
         blank = torch.empty(length, **options).as_strided(sizes, strides, offset)
-    compat.set_conj(blank, tensor.is_conj())
-    compat.set_neg(blank, tensor.is_neg())
+    set_conj(blank, tensor.is_conj())
+    set_neg(blank, tensor.is_neg())
     return blank
 
 
 def storage_of(tensor: Tensor) -> int:
-    return compat.storage_key(tensor.untyped_storage())
+    return storage_key(tensor.untyped_storage())
 
 
 def attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The result, or None. A fake kernel is anybody's code, and may raise anything."""
     try:
-        with compat.quiet_fake_errors():
+        with quiet_fake_errors():
             return function(*args, **kwargs)
     except Exception:
         return None
@@ -68,7 +70,7 @@ def saved_for_backward(node: Node, tracked: Collection[Node]) -> set[Node]:
     """The operands that autograd keeps if those in `tracked` require grad, and maybe `node`."""
     operands = _blank_operands(node)
     everything = {node, *operands}
-    if not compat.is_operator(node.target) or node.target._schema.is_mutable:  # type: ignore[union-attr]
+    if not is_operator(node.target) or node.target._schema.is_mutable:  # type: ignore[union-attr]
         return everything
     for operand in tracked:
         operands[operand].requires_grad_(is_differentiable(operands[operand]))
@@ -90,13 +92,13 @@ def custom_view(take: Callable[[Tensor], Any], base: Tensor) -> Tensor | None:
     """What `take` gives, if it is a view within `base`. It may have no fake kernel."""
     view, viewed = attempt(take, base), base
     if view is None and layouts.is_concrete(base):
-        with compat.without_modes():
+        with without_modes():
             viewed = geometry_of(base).scratch(base.device)
             view = attempt(take, viewed)
     if view is None or storage_of(view) != storage_of(viewed):
         return None
     (start, end), (first, last) = layouts.span(viewed), layouts.span(view)
-    if not (compat.proven(start <= first) and compat.proven(last <= end)):
+    if not (proven(start <= first) and proven(last <= end)):
         return None
     if not layouts.is_dense(viewed) and not _is_among(view, viewed):
         return None
@@ -112,7 +114,7 @@ def _is_among(view: Tensor, base: Tensor) -> bool:
     if view.dtype is not base.dtype or not all(map(layouts.is_concrete, (view, base))):
         return False
     inner, outer = geometry_of(view), geometry_of(base)
-    with compat.without_modes():
+    with without_modes():
         cells = torch.zeros(outer.offset + outer.extent, dtype=torch.bool, device="cpu")
         cells.as_strided(outer.size, outer.stride, outer.offset).fill_(True)
         return bool(cells.as_strided(inner.size, inner.stride, inner.offset).all())

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ... import compat
+from ...compat.bindings import tree_flatten, tree_unflatten
 
 
 def holds_no_tensors(item: Any) -> bool:
@@ -44,16 +44,14 @@ class Containers:
                 a is not b for a, b in zip(now, before, strict=True)
             ):
                 contents = dict(copy) if isinstance(copy, dict) else list(copy)
-                found, spec = compat.tree_flatten(
-                    contents, lambda x: id(x) in originals
-                )
+                found, spec = tree_flatten(contents, lambda x: id(x) in originals)
                 leaves += [originals.get(id(leaf), leaf) for leaf in found]
                 self._changed.append((original, spec))
         return leaves
 
     def restore(self, leaves: list[Any]) -> None:
         for original, spec in self._changed:
-            contents = compat.tree_unflatten(leaves[: spec.num_leaves], spec)
+            contents = tree_unflatten(leaves[: spec.num_leaves], spec)
             leaves = leaves[spec.num_leaves :]
             original.clear()
             (original.update if isinstance(original, dict) else original.extend)(

@@ -7,7 +7,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.dispatch import without_modes
+from ...compat.functorch import has_tangent
 from ...core.geometry import Geometry, geometry_of
 from ..engine import write_back
 from ..engine.aliases import External, Place
@@ -132,9 +133,7 @@ class _Epilogue:
             # Outputs are views of the tensor itself, so that autograd knows. But holding one
             # with a history could close a cycle through its grad_fn.
             holders = [real] if external.handle is None else [real, external.handle]
-            has_history_after = any(
-                t.requires_grad or compat.has_tangent(t) for t in holders
-            )
+            has_history_after = any(t.requires_grad or has_tangent(t) for t in holders)
             is_plain = is_needed and not (changes or has_history_after)
             root.value = _laid_out(
                 real if is_plain else escaped.detached(real), root.geometry
@@ -144,7 +143,7 @@ class _Epilogue:
             own = aten.alias.default(real) if changes or real.requires_grad else real
             escaped.bind_root(storage, root, _laid_out(own, root.geometry))
         elif changes and root.value is real and external.is_addressable:
-            with compat.without_modes():
+            with without_modes():
                 root.value = real.data
 
 

@@ -7,7 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.bindings import Overload, tree_leaves, tree_map
+from ...compat.dispatch import (
+    AUTOGRAD_KEYS,
+    VALUE_KEYS,
+    VIEW_TRACKING_KEYS,
+    ForceKeys,
+    excluded_keys,
+    in_backward,
+    included_keys,
+)
+from ...compat.functorch import has_tangent, is_functional_wrapper
+from ...compat.tensors import (
+    is_alias_of,
+    is_only_held_by_python,
+    set_data,
+    swap_contents,
+)
+from ...compat.wrapper import is_on_lazy_device
 from ...core.geometry import geometry_of
 from ..engine import values
 from ..engine.aliases import Place, Storage
@@ -19,11 +36,11 @@ aten = torch.ops.aten
 
 def value_keys(tracks_views: bool = False) -> Any:
     """The current keys, fit to compute on values without autograd."""
-    excluded = compat.excluded_keys() - compat.VALUE_KEYS - compat.VIEW_TRACKING_KEYS
-    excluded = excluded | compat.AUTOGRAD_KEYS
+    excluded = excluded_keys() - VALUE_KEYS - VIEW_TRACKING_KEYS
+    excluded = excluded | AUTOGRAD_KEYS
     if not tracks_views:
-        excluded = excluded | compat.VIEW_TRACKING_KEYS
-    return compat.ForceKeys(compat.included_keys(), excluded)
+        excluded = excluded | VIEW_TRACKING_KEYS
+    return ForceKeys(included_keys(), excluded)
 
 
 def detached(tensor: Tensor) -> Tensor:
@@ -73,7 +90,7 @@ def _view_of(base: Tensor, parent: Node, child: Node, storage: Storage) -> Tenso
     # Taking a view again would leave it twice in a traced graph.
     is_current = base is parent.value and child.source == parent.stamp
     if is_current and storage.owner.is_observed and type(child.value) is not Handle:
-        is_view = compat.is_alias_of(child.value, base)
+        is_view = is_alias_of(child.value, base)
         if is_view and values.has_strides(child.value, child.geometry):
             return child.value
     view: Tensor = child.step.alias_of(base)
@@ -96,7 +113,7 @@ def _check_version(storage: Storage) -> None:
         settled(root)
     if root is None or storage.version is None or root._version == storage.version:
         return
-    if compat.in_backward():
+    if in_backward():
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an"
             " inplace operation: an input or output of a functionalized call, after it returned"
@@ -104,13 +121,13 @@ def _check_version(storage: Storage) -> None:
     storage.version = root._version
 
 
-def dispatch(op: compat.Overload, args: Any, kwargs: Any) -> Any:
+def dispatch(op: Overload, args: Any, kwargs: Any) -> Any:
     pairs = [
         (leaf, settled(leaf))
-        for leaf in compat.tree_leaves((args, kwargs))
+        for leaf in tree_leaves((args, kwargs))
         if type(leaf) is Handle
     ]
-    real_args, real_kwargs = compat.tree_map(settled, (args, kwargs))
+    real_args, real_kwargs = tree_map(settled, (args, kwargs))
     with value_keys():
         result = op(*real_args, **real_kwargs)
     if not op._schema.is_mutable:
@@ -120,13 +137,13 @@ def dispatch(op: compat.Overload, args: Any, kwargs: Any) -> Any:
         if not geometry_of(real).same_as(geometry_of(handle)):
             _take_geometry(handle, real)
     handles = {id(real): handle for handle, real in pairs}
-    return compat.tree_map(lambda item: handles.get(id(item), item), result)
+    return tree_map(lambda item: handles.get(id(item), item), result)
 
 
 def _take_geometry(handle: Tensor, real: Tensor) -> None:
     assert isinstance(handle, Handle)
     shaped = make_handle(handle.place[0], Node(geometry_of(real), None))
-    compat.set_data(handle, shaped)
+    set_data(handle, shaped)
 
 
 def assign_data(handle: Tensor, source: Tensor) -> None:
@@ -146,19 +163,19 @@ def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
 
 def make_plain(handle: Handle) -> None:
     """Turn a handle that only Python holds into its plain tensor, in place."""
-    if not handle.is_leaf or compat.has_tangent(handle) or handle.is_root_of_another:
+    if not handle.is_leaf or has_tangent(handle) or handle.is_root_of_another:
         return
-    if not compat.is_only_held_by_python(handle):
+    if not is_only_held_by_python(handle):
         return
     real = settled(handle)
     if type(real) is not Tensor or (
-        compat.is_functional_wrapper(real) and not compat.is_on_lazy_device(real)
+        is_functional_wrapper(real) and not is_on_lazy_device(real)
     ):
         return
     plain, attributes = detached(real), attributes_of(handle)
     if attributes.pop("_is_param", False):
         plain = torch.nn.Parameter(plain, requires_grad=False)
     plain.requires_grad_(handle.requires_grad).grad = settled(handle.grad)
-    compat.swap_contents(handle, plain)
+    swap_contents(handle, plain)
     vars(handle).clear()
     vars(handle).update(attributes)

@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.dispatch import InferenceMode, silently
+from ...compat.functorch import has_tangent
+from ...compat.tensors import (
+    base_of,
+    is_ordinary_view,
+    is_view,
+    is_view_without_grad,
+    stored_grad,
+    take_again,
+    tensor_ref,
+)
 from ...core.geometry import geometry_of
 from ..engine import values
 from ..engine.aliases import External
@@ -38,7 +48,7 @@ class _TakeHistory(torch.autograd.Function):
 
 
 def has_history(handle: Handle) -> bool:
-    return handle.grad_fn is not None or compat.has_tangent(handle)
+    return handle.grad_fn is not None or has_tangent(handle)
 
 
 class OutputHistories:
@@ -78,9 +88,9 @@ class OutputHistories:
         if not has_history(handle) and not handle.requires_grad:
             return self._data(handle)
         if self._state.is_private(handle.place[0]):
-            if compat.is_view_without_grad(handle):
+            if is_view_without_grad(handle):
                 return self._taken_again(handle, with_grad=False)
-            if handle.is_leaf and not compat.has_tangent(handle):
+            if handle.is_leaf and not has_tangent(handle):
                 # Other outputs send their gradients here, so it has to stay itself.
                 return handle
             if self._is_alias(handle) and self._can_take_again(handle):
@@ -88,17 +98,17 @@ class OutputHistories:
         return self._through_function(handle)
 
     def _taken_again(self, view: Handle, with_grad: bool) -> Tensor:
-        base = compat.base_of(view)
+        base = base_of(view)
         if type(base) is Handle and base.place[0].owner is self._state:
             base = self.of(base)
         with torch.set_grad_enabled(with_grad):
-            return compat.take_again(view, base)
+            return take_again(view, base)
 
     def _data(self, handle: Handle) -> Tensor:
         real = self._reals.get(id(handle))
         real = escaped.settled(handle) if real is None else real
         if real.is_inference() and not handle.is_inference():
-            with compat.InferenceMode(False):
+            with InferenceMode(False):
                 return real.clone()
         return real
 
@@ -109,13 +119,13 @@ class OutputHistories:
 
     def _can_take_again(self, handle: Handle) -> bool:
         """Whether nothing but views lies between it and its base, in the backward pass."""
-        is_direct = compat.is_ordinary_view(handle) and not self._state.has_hooks
+        is_direct = is_ordinary_view(handle) and not self._state.has_hooks
         return is_direct and _replays_to_itself(handle)
 
     def _is_untied_view(self, handle: Handle) -> bool:
         """Forward AD would want the tangent of such a result to be a view too."""
-        is_view = self._is_alias(handle) and compat.is_view(handle)
-        return is_view and not compat.has_tangent(handle)
+        is_alias = self._is_alias(handle) and is_view(handle)
+        return is_alias and not has_tangent(handle)
 
     def _through_function(self, handle: Handle) -> Tensor:
         state, real = self._state, self._data(handle)
@@ -132,23 +142,23 @@ class OutputHistories:
         with torch.enable_grad():
             result: Tensor = _TakeHistory.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
         if handle.retains_grad:
-            retain = partial(_retain, compat.tensor_ref(result))
+            retain = partial(_retain, tensor_ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]
         return result
 
 
 def _replays_to_itself(view: Handle) -> bool:
     """Autograd replays views of complex tensors, and leaves out the in-place ones between."""
-    geometry, whole = geometry_of(view), geometry_of(compat.base_of(view))
+    geometry, whole = geometry_of(view), geometry_of(base_of(view))
     if not (geometry.dtype.is_complex or whole.dtype.is_complex):
         return True
-    with compat.silently(), suppress(RuntimeError, IndexError):
-        return geometry_of(compat.take_again(view, whole.scratch())).same_as(geometry)
+    with silently(), suppress(RuntimeError, IndexError):
+        return geometry_of(take_again(view, whole.scratch())).same_as(geometry)
     return False
 
 
 def _retain(output: weakref.ref[Tensor], gradient: Tensor) -> None:
     tensor = output()
     if tensor is not None:
-        before = compat.stored_grad(tensor)
+        before = stored_grad(tensor)
         tensor.grad = gradient.clone() if before is None else before + gradient

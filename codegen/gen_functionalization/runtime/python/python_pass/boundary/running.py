@@ -9,8 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import NoTorchFunction, Overload
+from ...compat.bindings import Overload, tree_flatten, tree_unflatten
+from ...compat.dispatch import (
+    AHEAD,
+    BELOW_PASS_KEYS,
+    ExcludeKeys,
+    IncludeKey,
+    NoTorchFunction,
+    below_mode,
+    without_modes,
+)
+from ...compat.functorch import has_tangent
+from ...compat.tensors import is_solitary, set_data
+from ...compat.threads import ThreadState
+from ...compat.tracing import lacks_data
 from ...core.checks import Unsupported
 from ..engine import calls, mutations, storage_kernels, views
 from ..engine.aliases import External, Place
@@ -43,8 +55,8 @@ class RunningPass(PassState):
     def running(self) -> Iterator[None]:
         is_ahead = bool(self.settings.composites)
         with (
-            compat.IncludeKey(compat.AHEAD) if is_ahead else nullcontext(),
-            compat.ExcludeKeys(compat.BELOW_PASS_KEYS),
+            IncludeKey(AHEAD) if is_ahead else nullcontext(),
+            ExcludeKeys(BELOW_PASS_KEYS),
             self.function_modes(),
             self.mode,
         ):
@@ -54,7 +66,7 @@ class RunningPass(PassState):
         return host.HostMode(self)
 
     def call_program(
-        self, fn: Callable[..., Any], args: Any, kwargs: Any, thread: compat.ThreadState
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, thread: ThreadState
     ) -> Any:
         args, kwargs = self.enter(args, kwargs)
         try:
@@ -67,11 +79,11 @@ class RunningPass(PassState):
             with nullcontext() if isinstance(error, Exception) else suppress(Exception):
                 self.leave([])
             raise
-        outputs, spec = compat.tree_flatten(result, holds_no_tensors)
+        outputs, spec = tree_flatten(result, holds_no_tensors)
         plain = self.leave(outputs)
         if all(a is b for a, b in zip(plain, outputs, strict=True)):
             return result
-        return compat.tree_unflatten(plain, spec)
+        return tree_unflatten(plain, spec)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The program's arguments. Containers stay the caller's own."""
@@ -91,13 +103,9 @@ class RunningPass(PassState):
         treated like a captured one.
         """
         is_bare = type(argument) is Tensor and not vars(argument)
-        if not is_bare or is_opaque(argument) or not compat.is_solitary(argument):
+        if not is_bare or is_opaque(argument) or not is_solitary(argument):
             return argument
-        if (
-            argument.requires_grad
-            or argument.grad is not None
-            or compat.has_tangent(argument)
-        ):
+        if argument.requires_grad or argument.grad is not None or has_tangent(argument):
             return argument
         return self.handle_of(argument)
 
@@ -116,14 +124,14 @@ class RunningPass(PassState):
     def dispatch_outside(self, op: Overload, args: Any, kwargs: Any) -> Any:
         if not self.is_active:
             return escaped.dispatch(op, args, kwargs)
-        with compat.below_mode(self.mode):
+        with below_mode(self.mode):
             return self.mode.__torch_dispatch__(op, (), args, kwargs)
 
     def on_host(self, tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
             return escaped.on_host(tensor, method, args, kwargs)
         with self.in_kernel(method.__name__):
-            if method is not Tensor.tolist or not compat.lacks_data(self.read(tensor)):
+            if method is not Tensor.tolist or not lacks_data(self.read(tensor)):
                 return host.read(self, tensor, method, args, kwargs)
         return host.symbols_in(tensor)
 
@@ -134,11 +142,11 @@ class RunningPass(PassState):
         with self.in_kernel("Tensor.data"):
             if torch.nn.parameter.is_lazy(tensor):
                 # A lazy module gives its parameters their shapes, and fills them afterwards.
-                with compat.without_modes():
+                with without_modes():
                     blank = torch.empty(
                         source.shape, dtype=source.dtype, device=source.device
                     )
-                compat.set_data(tensor, blank)
+                set_data(tensor, blank)
                 return
             self.locate(tensor)
             if source.device != tensor.device:

@@ -10,8 +10,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import surely
+from ...compat.bindings import Overload
+from ...compat.dispatch import silently, without_modes
+from ...compat.sizes import surely
+from ...compat.tensors import set_data
+from ...compat.wrapper import is_only_lazy_alias, is_wrapped_below
 from ...core.geometry import Geometry, geometry_of
 from ...core.geometry_index import GeometryIndex
 from . import values
@@ -47,7 +50,7 @@ class Owner(Protocol):
 
     def keeps_derivatives(self, tensor: Tensor) -> bool: ...
 
-    def dispatch_outside(self, op: compat.Overload, args: Any, kwargs: Any) -> Any: ...
+    def dispatch_outside(self, op: Overload, args: Any, kwargs: Any) -> Any: ...
 
     def on_host(
         self, tensor: Tensor, method: Any, /, *args: Any, **kwargs: Any
@@ -114,7 +117,7 @@ class Storage:
             if self.mirror is None:
                 node.seen = self.generation
             elif self.external is None and self.owner.is_active:
-                with compat.silently():
+                with silently():
                     self.roots[0].value.copy_(self.mirror)
         return node.value
 
@@ -245,10 +248,8 @@ class External:
     def __init__(self, tensor: torch.Tensor, real: torch.Tensor) -> None:
         self.tensor, self.real = tensor, real
         self.geometry = geometry_of(real)
-        self.is_addressable = not compat.is_wrapped_below(real)
-        self.is_only_lazy_alias = not self.is_addressable and compat.is_only_lazy_alias(
-            real
-        )
+        self.is_addressable = not is_wrapped_below(real)
+        self.is_only_lazy_alias = not self.is_addressable and is_only_lazy_alias(real)
         self.nbytes = self.geometry.span[1]
         # Where they are equal, the span is the one that a tracer can work out from sizes.
         if self.is_addressable and not surely(
@@ -267,17 +268,17 @@ class External:
         root = self.origin[1]
         if self._undisguised is None and root.value is self.real:
             root.value = values.restrided(values.repacked(self.real), root.geometry)
-        with compat.without_modes():
+        with without_modes():
             if self._undisguised is None:
                 self._undisguised = self.tensor.data
             size = geometry.offset + geometry.extent
             flat = self.tensor.new_empty(size, dtype=geometry.dtype)
             shaped = flat.as_strided(geometry.size, geometry.stride, geometry.offset)
-            compat.set_data(self.tensor, geometry.with_bits(shaped))
+            set_data(self.tensor, geometry.with_bits(shaped))
 
     def undisguise(self) -> None:
         if self._undisguised is not None:
-            compat.set_data(self.tensor, self._undisguised)
+            set_data(self.tensor, self._undisguised)
             self._undisguised = None
 
     @contextmanager
@@ -285,13 +286,13 @@ class External:
         if self._undisguised is None:
             yield
             return
-        with compat.without_modes():
+        with without_modes():
             disguise = self.tensor.data
-        compat.set_data(self.tensor, self._undisguised)
+        set_data(self.tensor, self._undisguised)
         try:
             yield
         finally:
-            compat.set_data(self.tensor, disguise)
+            set_data(self.tensor, disguise)
 
     def flat_storage(self, offset: int, count: int) -> Any:
         """`count` elements of its storage, or as many as there are."""

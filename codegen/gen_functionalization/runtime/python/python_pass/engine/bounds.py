@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from ... import compat
-from ...compat import surely
+from ...compat.sizes import assume, depends_on_data, surely
 from ...core.geometry import Geometry
 
 
 def depend_on_data(base: Geometry, arguments: Sequence[Any]) -> bool:
-    return base.depends_on_data or any(map(compat.depends_on_data, arguments))
+    return base.depends_on_data or any(map(depends_on_data, arguments))
 
 
 def has_step(arguments: Sequence[Any]) -> bool:
@@ -28,7 +27,7 @@ def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any
         _in_order(-length, start, length - 1)
         index = start if surely(start >= 0) else start % length
         _in_order(0, index, length - 1)
-        compat.assume(-1 - index < length)  # The form in which select asks.
+        assume(-1 - index < length)  # The form in which select asks.
         return dim, index
     stop, step = slicing
     start = 0 if start is None else _clamped(_from_the_start(start, length), 0, length)
@@ -70,4 +69,4 @@ def _clamped(number: Any, low: Any, high: Any) -> Any:
 def _in_order(*numbers: Any) -> None:
     for place, low in enumerate(numbers):
         for high in numbers[place + 1 :]:
-            compat.assume(low <= high)
+            assume(low <= high)

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
-from ... import compat
-from ...compat import surely
+from ...compat.dispatch import NoTorchFunction, has_python_key, without_modes
+from ...compat.functorch import is_functional_wrapper, layers_of, unwrap_if_dead
+from ...compat.sizes import surely
+from ...compat.tensors import storage_key
+from ...compat.wrapper import is_on_lazy_device, is_wrapped_below
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
 from . import positions, write_back
@@ -39,15 +42,15 @@ class Externals:
         if type(tensor) is not torch.Tensor and unwraps_above(tensor, self._owner):
             raise UnwrapFirst(tensor)
         check_supported(tensor)
-        real = compat.unwrap_if_dead(tensor)
+        real = unwrap_if_dead(tensor)
         while type(real) is Handle and not real.place[0].owner.is_active:
             real = real.place[0].owner.real_of(real.place)
         external = External(tensor, real)
-        if compat.has_python_key(real):
+        if has_python_key(real):
             self._owner.is_observed = True
         if self._owner.is_observed or not external.is_addressable:
             self._owner.stop_shortcuts()
-        key = _memory_key(compat.layers_of(real)[-1])
+        key = _memory_key(layers_of(real)[-1])
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:
             root = Node(external.geometry, real)
@@ -66,7 +69,7 @@ class Externals:
             root = self._root_in(storage, external)
         external.origin = external.place = (storage, root)
         self.by_id[id(tensor)] = external
-        if compat.is_on_lazy_device(real) and self._owner.runs_on_memory:
+        if is_on_lazy_device(real) and self._owner.runs_on_memory:
             _leave_aliasing_to_the_wrapper(self._entangled.get(key, []))
         return external
 
@@ -76,14 +79,14 @@ class Externals:
         if external is None and type(tensor) is not Handle:
             external = self.add(tensor)
         if external is not None and external.origin[1].value is tensor:
-            with compat.without_modes():
+            with without_modes():
                 external.origin[1].value = tensor.data
 
     def _is_lent(self, address: int) -> bool:
         return any(0 <= address - m.data_ptr() < m.nbytes() for m in self.lent)
 
     def knows_memory_of(self, tensor: torch.Tensor) -> bool:
-        with compat.NoTorchFunction():
+        with NoTorchFunction():
             return id(tensor) in self.by_id or _memory_key(tensor) in self.storages
 
     def _root_in(self, storage: Storage, external: External) -> Node:
@@ -158,12 +161,12 @@ def _memory_key(tensor: torch.Tensor) -> Any:
     # The views of an enclosing pass, of this module or another, share only its state.
     if type(tensor).__name__ == Handle.__name__ and hasattr(tensor, "place"):
         return tensor.place[0]
-    return compat.storage_key(tensor.untyped_storage())
+    return storage_key(tensor.untyped_storage())
 
 
 def _is_foreign_memory(tensor: torch.Tensor) -> bool:
     """Several storages may lie on one NumPy array."""
-    is_plain = type(tensor) is torch.Tensor and not compat.is_wrapped_below(tensor)
+    is_plain = type(tensor) is torch.Tensor and not is_wrapped_below(tensor)
     return is_plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
@@ -182,9 +185,9 @@ def _one_misses_a_write(lagging: Storage, other: Storage) -> bool:
 
 def _share_memory(a: Storage, b: Storage) -> bool:
     assert a.external is not None and b.external is not None
-    first, second = (compat.layers_of(s.real)[-1] for s in (a.external, b.external))
+    first, second = (layers_of(s.real)[-1] for s in (a.external, b.external))
     if _is_foreign_memory(a.external.real):
         return _addressed(first).shares_elements(_addressed(second))
-    if compat.is_functional_wrapper(first):
+    if is_functional_wrapper(first):
         return not surely(first.numel() == 0)
     return geometry_of(first).shares_elements(geometry_of(second))

@@ -8,7 +8,20 @@ from typing import Any
 
 import torch
 
-from ... import compat
+from ...compat.bindings import tree_leaves
+from ...compat.dispatch import disabled_torch_function, never_compile, silently
+from ...compat.functorch import is_transformed
+from ...compat.sizes import depends_on_data, surely
+from ...compat.tensors import (
+    ZERO_KEYS,
+    forbid_raw_access,
+    make_subclass,
+    make_wrapper,
+    put_on_storage,
+    python_key_is_off,
+    set_conj,
+    set_neg,
+)
 from .aliases import External, Place, Storage
 from .nodes import Node
 
@@ -30,14 +43,14 @@ class Handle(torch.Tensor):
     # Whether a pass inside this one has left it as the value of a storage.
     is_root_of_another: bool = False
 
-    __torch_function__ = compat.disabled_torch_function
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Reached from another thread, or once the pass has ended."""
-        handles = [x for x in compat.tree_leaves((args, kwargs)) if type(x) is Handle]
+        handles = [x for x in tree_leaves((args, kwargs)) if type(x) is Handle]
         owners = [handle.place[0].owner for handle in handles]
         owner = max(owners, key=lambda o: (o.is_active, o.serial))
         return owner.dispatch_outside(op, args, kwargs or {})
@@ -66,7 +79,7 @@ class Handle(torch.Tensor):
 
     def _as_number(self, kind: Any, method: Any) -> Any:
         # PyTorch reads the numbers of a list with modes and subclasses switched off.
-        return self._on_host(kind) if compat.python_key_is_off() else method(self)
+        return self._on_host(kind) if python_key_is_off() else method(self)
 
     def __float__(self) -> Any:
         return self._as_number(float, torch.Tensor.__float__)
@@ -119,7 +132,7 @@ class Handle(torch.Tensor):
         self.place[0].owner.assign_data(self, source)
 
 
-compat.never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
+never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -135,7 +148,7 @@ def _placed(handle: Handle, storage: Storage, node: Node) -> Handle:
 def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Handle:
     geometry = node.geometry
     if nbytes is None:
-        handle: Handle = compat.make_wrapper(
+        handle: Handle = make_wrapper(
             Handle,
             geometry.size,
             geometry.stride,
@@ -146,7 +159,7 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
             storage.device,
         )
     else:
-        handle = compat.make_wrapper(
+        handle = make_wrapper(
             Handle,
             *geometry.key[:3],
             dtype=geometry.dtype,
@@ -155,7 +168,7 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
         )
     if geometry.conj or geometry.neg:
         geometry.with_bits(handle)
-    compat.forbid_raw_access(handle)
+    forbid_raw_access(handle)
     handle.place = storage, node
     return handle
 
@@ -171,32 +184,32 @@ def make_alias_handle(
         try:
             with silence:
                 view = base.as_strided(geometry.size, geometry.stride, geometry.offset)
-                handle: Handle = compat.make_subclass(Handle, view)
+                handle: Handle = make_subclass(Handle, view)
         except RuntimeError:
             pass  # The base has symbolic sizes, or too little storage.
         else:
             if geometry.conj or geometry.neg or base.is_conj() or base.is_neg():
-                compat.set_conj(handle, geometry.conj)
-                compat.set_neg(handle, geometry.neg)
+                set_conj(handle, geometry.conj)
+                set_neg(handle, geometry.neg)
             handle.place = storage, node
             return handle
     memory = base.untyped_storage()
-    is_unknown = any(map(compat.depends_on_data, geometry.stride))
-    if is_unknown or not compat.surely(geometry.span[1] <= memory.nbytes()):
+    is_unknown = any(map(depends_on_data, geometry.stride))
+    if is_unknown or not surely(geometry.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
     handle = make_handle(storage, node)
-    compat.put_on_storage(handle, memory)
+    put_on_storage(handle, memory)
     return handle
 
 
 def make_zero_handle(storage: Storage, node: Node) -> Handle:
     """One of forward AD's constant zeros. Their shortcuts take views, so they run above."""
-    handle: Handle = compat.make_wrapper(
+    handle: Handle = make_wrapper(
         Handle,
         *node.geometry.key[:3],
         dtype=node.geometry.dtype,
         device=storage.device,
-        _extra_dispatch_keys=compat.ZERO_KEYS,
+        _extra_dispatch_keys=ZERO_KEYS,
     )
     return _placed(handle, storage, node)
 
@@ -227,10 +240,10 @@ def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
         or storage.mirror is not None
     ):
         return None
-    if geometry.numel > _MIRROR_LIMIT or compat.is_transformed(value):
+    if geometry.numel > _MIRROR_LIMIT or is_transformed(value):
         return None
-    with compat.silently():
+    with silently():
         storage.mirror = value.clone()
-        handle: Handle = compat.make_subclass(Handle, storage.mirror)
+        handle: Handle = make_subclass(Handle, storage.mirror)
     node.seen = -1
     return _placed(handle, storage, node)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...compat import is_lazy_device, misreads_views, surely
+from ...compat.lazy_devices import is_lazy_device, misreads_views
+from ...compat.sizes import surely
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, make_geometry
 from ...core.geometry_index import GeometryIndex

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import compat
+from ...compat.bindings import tree_leaves
+from ...compat.functorch import is_transformed
+from ...compat.lazy_devices import misreads_views
+from ...compat.sizes import SLICES_BY_DATA, surely
 from ...core.geometry import Geometry, geometry_of
 from ...core.library import Op, View, is_copy_only
 from . import bounds, values
@@ -138,11 +141,7 @@ class Step:
         """Whether it fits bases of other sizes, while `inverse` would name this one's."""
         view = self.view
         is_reshape = view.inverse == "reshape" and view.layout == "contiguous"
-        return (
-            is_reshape
-            and len(self.base.size) > 1
-            and -1 in compat.tree_leaves(self.others)
-        )
+        return is_reshape and len(self.base.size) > 1 and -1 in tree_leaves(self.others)
 
     def with_sizes_of(self, value: torch.Tensor) -> Step:
         """A tracer makes up symbols for sizes that it cannot work out. They are the ones."""
@@ -158,7 +157,7 @@ class Step:
         op = (view.copy if copies or self._is_copy_only else view.op).call
         if (
             view.name in (SELECT.name, SLICE.name)
-            and (copies or not compat.SLICES_BY_DATA or bounds.has_step(self.others))
+            and (copies or not SLICES_BY_DATA or bounds.has_step(self.others))
             and bounds.depend_on_data(self.base, self.others)
         ):
             return op(base, *bounds.normalized(self.base, *self.others))
@@ -186,9 +185,9 @@ class Step:
             return values.restrided(base, self.base)
         if self.base.dtype is not self.geometry.dtype:
             # PyTorch's scatter operators assert that the storage holds whole elements.
-            if not compat.is_transformed(base):
+            if not is_transformed(base):
                 rest = base.untyped_storage().nbytes() % self.geometry.dtype.itemsize
-                if compat.surely(rest != 0):
+                if surely(rest != 0):
                     return values.repacked(base)
             is_eagers = geometry_of(base).same_as(self.base)
             return base if is_eagers else values.canonical(base)
@@ -235,7 +234,7 @@ class Step:
                 return _form(SQUEEZE, copies)(view, dims)
             named = dims if isinstance(dims, list | tuple) else [dims]
             for dim in sorted(dim % len(size) for dim in named if size):
-                if compat.surely(size[dim] == 1):
+                if surely(size[dim] == 1):
                     view = _form(UNSQUEEZE, copies)(view, dim)
             if view.dim() == len(size):
                 return view
@@ -284,7 +283,7 @@ class IndexedStep(Step):
         return aten.index.Tensor(base, [self._positions])
 
     def alias_of(self, base: torch.Tensor) -> Any:
-        if compat.misreads_views(base.device):
+        if misreads_views(base.device):
             return self.outputs(base, True)
         rest = SLICE.op(base, 0, self.geometry.offset - self.base.offset, None, 1)
         return WINDOW.op(rest, self.geometry.size, self.geometry.stride, None)
@@ -299,7 +298,7 @@ def _form(view: View, copies: bool) -> Op:
 
 def positions_of(geometry: Geometry, device: torch.device, start: Any = 0) -> Any:
     """For each element, its index in a flat base where the first one is at `start`."""
-    if compat.misreads_views(device):
+    if misreads_views(device):
         positions = aten.full.default([], start, dtype=torch.int64, device=device)
         for size, stride in zip(geometry.size, geometry.stride, strict=True):
             along = aten.arange.default(size, dtype=torch.int64, device=device)

@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from ... import compat
+from ...compat.bindings import Overload, tree_flatten, tree_leaves, tree_unflatten
+from ...compat.dispatch import silently
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 
 _known: dict[Any, list[Geometry] | None] = {}
 
 
 def eager_geometries(
-    op: compat.Overload,
+    op: Overload,
     arguments: Any,
     geometry_for: Callable[[torch.Tensor], Geometry],
 ) -> list[Geometry] | None:
     """Layouts of the tensors that `op` returns, in order; None where Meta cannot tell."""
-    leaves, spec = compat.tree_flatten(arguments)
+    leaves, spec = tree_flatten(arguments)
     leaves = [geometry_for(x) if isinstance(x, torch.Tensor) else x for x in leaves]
     key: Any = None
     if all(x.is_concrete for x in leaves if isinstance(x, Geometry)):
@@ -38,9 +39,7 @@ def eager_geometries(
     return geometries
 
 
-def _on_meta(
-    op: compat.Overload, leaves: list[Any], spec: Any
-) -> list[Geometry] | None:
+def _on_meta(op: Overload, leaves: list[Any], spec: Any) -> list[Geometry] | None:
     def on_meta(leaf: Any) -> Any:
         if isinstance(leaf, torch.device):
             return torch.device("meta")
@@ -48,10 +47,10 @@ def _on_meta(
             return None
         return leaf.scratch() if isinstance(leaf, Geometry) else leaf
 
-    with compat.silently():
-        args, kwargs = compat.tree_unflatten([on_meta(leaf) for leaf in leaves], spec)
+    with silently():
+        args, kwargs = tree_unflatten([on_meta(leaf) for leaf in leaves], spec)
         try:
-            results = compat.tree_leaves(op(*args, **kwargs))
+            results = tree_leaves(op(*args, **kwargs))
         except Exception:
             # The real call succeeded, so this one lacks a kernel or needs data.
             return None

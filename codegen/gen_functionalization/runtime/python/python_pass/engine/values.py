@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ... import compat
+from ...compat.tracing import tracer_drops_detach
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 
 aten = torch.ops.aten
@@ -23,7 +23,7 @@ def contiguous(value: torch.Tensor) -> torch.Tensor:
 
 def without_history(value: torch.Tensor, copies: bool) -> torch.Tensor:
     """`detach` for a graph that may be differentiated, which `detach_copy` does not allow."""
-    if not (copies or compat.tracer_drops_detach()):
+    if not (copies or tracer_drops_detach()):
         return value.detach()
     plain = repacked(value) if value.is_conj() or value.is_neg() else value
     result: torch.Tensor = (aten.view_copy if copies else aten.view).dtype(

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.bindings import tree_flatten
+from ...compat.dispatch import AUTOCAST_KEYS, ForceKeys, excluded_keys, included_keys
+from ...compat.functorch import lazy_size_tracing
+from ...compat.higher_order import WithTorchFunction
+from ...compat.tracing import dry_run
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
@@ -79,7 +83,7 @@ class Closure:
         self.layouts = [*map(layout_of, given)]
         self.written: list[int] = []
         self._own: list[Tensor] = []
-        self._autocast = compat.AUTOCAST_KEYS - compat.excluded_keys()
+        self._autocast = AUTOCAST_KEYS - excluded_keys()
         self.may_differentiate = False
 
     def add(self, function: Callable[..., Any], own: Sequence[Any]) -> Body:
@@ -88,7 +92,7 @@ class Closure:
         known = [*map(layout_of, own)]
         with self.state.in_kernel(self.name):
             examples = self.state.read(tensors_in([self._own, self.shared]))
-            with compat.dry_run(examples):
+            with dry_run(examples):
                 inner = _BodyPass(self, [*map(_blank, self.shared)], is_dry=True)
                 results, structure = inner.call_body(
                     function, [*map(_blank, own)], known
@@ -126,7 +130,7 @@ class Closure:
         self, body: Body, own: Sequence[Any], shared: Sequence[Any]
     ) -> tuple[list[Any], list[Any]]:
         """The body's results, and the new values of the shared tensors that are written."""
-        with compat.lazy_size_tracing():
+        with lazy_size_tracing():
             inner = _BodyPass(self, list(shared), is_dry=False)
             results = inner.call_body(body.function, own, body.own)[0]
             taken = {inner.locate(t)[0] for t in tensors_in([inner.own, inner.shared])}
@@ -138,8 +142,8 @@ class Closure:
 
     def call_function(self, function: Any, own: Any, shared: Any) -> Any:
         """From below the pass, where autocast and torch functions are switched off."""
-        excluded = compat.excluded_keys() - self._autocast
-        with compat.ForceKeys(compat.included_keys(), excluded):
+        excluded = excluded_keys() - self._autocast
+        with ForceKeys(included_keys(), excluded):
             return function(*own, *shared[: self._given])
 
 
@@ -172,9 +176,9 @@ class _BodyPass(TransformedPass):
     def call_body(self, function: Any, own: Sequence[Any], layouts: Any) -> Any:
         with self.in_kernel("functionalize"):
             self.own = [self._input(*pair) for pair in zip(own, layouts, strict=True)]
-        with compat.WithTorchFunction(), self.running():
+        with WithTorchFunction(), self.running():
             result = self._closure.call_function(function, self.own, self.shared)
-        results, structure = compat.tree_flatten(result)
+        results, structure = tree_flatten(result)
         with self.in_kernel("functionalize"):
             return [*map(self.stand_in, results)], structure
 

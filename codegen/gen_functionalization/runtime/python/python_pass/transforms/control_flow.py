@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.bindings import tree_flatten
+from ...compat.dispatch import without_modes
+from ...compat.higher_order import indexing_by_scalars, with_autograd
+from ...compat.threads import with_others_functions
+from ...compat.tracing import trace_apart
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ..boundary import escaped
@@ -35,7 +39,7 @@ def on_values(
         for position, tensor in zip(positions, tensors, strict=True):
             filled[position] = tensor
         # A tracer needs it to record what it has assumed about sizes.
-        with compat.with_others_functions():
+        with with_others_functions():
             return list(function(*filled))
 
     def forward(*tensors: Tensor) -> list[Any]:
@@ -73,11 +77,11 @@ def _gradients(
 
     if not state.is_active:
         tensors = [*map(escaped.settled, tensors)]
-        return compat.trace_apart(derivative, tensors)(*tensors)
+        return trace_apart(derivative, tensors)(*tensors)
     with state.in_kernel(name):
         values = state.read(tensors)
-        with compat.with_autograd():
-            graph = compat.trace_apart(derivative, values)
+        with with_autograd():
+            graph = trace_apart(derivative, values)
     with state.function_modes():
         return graph(*tensors)
 
@@ -130,7 +134,7 @@ def _joined(closure: Closure, written: Sequence[Any], rest: Sequence[Any]) -> li
 def cond(
     state: RunningPass, op: Any, pred: Any, if_true: Any, if_false: Any, operands: Any
 ) -> Any:
-    flat, spec = compat.tree_flatten(tuple(operands))
+    flat, spec = tree_flatten(tuple(operands))
     closure = Closure(state, op, flat)
 
     def add(function: Function) -> Body:
@@ -265,11 +269,11 @@ def flex_attention(
     score_buffers: Any = (),
     mask_buffers: Any = (),
 ) -> Any:
-    with compat.without_modes():
+    with without_modes():
         score = torch.empty((), dtype=query.dtype, device=query.device)
         index = torch.empty((), dtype=torch.int32, device=query.device)
     scores, masks = Closure(state, op, score_buffers), Closure(state, op, mask_buffers)
-    with compat.indexing_by_scalars():
+    with indexing_by_scalars():
         modify = scores.add(score_mod, [score, *[index] * 4])
         mask = masks.add(block_mask[-1], [index] * 4)
     _only_reads(modify, mask)

@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from ... import compat
-from ...compat import Overload
+from ...compat.bindings import Overload
+from ...compat.dispatch import mode_stack
+from ...compat.functorch import transforms_depth
+from ...compat.higher_order import go_on, is_cast_next, run_ahead_of_autograd
+from ...compat.operators import composite_kernel, has_backend_kernel, overloads_of
 from ...core.arguments import tensors_in
 
 Table = dict[Overload, Callable[..., Any]]
@@ -27,7 +30,7 @@ def as_table(decompositions: Mapping[Any, Callable[..., Any]] | None) -> Table:
                 "decompositions= maps operators, such as torch.ops.aten.addmm.default, to"
                 f" functions; got {key!r}: {function!r}"
             )
-        for op in compat.overloads_of(key):
+        for op in overloads_of(key):
             if op is key or op not in table:
                 table[op] = function
     return table
@@ -37,7 +40,7 @@ def composites_in(table: Table) -> Table:
     return {
         op: partial(_decompose, op, function)
         for op, function in table.items()
-        if compat.composite_kernel(op) is not None
+        if composite_kernel(op) is not None
     }
 
 
@@ -57,20 +60,20 @@ def meet_ahead_of_autograd(op: Overload) -> None:
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The innermost pass, which may be another module's.
-        states = [getattr(mode, "state", None) for mode in compat.mode_stack()]
+        states = [getattr(mode, "state", None) for mode in mode_stack()]
         state: Any = next((s for s in states[::-1] if hasattr(s, "settings")), None)
         serve = state and state.settings.composites.get(op)
         if serve and _is_taken_apart_next(op, keys, args):
             result = serve(state, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return compat.go_on(op, keys, args, kwargs)
+        return go_on(op, keys, args, kwargs)
 
-    compat.run_ahead_of_autograd(op, kernel)
+    run_ahead_of_autograd(op, kernel)
 
 
 def _is_taken_apart_next(op: Overload, keys: Any, args: Any) -> bool:
-    if compat.transforms_depth() or compat.is_cast_next(op, keys):
+    if transforms_depth() or is_cast_next(op, keys):
         return False
     devices = [tensor.device for tensor in tensors_in(args)[:1]]
-    return not any(compat.has_backend_kernel(op, device) for device in devices)
+    return not any(has_backend_kernel(op, device) for device in devices)

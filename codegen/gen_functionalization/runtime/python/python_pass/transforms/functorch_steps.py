@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.functorch import is_batched, layers_of
 from ..engine import values
 from ..engine.handle import Handle
 from ..engine.steps import RETYPE, SLICE, UNSQUEEZE, Step
@@ -34,8 +34,8 @@ def with_other_parts(flat: Tensor) -> Tensor:
 
 
 def may_be_batched(*operands: Tensor) -> bool:
-    layers = [layer for value in operands for layer in compat.layers_of(value)]
-    return any(compat.is_batched(t) or type(t) is Handle for t in layers)
+    layers = [layer for value in operands for layer in layers_of(value)]
+    return any(is_batched(t) or type(t) is Handle for t in layers)
 
 
 def as_slice(select: Step, view: Tensor, copies: bool) -> tuple[Step, Tensor]:

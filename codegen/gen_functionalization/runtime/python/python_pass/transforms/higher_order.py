@@ -9,7 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.bindings import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from ...compat.dispatch import AUTOCAST_KEYS, ExcludeKeys, mode_stack
+from ...compat.functorch import is_batched, is_exporting, layers_of, transforms_depth
+from ...compat.higher_order import (
+    HigherOrderOperator,
+    WithTorchFunction,
+    carry_structure,
+    eager_kernel,
+    only_calls_its_body,
+    without_write_hints,
+)
+from ...compat.tracing import is_in_compiler, lacks_data
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.geometry import geometry_of
@@ -23,8 +34,8 @@ Function = Callable[..., Any]
 
 def call(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
     name = op.name()
-    is_known = name in _KNOWN or compat.only_calls_its_body(op)
-    if not is_known and state.mode in compat.mode_stack():
+    is_known = name in _KNOWN or only_calls_its_body(op)
+    if not is_known and state.mode in mode_stack():
         # A transform or autograd may yet take it apart.
         return op(*args, **kwargs)
     try:
@@ -40,9 +51,9 @@ def call(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
 def _as_program(state: RunningPass) -> Iterator[None]:
     """The call came from the program's torch function mode, or from its dispatch mode."""
     with ExitStack() as stack:
-        if state.mode not in compat.mode_stack():
+        if state.mode not in mode_stack():
             stack.enter_context(state.in_program(tracks_views=True))
-            stack.enter_context(compat.WithTorchFunction())
+            stack.enter_context(WithTorchFunction())
         yield
 
 
@@ -50,10 +61,10 @@ def _call(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
     name = op.name()
     if name in _CONTROL_FLOW:
         inlined, kept = _CONTROL_FLOW[name]
-        kwargs = compat.without_write_hints(kwargs)
+        kwargs = without_write_hints(kwargs)
         if _is_kept(state, name, tensors_in(args)):
             return kept(state, op, *args, **kwargs)
-    elif name in _INLINED or compat.only_calls_its_body(op):
+    elif name in _INLINED or only_calls_its_body(op):
         inlined = _INLINED.get(name, _call_body)
     elif name.startswith("auto_functionalized") and _has_kernel(state, args[0]):
         inlined = _eagerly
@@ -70,22 +81,22 @@ def _call(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
 
 def _is_kept(state: RunningPass, name: str, tensors: list[Tensor]) -> bool:
     """With data at hand and no graph to build, Python's own control flow is exact."""
-    if compat.transforms_depth():
+    if transforms_depth():
         return False
     with state.in_kernel(name):
-        if compat.transforms_depth():
+        if transforms_depth():
             return False
         plain = [tensor for tensor in tensors if not unwraps_above(tensor, state)]
-        if any(map(compat.lacks_data, state.read(plain))):
+        if any(map(lacks_data, state.read(plain))):
             return True
         # Where PyTorch traces a scan over real tensors, it returns fake ones.
-        is_traced = compat.is_in_compiler() or compat.is_exporting()
+        is_traced = is_in_compiler() or is_exporting()
         return is_traced and not (name == "scan" and tensors)
 
 
 def _has_kernel(state: RunningPass, mutation: Any) -> bool:
     """Whether the pass can do without PyTorch's wrapper around `mutation`."""
-    is_higher_order = isinstance(mutation, compat.HigherOrderOperator)
+    is_higher_order = isinstance(mutation, HigherOrderOperator)
     return is_higher_order or state.kernels.kernel_of(mutation) is not None
 
 
@@ -95,13 +106,13 @@ def _with_autocast(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
         return _call(op, state, args, kwargs)
     dtype = torch.get_autocast_dtype(device)
     cast = [t if t.dtype is torch.float64 else t.to(dtype) for t in args[:3]]
-    with compat.ExcludeKeys(compat.AUTOCAST_KEYS):
+    with ExcludeKeys(AUTOCAST_KEYS):
         return _call(op, state, (*cast, *args[3:]), kwargs)
 
 
 def _whole(state: RunningPass, op: Any, args: Any, kwargs: Any) -> Any:
     """For an operator that writes nothing, and whose functions are none of the program's."""
-    leaves, spec = compat.tree_flatten((args, kwargs))
+    leaves, spec = tree_flatten((args, kwargs))
     structure = []
     # auto_functionalized finds each written argument by its position in a base.
     is_placed = op.name().startswith("auto_functionalized")
@@ -114,17 +125,17 @@ def _whole(state: RunningPass, op: Any, args: Any, kwargs: Any) -> Any:
             values.restrided(v, g) if g else v
             for v, g in zip(given, places, strict=True)
         ]
-        args, kwargs = compat.tree_unflatten(placed, spec)
-        results, found = compat.tree_flatten(op(*args, **kwargs))
+        args, kwargs = tree_unflatten(placed, spec)
+        results, found = tree_flatten(op(*args, **kwargs))
         structure.append(found)
         return results
 
     results = control_flow.on_values(state, op.name(), function, leaves)
-    return compat.tree_unflatten(results, structure[0])
+    return tree_unflatten(results, structure[0])
 
 
 def _eagerly(state: RunningPass, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return compat.eager_kernel(op)(*args, **kwargs)
+    return eager_kernel(op)(*args, **kwargs)
 
 
 def _call_body(state: RunningPass, op: Any, body: Any, /, *args: Any, **_: Any) -> Any:
@@ -146,17 +157,17 @@ def _cond(
             " Write to a clone()"
         )
     chosen = pred.reshape(()).bool()
-    return compat.tree_map(lambda a, b: torch.where(chosen, a, b), *results)
+    return tree_map(lambda a, b: torch.where(chosen, a, b), *results)
 
 
 def _differs_by_item(state: RunningPass, pred: Any) -> bool:
     """Whether Python cannot branch on it. Under a transform, a tracer's cannot either."""
     if not isinstance(pred, Tensor):
         return False
-    layers = compat.layers_of(pred)
+    layers = layers_of(pred)
     with state.in_kernel("cond"):
-        layers += compat.layers_of(state.read(layers[-1]))
-        return compat.is_in_compiler() or any(map(compat.is_batched, layers))
+        layers += layers_of(state.read(layers[-1]))
+        return is_in_compiler() or any(map(is_batched, layers))
 
 
 def _while_loop(
@@ -173,7 +184,7 @@ def _while_loop(
     result = None
     while goes_on(*carry, *additional):
         result = step(*carry, *additional)
-        carry = compat.tree_leaves(result)
+        carry = tree_leaves(result)
         if is_stacked:
             steps.append(carry)
     if is_stacked:
@@ -181,7 +192,7 @@ def _while_loop(
     if result is not None:
         return result
     clones = tuple(x.clone() if isinstance(x, Tensor) else x for x in carry)
-    structure = compat.carry_structure(step)
+    structure = carry_structure(step)
     return structure.unflatten(clones) if structure else clones
 
 
@@ -196,7 +207,7 @@ def _scan(
     carry, rows = init, []
     for index in range(xs[0].shape[0]):
         result = combine(*carry, *[x[index] for x in xs], *additional)
-        leaves, structure = compat.tree_flatten(result)
+        leaves, structure = tree_flatten(result)
         carry = leaves[: len(init)]
         rows.append(leaves[len(init) :])
     return structure.unflatten([*carry, *_stacked(rows)])
@@ -205,7 +216,7 @@ def _scan(
 def _map(state: RunningPass, op: Any, step: Function, xs: Any, others: Any) -> Any:
     rows = []
     for index in range(xs[0].shape[0]):
-        leaves, structure = compat.tree_flatten(step(*[x[index] for x in xs], *others))
+        leaves, structure = tree_flatten(step(*[x[index] for x in xs], *others))
         rows.append(leaves)
     return structure.unflatten(_stacked(rows))
 
@@ -214,10 +225,10 @@ def _associative_scan(
     state: RunningPass, op: Any, combine: Function, xs: Any, additional: Any
 ) -> Any:
     rows = [[x[0] for x in xs]]
-    structure = compat.tree_flatten(list(xs))[1]
+    structure = tree_flatten(list(xs))[1]
     for index in range(1, xs[0].shape[0]):
         result = combine(*rows[-1], *[x[index] for x in xs], *additional)
-        leaves, structure = compat.tree_flatten(result)
+        leaves, structure = tree_flatten(result)
         rows.append(leaves)
     return structure.unflatten(_stacked(rows))
 

@@ -9,8 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
-from ...compat import Overload
+from ...compat.bindings import (
+    Overload,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+)
+from ...compat.dispatch import (
+    AHEAD_KEYS,
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    DispatchMode,
+    ExcludeKeys,
+)
+from ...compat.functorch import has_tangent, transforms_cleared
+from ...compat.operators import composite_kernel, name_of, overloads_of
+from ...compat.tensors import is_alias_of
+from ...compat.tracing import composites_recorded, dry_run, may_alias_or_mutate
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, geometry_of
@@ -28,10 +44,10 @@ _checked: set[Any] = set()
 
 def as_set(preserve: Iterable[Any], kernels: KernelTable) -> frozenset[Overload]:
     """An item is an overload, or a packet that stands for its functional overloads."""
-    items = [preserve] if compat.overloads_of(preserve) else preserve
+    items = [preserve] if overloads_of(preserve) else preserve
     kept: set[Overload] = set()
     for item in [items] if isinstance(items, str) else items:
-        overloads = compat.overloads_of(item)
+        overloads = overloads_of(item)
         if not overloads:
             raise TypeError(
                 "preserve= takes operators, such as torch.ops.aten.linear.default;"
@@ -40,9 +56,9 @@ def as_set(preserve: Iterable[Any], kernels: KernelTable) -> frozenset[Overload]
         for op in [op for op in overloads if not _has_out(op)] or overloads:
             kernel = kernels.kernel_of(op)
             writes = kernel is not None and kernel.kind in ("mutation", "view")
-            if writes or has_aliases(op) or compat.may_alias_or_mutate(op):
+            if writes or has_aliases(op) or may_alias_or_mutate(op):
                 raise ValueError(
-                    f"{op} ({compat.name_of(op)}) cannot be preserved: it may alias or"
+                    f"{op} ({name_of(op)}) cannot be preserved: it may alias or"
                     f" mutate its arguments. {_WAY_OUT}"
                 )
             kept.add(op)
@@ -56,24 +72,24 @@ def _has_out(op: Overload) -> bool:
 def kernel(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     kwargs = kwargs or {}
     _check(op, state, args, kwargs)
-    with compat.composites_recorded():
+    with composites_recorded():
         return state.run(op, args, kwargs)
 
 
 def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     """Ahead of autograd, which has no derivative for `op` but that of its pieces."""
-    leaves, spec = compat.tree_flatten((args, kwargs))
+    leaves, spec = tree_flatten((args, kwargs))
     tensors = tensors_in(leaves)
     if any(unwraps_above(tensor, state) for tensor in tensors):
         return NotImplemented
     is_differentiated = recomputed.needs_gradient(tensors)
     is_random = is_differentiated and _draws_numbers(op, args, kwargs)
-    if any(map(compat.has_tangent, tensors)) or (is_random and state.runs_on_memory):
+    if any(map(has_tangent, tensors)) or (is_random and state.runs_on_memory):
         return NotImplemented
     _check_autocast(op, state, args, kwargs)
 
     def whole(*args: Any, **kwargs: Any) -> Any:
-        with compat.ExcludeKeys(compat.AUTOGRAD_KEYS | compat.AHEAD_KEYS):
+        with ExcludeKeys(AUTOGRAD_KEYS | AHEAD_KEYS):
             return op(*args, **kwargs)
 
     if not is_differentiated:
@@ -85,25 +101,25 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     def on(function: Callable[..., Any], *tensors: Tensor) -> list[Any]:
         given = iter(tensors)
         filled = [next(given) if leaf is Tensor else leaf for leaf in constants]
-        args, kwargs = compat.tree_unflatten(filled, spec)
+        args, kwargs = tree_unflatten(filled, spec)
         results, structure[:] = _flattened(function(*args, **kwargs))
         return results
 
     def backward(saved: Sequence[Tensor], gradients: Sequence[Any]) -> Any:
         if is_random:
             why = Unsupported(f"its gradient needs the numbers it drew. {_WAY_OUT}")
-            raise why.naming(compat.name_of(op))
+            raise why.naming(name_of(op))
         create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), compat.ExcludeKeys(compat.AUTOCAST_KEYS):
+        with torch.enable_grad(), ExcludeKeys(AUTOCAST_KEYS):
             # Each slot gets a node of its own, as one argument may come from another.
             own = [_alias(t, state) if t.requires_grad else t for t in saved]
-            composite: Any = compat.composite_kernel(op)
+            composite: Any = composite_kernel(op)
             results = on(composite, *own)
             return recomputed.gradients_of(results, own, gradients, create_graph)
 
     held = [_kept_for_backward(state, tensor) for tensor in tensors]
     results = recomputed.apply(partial(on, whole), backward, held)
-    return compat.tree_unflatten(results, structure[0])
+    return tree_unflatten(results, structure[0])
 
 
 def _alias(tensor: Tensor, state: RunningPass) -> Any:
@@ -111,7 +127,7 @@ def _alias(tensor: Tensor, state: RunningPass) -> Any:
 
 
 def _flattened(result: Any) -> tuple[list[Any], list[Any]]:
-    leaves, spec = compat.tree_flatten(result)
+    leaves, spec = tree_flatten(result)
     return leaves, [spec]
 
 
@@ -146,7 +162,7 @@ def _draws_numbers(op: Overload, args: Any, kwargs: Any) -> bool:
     return all(value for name, value in given if name in switches)
 
 
-class _Pieces(compat.DispatchMode):
+class _Pieces(DispatchMode):
     """Lists the operators that a composite calls, and the tensors that they write."""
 
     def __init__(self, kernels: KernelTable) -> None:
@@ -171,22 +187,22 @@ class _Pieces(compat.DispatchMode):
 
 def _dry_run(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     """The pieces of this call, and whether it writes to an argument or returns an alias."""
-    composite: Any = compat.composite_kernel(op)
+    composite: Any = composite_kernel(op)
 
     def blank(item: Any) -> Any:
         is_tensor = isinstance(item, Tensor)
         return geometry_of(item).scratch(item.device) if is_tensor else item
 
-    with compat.transforms_cleared(), compat.dry_run(), torch.no_grad():
-        args, kwargs = compat.tree_map(blank, (args, kwargs))
+    with transforms_cleared(), dry_run(), torch.no_grad():
+        args, kwargs = tree_map(blank, (args, kwargs))
         with _Pieces(state.kernels) as pieces:
             try:
-                results = tensors_in(compat.tree_leaves(composite(*args, **kwargs)))
+                results = tensors_in(tree_leaves(composite(*args, **kwargs)))
             except Exception:
                 # It needs data, or the real call is about to fail as well.
                 results = []
         is_shared = any(
-            compat.is_alias_of(a, b)
+            is_alias_of(a, b)
             for a in tensors_in([*args, *kwargs.values()])
             for b in (*results, *pieces.written)
         )
@@ -195,7 +211,7 @@ def _dry_run(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
 
 def _is_new(*call: Any) -> Any:
     """A key for `_checked`, or None if the call is there."""
-    leaves = compat.tree_leaves(call)
+    leaves = tree_leaves(call)
     key = tuple(geometry_of(x).key if isinstance(x, Tensor) else x for x in leaves)
     if len(_checked) >= CACHE_LIMIT:
         _checked.clear()
@@ -220,9 +236,9 @@ def _check_autocast(op: Overload, state: RunningPass, args: Any, kwargs: Any) ->
     if not any(map(torch.is_autocast_enabled, devices)):
         return
     if key := _is_new("autocast", op, args, kwargs):
-        with compat.ExcludeKeys(compat.AUTOCAST_KEYS):
+        with ExcludeKeys(AUTOCAST_KEYS):
             plain = _dry_run(op, state, args, kwargs)[0]
         if plain != _dry_run(op, state, args, kwargs)[0]:
             why = Unsupported(f"autocast acts on its pieces. {_WAY_OUT}")
-            raise why.naming(compat.name_of(op))
+            raise why.naming(name_of(op))
         _checked.add(key)

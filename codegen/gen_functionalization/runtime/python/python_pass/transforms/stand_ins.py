@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ... import compat
+from ...compat.bindings import tree_map
+from ...compat.functorch import could_be_active_wrapper, layers_of
 from ..boundary.containers import holds_no_tensors
 from ..boundary.host import DETACH_IN_PLACE
 from ..boundary.running import RunningPass
@@ -38,7 +39,7 @@ class StandIns(TorchFunctionMode):
     ) -> Any:
         if func in _OF_THE_REAL_TENSOR or (func == _REQUIRES_GRAD and _has_left(*args)):
             return func(*args)
-        args, kwargs = compat.tree_map(
+        args, kwargs = tree_map(
             self._stand_in, (args, kwargs or {}), is_leaf=holds_no_tensors
         )
         if func in DETACH_IN_PLACE and type(args[0]) is Handle:
@@ -81,7 +82,7 @@ class StandIns(TorchFunctionMode):
             )
         if not isinstance(argument, Tensor):
             return argument
-        innermost = compat.layers_of(argument)[-1]
+        innermost = layers_of(argument)[-1]
         # Those of a pass inside the program are not captured either.
         owner = innermost.place[0].owner if type(innermost) is Handle else None
         if owner is not None and owner.is_active and owner.serial >= state.serial:
@@ -89,7 +90,7 @@ class StandIns(TorchFunctionMode):
         known = state.externals.by_id.get(id(argument))
         if known is not None and known.handle is not None:
             return known.handle
-        if compat.could_be_active_wrapper(argument):
+        if could_be_active_wrapper(argument):
             raise NotImplementedError(
                 "functionalize: between two functorch transforms, a captured tensor cannot be"
                 " told from one of the inner transform. Pass it as an argument."

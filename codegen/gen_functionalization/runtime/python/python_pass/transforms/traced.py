@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import compat
+from ...compat.autograd import is_inside_function_forward, owner_of
+from ...compat.bindings import tree_leaves
+from ...compat.dispatch import NoTorchFunction
 from ...core.arguments import tensors_in
 from ...core.library import View
 from ..engine import positions, values, views
@@ -46,8 +48,8 @@ class TracedPass(DifferentiatedPass):
         self._takes_history = False
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with compat.NoTorchFunction():
-            inputs = tensors_in(compat.tree_leaves((args, kwargs)))
+        with NoTorchFunction():
+            inputs = tensors_in(tree_leaves((args, kwargs)))
             hidden = HiddenBases(inputs)
             aliases = [t for t in _aliases_among(inputs) if self.keeps_derivatives(t)]
         self._hidden = hidden if hidden.by_id else None
@@ -75,7 +77,7 @@ class TracedPass(DifferentiatedPass):
     def _note(self, tensor: Any) -> None:
         if self.is_differentiated_later and getattr(tensor, "requires_grad", False):
             self._has_gradients = True
-            if not compat.owner_of(tensor).is_leaf:
+            if not owner_of(tensor).is_leaf:
                 self._with_history.add(self.locate(tensor)[0])
 
     # Views.
@@ -200,9 +202,9 @@ class TracedPass(DifferentiatedPass):
 
 
 def _aliases_among(inputs: list[Tensor]) -> list[Tensor]:
-    owners = Counter(id(compat.owner_of(tensor)) for tensor in inputs)
-    return [tensor for tensor in inputs if owners[id(compat.owner_of(tensor))] > 1]
+    owners = Counter(id(owner_of(tensor)) for tensor in inputs)
+    return [tensor for tensor in inputs if owners[id(owner_of(tensor))] > 1]
 
 
 def _is_in_no_grad() -> bool:
-    return not (torch.is_grad_enabled() or compat.is_inside_function_forward())
+    return not (torch.is_grad_enabled() or is_inside_function_forward())

@@ -87,7 +87,7 @@ def _shapes() -> Any:
     return symbolic_shapes
 
 
-def surely(condition: Any) -> bool:
+def guard_or_false(condition: Any) -> bool:
     """A condition on sizes; false where it depends on data that tracing does not have.
 
     An equation must hold by its form: taking it from an example would freeze a size.
@@ -97,6 +97,16 @@ def surely(condition: Any) -> bool:
     if condition.node.expr.is_Equality:
         return False
     return bool(_shapes().guard_or_false(condition))
+
+
+def statically_known_true(condition: Any) -> bool:
+    """A condition on sizes; true only if it holds for all of them. It adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    return bool(_shapes().statically_known_true(condition))
+
+
+surely = guard_or_false
 
 
 def expect_equal(first: Any, second: Any) -> bool:
@@ -218,9 +228,12 @@ _TRACKING_KEYS = VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
 _OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | AHEAD_KEYS
 
 
-def silently() -> Any:
+def no_dispatch() -> Any:
     """A guard under which no mode, subclass, transform or autograd sees a call."""
     return ExcludeKeys(_OBSERVER_KEYS)
+
+
+silently = no_dispatch
 
 
 def with_callers_autocast(op: Overload) -> Any:
@@ -741,7 +754,7 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
     """Through the Meta kernel, which takes any device and symbolic sizes, and touches no data."""
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-    with silently():
+    with no_dispatch():
         set_storage = torch.ops.aten.set_.source_Storage_storage_offset
         # That kernel refuses memory that cannot grow, such as NumPy's.
         key = DispatchKey.Meta if storage.resizable() else DispatchKey.CPU

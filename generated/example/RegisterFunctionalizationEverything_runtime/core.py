@@ -7,7 +7,8 @@ import math
 import re
 import warnings
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partialmethod
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -22,20 +23,28 @@ from .compat import (
     example_of,
     expect_equal,
     find,
+    guard_or_false,
     is_defined_as,
     is_in_dual_level,
     is_permanent,
+    no_dispatch,
     set_conj,
     set_neg,
-    silently,
-    surely,
+    statically_known_true,
+    storage_key,
 )
 
-# Where a tensor's elements lie in eager's storage, whatever the value below looks like.
+# Where a tensor's elements lie in its storage: sizes, strides, offset, dtype and bits.
+#
+# Every question about one layout, or about two on one storage, is answered here. Numbers may
+# be a tracer's symbols. An answer is then true only if it is known to be, and where it is not
+# known whether elements are shared, they count as shared. To find out, a geometry may add
+# guards to the trace, unless it was made with `guards=False`.
 
 
 CACHE_LIMIT = 4096
-_LARGE = 1 << 17
+
+Judge = Callable[[Any], bool]
 
 _interned: dict[tuple[Any, ...], Geometry] = {}
 
@@ -43,12 +52,16 @@ _interned: dict[tuple[Any, ...], Geometry] = {}
 class Geometry:
     """Immutable. Those without symbolic sizes are shared, and so is what they work out."""
 
-    def __init__(self, key: tuple[Any, ...], is_concrete: bool) -> None:
-        self.key, self.is_concrete = key, is_concrete
+    def __init__(
+        self, key: tuple[Any, ...], is_concrete: bool, guards: bool = True
+    ) -> None:
+        self.key, self.is_concrete, self.guards = key, is_concrete, guards
         self.size, self.stride, self.offset, self.dtype, self.conj, self.neg = key
+        self._known: Judge = guard_or_false if guards else statically_known_true
         self.numel = math.prod(self.size)
-        self.contiguous = surely(self.numel == 0) or _is_packed(self.long_dims[::-1])
-        self.is_large = is_concrete and self.numel >= _LARGE
+        self.is_empty = self._known(self.numel == 0)
+        self.contiguous = self.is_empty or self._is_packed(self.long_dims[::-1])
+        self.is_large = is_concrete and self.numel >= 1 << 17
         # No kernel takes a memory format from its strides.
         self.is_plain = self.contiguous and not self.is_channels_last
         self.is_ordinary = is_concrete and self.is_plain and self._is_ordinary()
@@ -61,17 +74,24 @@ class Geometry:
             is_real and self.numel > 0 and self.stride == contiguous_strides(self.size)
         )
 
+    # One layout.
+
+    @property
+    def element_type(self) -> tuple[Any, ...]:
+        """The dtype, and the conj and neg bits."""
+        return self.key[3:]
+
     @property
     def is_channels_last(self) -> bool:
         """As PyTorch judges it: by the order of the strides, with or without gaps."""
-        size, stride = self.size, self.stride
-        if len(size) not in (4, 5) or surely(self.numel == 0) or surely(stride[1] == 0):
+        size, stride, known = self.size, self.stride, self._known
+        if len(size) not in (4, 5) or self.is_empty or known(stride[1] == 0):
             return False
         reach = stride[1]
         for dim in (1, *range(len(size) - 1, 1, -1), 0):
-            if not surely(stride[dim] >= reach):
+            if not known(stride[dim] >= reach):
                 return False
-            if dim == 0 and surely(reach == stride[1]):
+            if dim == 0 and known(reach == stride[1]):
                 return False
             reach = stride[dim] * size[dim]
         return True
@@ -86,15 +106,19 @@ class Geometry:
     def long_dims(self) -> list[tuple[int, int]]:
         """Stride and size of each dimension that has more than one element."""
         pairs = zip(self.stride, self.size, strict=True)
-        return [(stride, size) for stride, size in pairs if not surely(size == 1)]
+        return [(stride, size) for stride, size in pairs if not self._known(size == 1)]
 
     @cached_property
     def order(self) -> list[int]:
         """The dimensions, from the outermost in memory to the innermost."""
+        dims = range(len(self.size))
+        if not self.guards:
+            strides = [example_of(stride, 64) for stride in self.stride]
+            return sorted(dims, key=lambda dim: -strides[dim])
         order: list[int] = []
-        for dim, stride in enumerate(self.stride):
+        for dim in dims:
             place = len(order)
-            while place and _is_finer(self.stride[order[place - 1]], stride):
+            while place and _is_finer(self.stride[order[place - 1]], self.stride[dim]):
                 place -= 1
             order.insert(place, dim)
         return order
@@ -102,23 +126,35 @@ class Geometry:
     @cached_property
     def _inner_first(self) -> list[tuple[int, int]]:
         dims = [(self.stride[d], self.size[d]) for d in reversed(self.order)]
-        return [(stride, size) for stride, size in dims if not surely(size == 1)]
+        return [(stride, size) for stride, size in dims if not self._known(size == 1)]
+
+    def _is_packed(self, inner_first: list[tuple[int, int]]) -> bool:
+        expected: Any = 1
+        # PyTorch's strides count a size that may be 0 as at least 1.
+        padded: Any = 1
+        for stride, size in inner_first:
+            if not (self._known(stride == expected) or self._known(stride == padded)):
+                return False
+            expected = expected * size
+            may_be_empty = not self.guards or depends_on_data(size)
+            padded = padded * (torch.sym_max(size, 1) if may_be_empty else size)
+        return True
 
     @cached_property
     def dense(self) -> bool:
         """No gaps and no repeats, in any order of dimensions."""
-        return self.contiguous or _is_packed(self._inner_first)
+        return self.contiguous or self._is_packed(self._inner_first)
 
     @cached_property
     def row_major(self) -> bool:
         """Ordered like a contiguous tensor, so it gives its results the same strides."""
-        strides = [stride for stride, _ in self.long_dims]
-        return self.contiguous or all(surely(a > b) for a, b in pairwise([*strides, 0]))
+        steps = pairwise([*(stride for stride, _ in self.long_dims), 0])
+        return self.contiguous or all(self._known(a > b) for a, b in steps)
 
     @cached_property
     def extent(self) -> int:
         """How many elements lie between its first and its last, both included."""
-        if self.contiguous:
+        if self.contiguous or (not self.guards and self.dense):
             return int(self.numel) if self.is_concrete else self.numel
         return 1 + sum(stride * (size - 1) for stride, size in self.long_dims)
 
@@ -131,14 +167,15 @@ class Geometry:
     @cached_property
     def is_broadcast(self) -> bool:
         """The one kind of self-overlap that eager detects."""
-        return not self.contiguous and any(surely(s == 0) for s, _ in self.long_dims)
+        strides = () if self.contiguous else self.long_dims
+        return any(self._known(stride == 0) for stride, _ in strides)
 
     @cached_property
     def may_overlap_itself(self) -> bool:
         """False if the strides alone show that no two elements share memory."""
         reach = 0
         for stride, size in () if self.dense else self._inner_first:
-            if not surely(stride > reach):
+            if not self._known(stride > reach):
                 return True
             reach += stride * (size - 1)
         return False
@@ -147,71 +184,67 @@ class Geometry:
     def overlaps_itself(self) -> bool:
         if not self.may_overlap_itself:
             return False
-        if (
-            self.is_broadcast
-            or self.depends_on_data
-            or surely(self.numel > self.extent)
-        ):
+        if self.is_broadcast or not self._can_be_listed:
+            return True
+        if self._known(self.numel > self.extent):
             return True
         if not self.is_concrete and self._example.overlaps_itself:
             return True
-        width, (start, end) = self.dtype.itemsize, self.span
-        with silently():
-            cells = torch.zeros(
-                int(end - start) // width, dtype=torch.bool, device="cpu"
-            )
-            self._cells_in(cells, start, width).fill_(True)
-            return int(cells.sum()) < int(self.numel)
+        with no_dispatch():
+            return int(self._cells_of(self).sum()) < int(self.numel)
 
-    @cached_property
-    def _example(self) -> Geometry:
-        """With the numbers that it was traced at.
+    # Two layouts on one storage.
 
-        Listing elements pins the sizes of a graph. Overlap is the safe answer for all sizes,
-        so where the example has it they need not be listed.
-        """
-        size, stride = ([*map(example_of, each)] for each in self.key[:2])
-        return self.reshaped(size, stride, example_of(self.offset))
+    def _judge(self, other: Geometry) -> Judge:
+        return other._known if self.guards else self._known
 
-    def _cells_in(self, cells: torch.Tensor, start: int, unit: int) -> torch.Tensor:
-        ratio = self.dtype.itemsize // unit
-        size = [*map(int, self.size), ratio]
-        stride = [*(int(s) * ratio for s in self.stride), 1]
-        return cells.as_strided(size, stride, int(self.span[0] - start) // unit)
+    def same_layout(self, other: Geometry) -> bool:
+        """Equal in all but the offset, and strides that no element depends on."""
+        known = self._judge(other)
+        if self.element_type != other.element_type:
+            return False
+        if not same_sizes(self.size, other.size, known):
+            return False
+        dims = zip(self.size, self.stride, other.stride, strict=True)
+        return self.is_empty or all(known(a == b) or known(n == 1) for n, a, b in dims)
 
-    def covers(self, other: Geometry) -> bool:
-        return surely(self.span[0] <= other.span[0]) and surely(
-            other.span[1] <= self.span[1]
-        )
-
-    def holds(self, other: Geometry) -> bool:
-        """Whether it has every element of `other`. With symbolic sizes, gaps do not count."""
-        if surely(other.numel == 0):
-            return True
-        if self.dense or not (
-            self.is_concrete and other.is_concrete and self.covers(other)
-        ):
-            return self.covers(other)
-        unit, (start, end) = min(self.dtype.itemsize, other.dtype.itemsize), self.span
-        with silently():
-            cells = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
-            self._cells_in(cells, start, unit).fill_(True)
-            return bool(other._cells_in(cells, start, unit).all())
+    def same_elements(self, other: Geometry) -> bool:
+        is_there = self._judge(other)(self.offset == other.offset)
+        return is_there and self.same_layout(other)
 
     def same_as(self, other: Geometry) -> bool:
+        """Equal in every number."""
         return self is other or (
-            self.key[3:] == other.key[3:]
-            and same_sizes(self.size, other.size)
-            and same_sizes((*self.stride, self.offset), (*other.stride, other.offset))
+            self.element_type == other.element_type
+            and same_sizes(
+                (*self.size, *self.stride, self.offset),
+                (*other.size, *other.stride, other.offset),
+                self._judge(other),
+            )
         )
 
+    def covers(self, other: Geometry) -> bool:
+        """Whether the span of `other` lies within its own."""
+        (start, end), (first, last), known = self.span, other.span, self._judge(other)
+        return known(start <= first) and known(last <= end)
+
+    def holds(self, other: Geometry) -> bool:
+        """Whether it has every element of `other`. Under guards, symbolic gaps do not count."""
+        if other.is_empty or self.same_elements(other):
+            return True
+        if self.dense or not self.covers(other):
+            return self.covers(other)
+        if not (self.is_concrete and other.is_concrete):
+            return self.guards and other.guards
+        with no_dispatch():
+            return bool(self._cells_of(other).all())
+
     def shares_elements(self, other: Geometry) -> bool:
-        """For two geometries over one storage."""
-        if surely(self.numel == 0) or surely(other.numel == 0):
+        known = self._judge(other)
+        if self.is_empty or other.is_empty:
             return False
-        if surely(self.span[1] <= other.span[0]) or surely(
-            other.span[1] <= self.span[0]
-        ):
+        (start, end), (first, last) = self.span, other.span
+        if known(end <= first) or known(last <= start):
             return False
         if (self.dense and other.dense) or self is other:
             return True
@@ -220,35 +253,72 @@ class Geometry:
         periods = [
             s * each.dtype.itemsize for each in (self, other) for s, _ in each.long_dims
         ]
-        if any(self._apart_modulo(other, p) for p in periods if surely(p > 0)):
+        if any(self._apart_modulo(other, p) for p in periods if known(p > 0)):
             return False
-        if self.depends_on_data or other.depends_on_data:
+        if not (self._can_be_listed and other._can_be_listed):
             return True
         is_symbolic = not (self.is_concrete and other.is_concrete)
         if is_symbolic and self._example.shares_elements(other._example):
             return True
-        unit = min(self.dtype.itemsize, other.dtype.itemsize)
-        start, end = min(self.span[0], other.span[0]), max(self.span[1], other.span[1])
-        with silently():
-            cells = torch.zeros(
-                int(end - start) // unit, dtype=torch.bool, device="cpu"
-            )
-            self._cells_in(cells, start, unit).fill_(True)
-            return bool(other._cells_in(cells, start, unit).any())
+        with no_dispatch():
+            return bool(self._cells_of(other).any())
 
     def _apart_modulo(self, other: Geometry, period: int) -> bool:
         """Tells columns of one matrix apart without listing their elements."""
+        known = self._judge(other)
 
         def width(geometry: Geometry) -> int:
             steps = [(s * geometry.dtype.itemsize, n) for s, n in geometry.long_dims]
-            inner = sum(s * (n - 1) for s, n in steps if not surely(s % period == 0))
+            inner = sum(s * (n - 1) for s, n in steps if not known(s % period == 0))
             return int(geometry.dtype.itemsize) + inner
 
         gap = (other.span[0] - self.span[0]) % period
-        return surely(width(self) <= gap) and surely(gap + width(other) <= period)
+        return known(width(self) <= gap) and known(gap + width(other) <= period)
+
+    # Listing elements, where strides do not settle a question. It fixes a graph's sizes.
+
+    @property
+    def _can_be_listed(self) -> bool:
+        return self.guards and not self.depends_on_data
+
+    @cached_property
+    def _example(self) -> Geometry:
+        """With the traced numbers. Overlap here is the safe answer for all, with no guard."""
+        size, stride = ([*map(example_of, each)] for each in self.key[:2])
+        return self.reshaped(size, stride, example_of(self.offset))
+
+    def _cells_of(self, other: Geometry) -> torch.Tensor:
+        """Which of the cells of `other` are its own. For itself: all cells of its span."""
+        unit = min(self.dtype.itemsize, other.dtype.itemsize)
+        start, end = min(self.span[0], other.span[0]), max(self.span[1], other.span[1])
+        cells = torch.zeros(int(end - start) // unit, dtype=torch.bool, device="cpu")
+
+        def of(each: Geometry) -> torch.Tensor:
+            ratio = each.dtype.itemsize // unit
+            size = [*map(int, each.size), ratio]
+            stride = [*(int(s) * ratio for s in each.stride), 1]
+            return cells.as_strided(size, stride, int(each.span[0] - start) // unit)
+
+        of(self).fill_(True)
+        return cells if other is self else of(other)
+
+    # Other geometries, and tensors.
+
+    def reshaped(
+        self, size: Sequence[int], stride: Sequence[int], offset: int
+    ) -> Geometry:
+        key = torch.Size(size), tuple(stride), offset, *self.element_type
+        return make_geometry(key, self.guards)
+
+    def in_bytes(self, shift: int = 0) -> Geometry:
+        """Its bytes, `shift` further on, with a last dimension for those of one element."""
+        width = self.dtype.itemsize
+        size, stride = (*self.size, width), (*(s * width for s in self.stride), 1)
+        key = torch.Size(size), stride, self.span[0] + shift, torch.uint8, False, False
+        return make_geometry(key, self.guards)
 
     def scratch(self, device: Any = "meta") -> torch.Tensor:
-        """An uninitialised tensor with this geometry. Call it silently."""
+        """An uninitialised tensor with this geometry. Call it under `no_dispatch`."""
         flat = torch.empty(self.offset + self.extent, dtype=self.dtype, device=device)
         return self.with_bits(flat.as_strided(self.size, self.stride, self.offset))
 
@@ -259,35 +329,49 @@ class Geometry:
             set_neg(tensor, True)
         return tensor
 
-    def reshaped(
-        self, size: Sequence[int], stride: Sequence[int], offset: int
-    ) -> Geometry:
-        return make_geometry((torch.Size(size), tuple(stride), offset, *self.key[3:]))
+    def view_of(self, source: torch.Tensor, shift: int = 0) -> torch.Tensor:
+        """That view of the storage of `source`, `shift` bytes further on.
+
+        Gradients flow through it wherever eager's could.
+        """
+        size, stride, dtype = self.size, self.stride, self.dtype
+        start = self.span[0] + shift
+        view = _toggled(source, source.is_conj(), source.is_neg())
+        if view.dtype is not dtype and view.dtype.to_real() is dtype:
+            view = torch.view_as_real(view)
+        if view.dtype is not dtype and view.dtype is dtype.to_real():
+            doubled, offset = [2 * s for s in stride], start // view.dtype.itemsize
+            parts = view.as_strided([*size, 2], [*doubled, 1], offset)
+            view = torch.view_as_complex(parts)
+        else:
+            if view.dtype is not dtype:
+                view = view.as_strided([0], [1], 0).view(dtype)
+            view = view.as_strided(size, stride, start // dtype.itemsize)
+        return _toggled(view, self.conj, self.neg)
 
 
-def geometry_of(tensor: torch.Tensor) -> Geometry:
+def geometry_of(tensor: torch.Tensor, guards: bool = True) -> Geometry:
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
     return make_geometry(
-        (
-            tensor.shape,
-            tensor.stride(),
-            tensor.storage_offset(),
-            tensor.dtype,
-            tensor.is_conj(),
-            tensor.is_neg(),
-        )
+        (*layout, tensor.dtype, tensor.is_conj(), tensor.is_neg()), guards
     )
 
 
-def make_geometry(key: tuple[Any, ...]) -> Geometry:
+def make_geometry(key: tuple[Any, ...], guards: bool = True) -> Geometry:
     try:
         return _interned[key]
     except TypeError:
-        return Geometry(key, is_concrete=False)
+        return Geometry(key, False, guards)
     except KeyError:
         if len(_interned) >= CACHE_LIMIT:
             _interned.clear()
-        geometry = _interned[key] = Geometry(key, is_concrete=True)
+        geometry = _interned[key] = Geometry(key, True)
         return geometry
+
+
+def is_strided(tensor: torch.Tensor) -> bool:
+    """Whether it has a geometry at all."""
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def contiguous_strides(size: Sequence[int]) -> tuple[int, ...]:
@@ -299,8 +383,10 @@ def contiguous_strides(size: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(surely(x == y) for x, y in zip(a, b, strict=True))
+def same_sizes(
+    a: Sequence[Any], b: Sequence[Any], known: Judge = guard_or_false
+) -> bool:
+    return len(a) == len(b) and all(known(x == y) for x, y in zip(a, b, strict=True))
 
 
 def sizes_agree(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -310,20 +396,14 @@ def sizes_agree(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 def _is_finer(first: Any, second: Any) -> bool:
     """A stride that comes from data, as nonzero's does, is the size of a dimension within."""
-    return surely(first < second) or (depends_on_data(second) and surely(first == 1))
+    return guard_or_false(first < second) or (
+        depends_on_data(second) and guard_or_false(first == 1)
+    )
 
 
-def _is_packed(inner_first: list[tuple[int, int]]) -> bool:
-    expected: Any = 1
-    # PyTorch's strides count a size that may be 0 as at least 1.
-    padded: Any = 1
-    for stride, size in inner_first:
-        if not (surely(stride == expected) or surely(stride == padded)):
-            return False
-        expected = expected * size
-        may_be_empty = depends_on_data(size)
-        padded = padded * (torch.sym_max(size, 1) if may_be_empty else size)
-    return True
+def _toggled(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    tensor = tensor.conj() if conj else tensor
+    return torch.ops.aten._neg_view.default(tensor) if neg else tensor
 
 
 # What a generated module declares: its kernels, views and variants.
@@ -703,7 +783,7 @@ def check_write(
             f"output with shape {list(target.shape)} doesn't match the broadcast shape"
             f" {list(value.shape)}"
         )
-    if surely(target.numel() != 0):
+    if guard_or_false(target.numel() != 0):
         warnings.warn(
             "An output with one or more elements was resized since it had shape"
             f" {list(target.shape)}, which does not match the required output shape"
@@ -869,7 +949,10 @@ class Context(Protocol):
         """Raise NotImplementedError."""
 
 
-# Eager's refusals to write where tensors overlap, decided from geometries alone.
+# Which tensors share memory, and eager's refusals to write where they do.
+#
+# `overlapping_pairs` is the one test: it takes regions, each a geometry on some memory.
+# `overlapping_tensors` finds the regions of real or fake tensors for it.
 
 
 _READS_FIRST = ("unchecked", "fill", "store")
@@ -951,6 +1034,59 @@ def overlapping_pairs(regions: Sequence[Region]) -> Iterator[tuple[int, int]]:
                 if regions[other].geometry.shares_elements(geometry):
                     yield other, position
             earlier.add(geometry, position)
+
+
+def overlapping_tensors(
+    tensors: Sequence[Any], whole_storage: Container[int] = (), guards: bool = True
+) -> Iterator[tuple[int, int]]:
+    """Positions `i < j` of tensors that have a byte in common.
+
+    Those at the positions in `whole_storage` count as all of their storage.
+    """
+    for group in storage_groups(tensors):
+        regions = []
+        addresses = [_address_of(tensors[position]) for position in group]
+        for position, address in zip(group, addresses, strict=True):
+            geometry = geometry_of(tensors[position], guards)
+            if position in whole_storage:
+                size = torch.Size([tensors[position].untyped_storage().nbytes()])
+                key = size, (1,), 0, torch.uint8, False, False
+                geometry = make_geometry(key, guards)
+            if address != addresses[0]:
+                geometry = geometry.in_bytes(address - addresses[0])
+            regions.append(Region(0, geometry))
+        for first, second in overlapping_pairs(regions):
+            yield min(group[first], group[second]), max(group[first], group[second])
+
+
+def storage_groups(tensors: Sequence[Any]) -> list[list[int]]:
+    """Positions of tensors whose storages meet, in groups of two or more, lowest address first.
+
+    Several storages may lie on one NumPy array. Items that are no strided tensors are skipped.
+    """
+    spans = []
+    for position, tensor in enumerate(tensors):
+        if isinstance(tensor, Tensor) and is_strided(tensor):
+            start = _address_of(tensor)
+            length = tensor.untyped_storage().nbytes() if start > 0 else 1
+            spans.append((str(tensor.device), start, position, start + length))
+    groups: list[list[int]] = []
+    reached = "", 0
+    for device, start, position, end in sorted(spans):
+        if (device, start) >= reached:
+            groups.append([])
+        groups[-1].append(position)
+        reached = max(reached, (device, end))
+    return [group for group in groups if len(group) > 1]
+
+
+def _address_of(tensor: Tensor) -> int:
+    """Of its storage. One with no memory has a negative number of its own."""
+    storage = tensor.untyped_storage()
+    with suppress(RuntimeError):  # A wrapper's storage has no pointer.
+        if storage.device.type != "meta" and storage.data_ptr():
+            return storage.data_ptr()
+    return -storage_key(storage)
 
 
 # Small steps of generated functions that need no state of a pass.

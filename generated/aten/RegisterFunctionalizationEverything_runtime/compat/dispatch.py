@@ -60,9 +60,12 @@ _TRACKING_KEYS = VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
 _OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | AHEAD_KEYS
 
 
-def silently() -> Any:
+def no_dispatch() -> Any:
     """A guard under which no mode, subclass, transform or autograd sees a call."""
     return ExcludeKeys(_OBSERVER_KEYS)
+
+
+silently = no_dispatch
 
 
 def with_callers_autocast(op: Overload) -> Any:

@@ -22,7 +22,7 @@ def _shapes() -> Any:
     return symbolic_shapes
 
 
-def surely(condition: Any) -> bool:
+def guard_or_false(condition: Any) -> bool:
     """A condition on sizes; false where it depends on data that tracing does not have.
 
     An equation must hold by its form: taking it from an example would freeze a size.
@@ -32,6 +32,16 @@ def surely(condition: Any) -> bool:
     if condition.node.expr.is_Equality:
         return False
     return bool(_shapes().guard_or_false(condition))
+
+
+def statically_known_true(condition: Any) -> bool:
+    """A condition on sizes; true only if it holds for all of them. It adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    return bool(_shapes().statically_known_true(condition))
+
+
+surely = guard_or_false
 
 
 def expect_equal(first: Any, second: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from ..release import RUNNING
 from .bindings import _C, DispatchKey
-from .dispatch import EXPORT_KEYS, PYTHON_KEYS, ExcludeKeys, key_set, silently
+from .dispatch import EXPORT_KEYS, PYTHON_KEYS, ExcludeKeys, key_set, no_dispatch
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 set_conj: Callable[[torch.Tensor, bool], None] = _C._set_conj
@@ -38,7 +38,7 @@ def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 def put_on_storage(tensor: torch.Tensor, storage: Any) -> None:
     """Through the Meta kernel, which takes any device and symbolic sizes, and touches no data."""
     geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-    with silently():
+    with no_dispatch():
         set_storage = torch.ops.aten.set_.source_Storage_storage_offset
         # That kernel refuses memory that cannot grow, such as NumPy's.
         key = DispatchKey.Meta if storage.resizable() else DispatchKey.CPU

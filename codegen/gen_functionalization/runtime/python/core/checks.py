@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..compat.functorch import is_in_dual_level
-from ..compat.sizes import depends_on_data, surely
+from ..compat.sizes import depends_on_data, guard_or_false
 from .geometry import same_sizes, sizes_agree
 
 _NAMES = {
@@ -53,7 +53,7 @@ def check_write(
             f"output with shape {list(target.shape)} doesn't match the broadcast shape"
             f" {list(value.shape)}"
         )
-    if surely(target.numel() != 0):
+    if guard_or_false(target.numel() != 0):
         warnings.warn(
             "An output with one or more elements was resized since it had shape"
             f" {list(target.shape)}, which does not match the required output shape"

@@ -1,15 +1,22 @@
-"""Eager's refusals to write where tensors overlap, decided from geometries alone."""
+"""Which tensors share memory, and eager's refusals to write where they do.
+
+`overlapping_pairs` is the one test: it takes regions, each a geometry on some memory.
+`overlapping_tensors` finds the regions of real or fake tensors for it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..compat.tensors import storage_key
 from .arguments import tensors_in
 from .checks import Unsupported, input_overlap_error, self_overlap_error
-from .geometry import Geometry, same_sizes
+from .geometry import Geometry, geometry_of, is_strided, make_geometry, same_sizes
 from .geometry_index import GeometryIndex
 
 _READS_FIRST = ("unchecked", "fill", "store")
@@ -91,3 +98,56 @@ def overlapping_pairs(regions: Sequence[Region]) -> Iterator[tuple[int, int]]:
                 if regions[other].geometry.shares_elements(geometry):
                     yield other, position
             earlier.add(geometry, position)
+
+
+def overlapping_tensors(
+    tensors: Sequence[Any], whole_storage: Container[int] = (), guards: bool = True
+) -> Iterator[tuple[int, int]]:
+    """Positions `i < j` of tensors that have a byte in common.
+
+    Those at the positions in `whole_storage` count as all of their storage.
+    """
+    for group in storage_groups(tensors):
+        regions = []
+        addresses = [_address_of(tensors[position]) for position in group]
+        for position, address in zip(group, addresses, strict=True):
+            geometry = geometry_of(tensors[position], guards)
+            if position in whole_storage:
+                size = torch.Size([tensors[position].untyped_storage().nbytes()])
+                key = size, (1,), 0, torch.uint8, False, False
+                geometry = make_geometry(key, guards)
+            if address != addresses[0]:
+                geometry = geometry.in_bytes(address - addresses[0])
+            regions.append(Region(0, geometry))
+        for first, second in overlapping_pairs(regions):
+            yield min(group[first], group[second]), max(group[first], group[second])
+
+
+def storage_groups(tensors: Sequence[Any]) -> list[list[int]]:
+    """Positions of tensors whose storages meet, in groups of two or more, lowest address first.
+
+    Several storages may lie on one NumPy array. Items that are no strided tensors are skipped.
+    """
+    spans = []
+    for position, tensor in enumerate(tensors):
+        if isinstance(tensor, Tensor) and is_strided(tensor):
+            start = _address_of(tensor)
+            length = tensor.untyped_storage().nbytes() if start > 0 else 1
+            spans.append((str(tensor.device), start, position, start + length))
+    groups: list[list[int]] = []
+    reached = "", 0
+    for device, start, position, end in sorted(spans):
+        if (device, start) >= reached:
+            groups.append([])
+        groups[-1].append(position)
+        reached = max(reached, (device, end))
+    return [group for group in groups if len(group) > 1]
+
+
+def _address_of(tensor: Tensor) -> int:
+    """Of its storage. One with no memory has a negative number of its own."""
+    storage = tensor.untyped_storage()
+    with suppress(RuntimeError):  # A wrapper's storage has no pointer.
+        if storage.device.type != "meta" and storage.data_ptr():
+            return storage.data_ptr()
+    return -storage_key(storage)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...compat.bindings import tree_map
-from ...compat.dispatch import silently, without_modes
+from ...compat.dispatch import no_dispatch, without_modes
 from ...compat.functorch import is_transformed
 from ...compat.higher_order import higher_order_operators
 from ...compat.tensors import data_setter, end_of_loading, get_data, tensor_ref
@@ -212,7 +212,7 @@ def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
     value = state.read(tensor)
     if type(value) is not Tensor or is_transformed(value):
         return method(value, *args, **kwargs)
-    with silently():
+    with no_dispatch():
         snapshot = value.clone().requires_grad_(tensor.requires_grad)
         result = method(snapshot, *args, **kwargs)
         is_array = method is Tensor.numpy or (
@@ -243,7 +243,7 @@ def _keep_current(snapshot: Tensor, storage: Storage, node: Node) -> None:
         memory, storage = memory_ref(), storage_ref()
         if memory is not None and storage is not None:
             value = storage.read(node)
-            with silently():
+            with no_dispatch():
                 value.new_empty(0).set_(memory, 0, size, stride).copy_(value)
 
     storage.watchers += (refresh,)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import NoTorchFunction, silently
+from ...compat.dispatch import NoTorchFunction, no_dispatch
 from ...compat.functorch import forward_ad_is_on, has_tangent
 from ...compat.operators import overloads_of
 from ...compat.tensors import (
@@ -96,7 +96,7 @@ def _needs_moving(handle: Handle) -> bool:
 
 def _acts_as_a_view(func: Any, args: Any, kwargs: Any) -> bool:
     """On a conj or neg bit, eager runs some of them on a copy, and the tensor stays as it is."""
-    with silently(), NoTorchFunction():
+    with no_dispatch(), NoTorchFunction():
         scratch = geometry_of(args[0]).scratch()
         view = OUT_OF_PLACE[func](scratch, *args[1:], **kwargs)
         try:

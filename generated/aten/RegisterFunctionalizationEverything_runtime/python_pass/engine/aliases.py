@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...compat.bindings import Overload
-from ...compat.dispatch import silently, without_modes
-from ...compat.sizes import surely
+from ...compat.dispatch import no_dispatch, without_modes
+from ...compat.sizes import guard_or_false
 from ...compat.tensors import set_data
 from ...compat.wrapper import is_only_lazy_alias, is_wrapped_below
 from ...core.geometry import Geometry, geometry_of
@@ -118,7 +118,7 @@ class Storage:
             if self.mirror is None:
                 node.seen = self.generation
             elif self.external is None and self.owner.is_active:
-                with silently():
+                with no_dispatch():
                     self.roots[0].value.copy_(self.mirror)
         return node.value
 
@@ -253,7 +253,7 @@ class External:
         self.is_only_lazy_alias = not self.is_addressable and is_only_lazy_alias(real)
         self.nbytes = self.geometry.span[1]
         # Where they are equal, the span is the one that a tracer can work out from sizes.
-        if self.is_addressable and not surely(
+        if self.is_addressable and not guard_or_false(
             real.untyped_storage().nbytes() == self.nbytes
         ):
             self.nbytes = real.untyped_storage().nbytes()
@@ -298,8 +298,8 @@ class External:
     def flat_storage(self, offset: int, count: int) -> Any:
         """`count` elements of its storage, or as many as there are."""
         held = self.nbytes // self.geometry.dtype.itemsize - offset
-        start = None if surely(offset == self.geometry.offset) else offset
-        count = held if surely(held < count) else count
+        start = None if guard_or_false(offset == self.geometry.offset) else offset
+        count = held if guard_or_false(held < count) else count
         with self._as_it_was():
             # A copying operator would resolve a bit first, and so lose the rest of the storage.
             real = aten._conj.default(self.real) if self.geometry.conj else self.real

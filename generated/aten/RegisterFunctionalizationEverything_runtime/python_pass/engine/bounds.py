@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...compat.sizes import assume, depends_on_data, surely
+from ...compat.sizes import assume, depends_on_data, guard_or_false
 from ...core.geometry import Geometry
 
 
@@ -18,7 +18,7 @@ def depend_on_data(base: Geometry, arguments: Sequence[Any]) -> bool:
 
 
 def has_step(arguments: Sequence[Any]) -> bool:
-    return len(arguments) == 4 and not surely(arguments[3] == 1)
+    return len(arguments) == 4 and not guard_or_false(arguments[3] == 1)
 
 
 def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any, ...]:
@@ -26,7 +26,7 @@ def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any
     length = base.size[dim]
     if not slicing:
         _in_order(-length, start, length - 1)
-        index = start if surely(start >= 0) else start % length
+        index = start if guard_or_false(start >= 0) else start % length
         _in_order(0, index, length - 1)
         assume(-1 - index < length)  # The form in which select asks.
         return dim, index
@@ -36,7 +36,7 @@ def normalized(base: Geometry, dim: int, start: Any, *slicing: Any) -> tuple[Any
         stop = length
     else:
         stop = _clamped(_from_the_start(stop, length), start, length)
-    if not surely(step == 1):
+    if not guard_or_false(step == 1):
         # The tracer knows that the size is not negative only from its form.
         stop = start + torch.sym_max(stop - start, 0)
     _in_order(0, start, stop, length)
@@ -56,15 +56,15 @@ def geometry_of_cut(base: Geometry, *arguments: Any) -> Geometry:
 
 
 def _from_the_start(index: Any, length: Any) -> Any:
-    if surely(index >= 0):
+    if guard_or_false(index >= 0):
         return index
-    is_negative = 1 if surely(index < 0) else _clamped(-index, 0, 1)
+    is_negative = 1 if guard_or_false(index < 0) else _clamped(-index, 0, 1)
     return index + is_negative * length
 
 
 def _clamped(number: Any, low: Any, high: Any) -> Any:
-    number = number if surely(number >= low) else torch.sym_max(number, low)
-    return number if surely(number <= high) else torch.sym_min(number, high)
+    number = number if guard_or_false(number >= low) else torch.sym_max(number, low)
+    return number if guard_or_false(number <= high) else torch.sym_min(number, high)
 
 
 def _in_order(*numbers: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from ...compat.dispatch import NoTorchFunction, has_python_key, without_modes
 from ...compat.functorch import is_functional_wrapper, layers_of, unwrap_if_dead
-from ...compat.sizes import surely
+from ...compat.sizes import guard_or_false
 from ...compat.tensors import storage_key
 from ...compat.wrapper import is_on_lazy_device, is_wrapped_below
 from ...core.checks import Unsupported
@@ -190,5 +190,5 @@ def _share_memory(a: Storage, b: Storage) -> bool:
     if _is_foreign_memory(a.external.real):
         return _addressed(first).shares_elements(_addressed(second))
     if is_functional_wrapper(first):
-        return not surely(first.numel() == 0)
+        return not guard_or_false(first.numel() == 0)
     return geometry_of(first).shares_elements(geometry_of(second))

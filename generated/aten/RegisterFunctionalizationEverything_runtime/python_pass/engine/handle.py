@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ...compat.bindings import tree_leaves
-from ...compat.dispatch import disabled_torch_function, never_compile, silently
+from ...compat.dispatch import disabled_torch_function, never_compile, no_dispatch
 from ...compat.functorch import is_transformed
-from ...compat.sizes import depends_on_data, surely
+from ...compat.sizes import depends_on_data, guard_or_false
 from ...compat.tensors import (
     ZERO_KEYS,
     forbid_raw_access,
@@ -196,7 +196,7 @@ def make_alias_handle(
             return handle
     memory = base.untyped_storage()
     is_unknown = any(map(depends_on_data, geometry.stride))
-    if is_unknown or not surely(geometry.span[1] <= memory.nbytes()):
+    if is_unknown or not guard_or_false(geometry.span[1] <= memory.nbytes()):
         return make_handle(storage, node, storage.nbytes)
     handle = make_handle(storage, node)
     put_on_storage(handle, memory)
@@ -243,7 +243,7 @@ def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
         return None
     if geometry.numel > _MIRROR_LIMIT or is_transformed(value):
         return None
-    with silently():
+    with no_dispatch():
         storage.mirror = value.clone()
         handle: Handle = make_subclass(Handle, storage.mirror)
     node.seen = -1

@@ -32,7 +32,7 @@ from ...compat.dispatch import (
     mode_count,
     mode_pushed,
     mode_stack,
-    silently,
+    no_dispatch,
 )
 from ...compat.functorch import is_exporting, is_functional_wrapper, is_tracing
 from ...compat.tensors import is_zero_tensor, set_data, tensor_ref
@@ -116,7 +116,7 @@ class PassState(Owner):
             self.idle_guards = keys, NoTorchFunction()
         is_shared = self._is_traced and SharedFakeMode.is_useful()
         self.fake_mode = SharedFakeMode() if is_shared else None
-        self.silence = silently()
+        self.silence = no_dispatch()
         # Whether a graph of real tensors has a size that it may not have when it runs.
         self.has_sizes_from_data = False
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ...compat.bindings import Overload
-from ...compat.dispatch import silently
+from ...compat.dispatch import no_dispatch
 from ...compat.functorch import is_transformed
 from ...compat.operators import default_kernel
-from ...compat.sizes import surely
+from ...compat.sizes import guard_or_false
 from ...compat.tensors import set_data, storage_key
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
@@ -41,11 +41,15 @@ def _place(
 ) -> None:
     """Put `tensor` on `storage`, which grows if it must."""
     needed, storage.is_addressed = geometry.span[1], True
-    if surely(geometry.numel == 0) or surely(needed <= storage.nbytes):
+    if guard_or_false(geometry.numel == 0) or guard_or_false(needed <= storage.nbytes):
         state.move(tensor, (storage, positions.node_at(storage, geometry)))
         return
     external = storage.external
-    if surely(storage.nbytes == 0) and geometry.dense and surely(geometry.offset == 0):
+    if (
+        guard_or_false(storage.nbytes == 0)
+        and geometry.dense
+        and guard_or_false(geometry.offset == 0)
+    ):
         # There is nothing to keep, which is the usual case of out=torch.empty(0).
         blank = aten.empty_strided.default(
             geometry.size, geometry.stride, dtype=geometry.dtype, device=storage.device
@@ -75,7 +79,7 @@ def _resize(
     storage, node = state.locate(tensor)
     if memory_format is None and same_sizes(size, node.geometry.size):
         return tensor
-    with silently():
+    with no_dispatch():
         stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
     _place(
         state,
@@ -155,7 +159,7 @@ def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
             continue
         if storage_key(holder.untyped_storage()) == key:
             return state.locate(holder)[0]
-    with silently():
+    with no_dispatch():
         whole = torch.empty(0, dtype=like.dtype, device=source.device).set_(source)
         if whole.numel() and not whole.data_ptr():
             raise Unsupported(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...compat.bindings import tree_leaves, tree_map
-from ...compat.dispatch import silently
+from ...compat.dispatch import no_dispatch
 from ...compat.lazy_devices import misreads_views
 from ...compat.sizes import symbolic_view_kernel, with_symbolic_kernels
 from ...compat.tensors import is_alias_of
@@ -77,7 +77,7 @@ def _probed_steps(
     device: torch.device,
     kernel: Any = None,
 ) -> list[Step] | None:
-    with silently():
+    with no_dispatch():
         try:
             metas = tree_map(_on_meta, others)
             outputs, aliases = _probe(view, base.scratch(), metas, kernel)

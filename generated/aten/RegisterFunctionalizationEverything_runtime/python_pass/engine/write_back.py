@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...compat.operators import find
-from ...compat.sizes import record_now, surely
+from ...compat.sizes import guard_or_false, record_now
 from ...compat.tensors import set_data
 from ...compat.wrapper import is_on_lazy_device
 from ...core.checks import Unsupported
@@ -42,7 +42,7 @@ def write_data(update: Update) -> None:
     if _needs_a_view(update):
         offset = (
             None
-            if surely(real.storage_offset() == geometry.offset)
+            if guard_or_false(real.storage_offset() == geometry.offset)
             else geometry.offset
         )
         real = aten.as_strided.default(real, geometry.size, geometry.stride, offset)
@@ -61,7 +61,7 @@ def _needs_a_view(update: Update) -> bool:
         external.is_addressable
         and update.storage.owner.keeps_derivatives(holder)
         and not geometry.same_as(geometry_of(external.real))
-        and surely(geometry.span[1] <= external.nbytes)
+        and guard_or_false(geometry.span[1] <= external.nbytes)
     )
 
 
@@ -129,9 +129,9 @@ def give_geometry(real: Tensor, geometry: Geometry) -> None:
     if geometry.same_as(own):
         return
     record_now((*own.size, *own.stride, own.offset))
-    has_room = surely(geometry.span[1] <= real.untyped_storage().nbytes())
-    if not (has_room or surely(geometry.numel == 0)):
-        if not surely(real.storage_offset() == geometry.offset):
+    has_room = guard_or_false(geometry.span[1] <= real.untyped_storage().nbytes())
+    if not (has_room or guard_or_false(geometry.numel == 0)):
+        if not guard_or_false(real.storage_offset() == geometry.offset):
             aten.as_strided_.default(real, [0], [1], geometry.offset)
         aten.resize_.default(
             real, geometry.size if geometry.dense else [geometry.extent]
@@ -140,7 +140,9 @@ def give_geometry(real: Tensor, geometry: Geometry) -> None:
             return
     # Leaving the offset out keeps a traced graph right for inputs that start elsewhere.
     offset = (
-        None if surely(real.storage_offset() == geometry.offset) else geometry.offset
+        None
+        if guard_or_false(real.storage_offset() == geometry.offset)
+        else geometry.offset
     )
     aten.as_strided_.default(real, geometry.size, geometry.stride, offset)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import InferenceMode, silently
+from ...compat.dispatch import InferenceMode, no_dispatch
 from ...compat.functorch import has_tangent
 from ...compat.tensors import (
     base_of,
@@ -152,7 +152,7 @@ def _replays_to_itself(view: Handle) -> bool:
     geometry, whole = geometry_of(view), geometry_of(base_of(view))
     if not (geometry.dtype.is_complex or whole.dtype.is_complex):
         return True
-    with silently(), suppress(RuntimeError, IndexError):
+    with no_dispatch(), suppress(RuntimeError, IndexError):
         return geometry_of(take_again(view, whole.scratch())).same_as(geometry)
     return False
 

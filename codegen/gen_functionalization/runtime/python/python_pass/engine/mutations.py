@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.sizes import surely
+from ...compat.sizes import guard_or_false
 from ...core.arguments import paired, tensors_in
 from ...core.checks import (
     check_write,
@@ -44,7 +44,7 @@ def _is_uniform(policy: str, inputs: list[Tensor]) -> bool:
     """A fill that no mask or index narrows, or a copy of one element."""
     if policy == "fill":
         return not inputs
-    is_one = len(inputs) == 1 and surely(inputs[0].numel() == 1)
+    is_one = len(inputs) == 1 and guard_or_false(inputs[0].numel() == 1)
     return is_one and policy in ("store", "copy")
 
 

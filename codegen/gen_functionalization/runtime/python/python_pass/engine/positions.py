@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...compat.lazy_devices import is_lazy_device, misreads_views
-from ...compat.sizes import surely
+from ...compat.sizes import guard_or_false
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, make_geometry
 from ...core.geometry_index import GeometryIndex
@@ -36,7 +36,7 @@ def write(
         _join_overlapping_roots(storage, node.path()[0])
     path, geometry = [node] if node.parent is None else node.path(), node.geometry
     # A size that is 0 now may be another when a graph runs.
-    is_empty = surely(geometry.numel == 0)
+    is_empty = guard_or_false(geometry.numel == 0)
     if is_empty and storage.owner.runs_on_memory:
         return
     if storage.parts and not _is_within(storage.parts, path):
@@ -125,13 +125,13 @@ def node_to_write(storage: Storage, geometry: Geometry) -> Node:
 
 def node_at(storage: Storage, geometry: Geometry) -> Node:
     """A view of the storage with any geometry. Its value is taken when it is first read."""
-    if surely(geometry.numel == 0):
+    if guard_or_false(geometry.numel == 0):
         empty = aten.zeros.default(
             geometry.size, dtype=geometry.dtype, device=storage.device
         )
         return Node(geometry, empty)
     _check_reachable(storage, geometry)
-    if surely(geometry.span[1] > storage.nbytes):
+    if guard_or_false(geometry.span[1] > storage.nbytes):
         raise RuntimeError(
             f"setStorage: sizes {list(geometry.size)}, strides {list(geometry.stride)}, storage"
             f" offset {geometry.offset}, and itemsize {geometry.dtype.itemsize} requiring a storage"
@@ -180,11 +180,13 @@ def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
         return 0, storage.nbytes
     own = external.geometry
     is_alone = roots == [external.origin[1]] and wanted.dtype is own.dtype
-    is_relative = is_alone and surely(own.offset == wanted.offset)
+    is_relative = is_alone and guard_or_false(own.offset == wanted.offset)
     if not is_relative and isinstance(storage.nbytes, int):
         return 0, storage.nbytes
     ends = [wanted.span[1], *[root.geometry.span[1] for root in roots]]
-    end = reduce(lambda a, b: a if surely(a >= b) else torch.sym_max(a, b), ends)
+    end = reduce(
+        lambda a, b: a if guard_or_false(a >= b) else torch.sym_max(a, b), ends
+    )
     return own.span[0] if is_relative else 0, end
 
 
@@ -200,7 +202,7 @@ def flatten(storage: Storage, start: int, end: int) -> Node:
     geometry = make_geometry((torch.Size([count]), (1,), offset, *key))
     if external is not None and reads_memory:
         value = external.flat_storage(offset, count)
-        if surely(value.shape[0] < count):
+        if guard_or_false(value.shape[0] < count):
             rest = [count - value.shape[0]]
             padding = aten.zeros.default(rest, dtype=key[0], device=storage.device)
             value = aten.cat.default([value, padding])
@@ -216,7 +218,9 @@ def flatten(storage: Storage, start: int, end: int) -> Node:
         # as_strided gives no gradient to what lies outside its argument.
         is_whole = len(others) == 1
         can_be_written = not any(root.geometry.overlaps_itself for root in others)
-        storage.parts = {} if can_be_written and surely(end <= storage.nbytes) else None
+        storage.parts = (
+            {} if can_be_written and guard_or_false(end <= storage.nbytes) else None
+        )
     for root in others:
         _adopt(storage, flat, root, is_current=is_whole and root not in storage.written)
     return flat
@@ -227,9 +231,9 @@ def _check_reachable(storage: Storage, geometry: Geometry) -> None:
     if external is None or external.is_addressable:
         return
     # Once it has grown, all of it is the pass's own.
-    if surely(storage.nbytes <= external.nbytes) and not external.geometry.holds(
-        geometry
-    ):
+    if guard_or_false(
+        storage.nbytes <= external.nbytes
+    ) and not external.geometry.holds(geometry):
         raise Unsupported(
             "it reaches outside an input whose storage the pass cannot see. Pass the base"
             " tensor as the input instead"
@@ -250,7 +254,7 @@ def _host_of(storage: Storage, geometries: list[Geometry]) -> Node | None:
 
 def _fits(host: Geometry, geometry: Geometry, start: int) -> bool:
     wider = max(host.dtype.itemsize, geometry.dtype.itemsize)
-    return host.dtype is geometry.dtype or surely(start % wider == 0)
+    return host.dtype is geometry.dtype or guard_or_false(start % wider == 0)
 
 
 def _join_overlapping_roots(storage: Storage, root: Node) -> None:
@@ -277,7 +281,7 @@ def _adopt(storage: Storage, host: Node, root: Node, is_current: bool) -> None:
     """Make a former root a view of `host`. Unless `is_current`, the host lacks its values."""
     if storage.flat is not None and storage.flat.path()[0] is root:
         storage.flat = None
-    if surely(root.geometry.numel == 0):
+    if guard_or_false(root.geometry.numel == 0):
         return
     value = None if is_current else storage.read(root)
     was_written = root in storage.written
@@ -333,7 +337,7 @@ def _window(
 
     def sliced(node: Node, start: int, end: int) -> Node:
         width, (first, last) = node.geometry.dtype.itemsize, node.geometry.span
-        if surely(start == first) and surely(end == last):
+        if guard_or_false(start == first) and guard_or_false(end == last):
             return node
         bounds = (start - first) // width, (end - first) // width
         return view(node, steps.SLICE, 0, *bounds, 1)

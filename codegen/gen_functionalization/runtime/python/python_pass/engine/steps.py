@@ -12,7 +12,7 @@ import torch
 from ...compat.bindings import tree_leaves
 from ...compat.functorch import is_transformed
 from ...compat.lazy_devices import misreads_views
-from ...compat.sizes import SLICES_BY_DATA, surely
+from ...compat.sizes import SLICES_BY_DATA, guard_or_false
 from ...core.geometry import Geometry, geometry_of
 from ...core.library import Op, View, is_copy_only
 from . import bounds, values
@@ -187,7 +187,7 @@ class Step:
             # PyTorch's scatter operators assert that the storage holds whole elements.
             if not is_transformed(base):
                 rest = base.untyped_storage().nbytes() % self.geometry.dtype.itemsize
-                if surely(rest != 0):
+                if guard_or_false(rest != 0):
                     return values.repacked(base)
             is_eagers = geometry_of(base).same_as(self.base)
             return base if is_eagers else values.canonical(base)
@@ -234,7 +234,7 @@ class Step:
                 return _form(SQUEEZE, copies)(view, dims)
             named = dims if isinstance(dims, list | tuple) else [dims]
             for dim in sorted(dim % len(size) for dim in named if size):
-                if surely(size[dim] == 1):
+                if guard_or_false(size[dim] == 1):
                     view = _form(UNSQUEEZE, copies)(view, dim)
             if view.dim() == len(size):
                 return view

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...compat.bindings import Overload, tree_flatten, tree_leaves, tree_unflatten
-from ...compat.dispatch import silently
+from ...compat.dispatch import no_dispatch
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 
 _known: dict[Any, list[Geometry] | None] = {}
@@ -47,7 +47,7 @@ def _on_meta(op: Overload, leaves: list[Any], spec: Any) -> list[Geometry] | Non
             return None
         return leaf.scratch() if isinstance(leaf, Geometry) else leaf
 
-    with silently():
+    with no_dispatch():
         args, kwargs = tree_unflatten([on_meta(leaf) for leaf in leaves], spec)
         try:
             results = tree_leaves(op(*args, **kwargs))

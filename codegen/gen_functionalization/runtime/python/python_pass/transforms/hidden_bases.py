@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...compat.dispatch import silently
+from ...compat.dispatch import no_dispatch
 from ...compat.tensors import base_of, is_view
 from ...core.arguments import map_tensors, tensors_in
 from ...core.geometry import geometry_of
@@ -42,7 +42,7 @@ class HiddenBases(TorchFunctionMode):
     def view(self, state: PassState, record: View, args: tuple[Any, ...]) -> Any:
         """The view's metadata alone. The next view in the chain comes here too."""
         base = args[record.base]
-        with silently():
+        with no_dispatch():
             views = record.op(*map_tensors(lambda t: geometry_of(t).scratch(), args))
 
         def without_data(view: Tensor) -> Tensor:

@@ -235,3 +235,49 @@ def size_expression(d: Draw) -> Step:
 def size_from_data(d: Draw) -> Step:
     mask = f"{d.x}.real > {d.number() + 4}"
     return d.define(d.one(f"[{mask}]", f"[{mask}]", f"[: ({mask}).sum().item()]"))
+
+
+def _order(d: Draw) -> str:
+    return f"torch.tensor({d.rng.sample(range(d.size(0)), d.size(0))})"
+
+
+def _rearranged(d: Draw) -> str:
+    """A new tensor that has the elements of `x` at other positions."""
+    x, dim = d.x, d.dim()
+    return d.one(
+        f"{x}.flip({dim})",
+        f"{x}.roll({d.one(1, -1, 2)}, {dim})",
+        f"{x}[{_order(d)}]",
+        f"({x}.transpose(0, -1) * 2)",
+        f"torch.cat([{x}[1:], {x}[:1]])",
+        f"({x} - {x}[{d.one(0, -1)}])",
+        f"({x} - {x}.sum({dim}, keepdim=True))",
+    )
+
+
+@feature("reading_the_target", 6)
+def write_what_was_read(d: Draw) -> Step:
+    """A compiler that fuses the value into the write reads what it has just written."""
+    x, value = d.x, _rearranged(d)
+    before = d.one("", f"{x}[{d.one('0', '-1', '[0]', '..., 0')}] = {d.number()}; ")
+    write = d.one(
+        f"{x}.{d.one('copy_', 'copy_', 'add_')}({value})",
+        f"{x}[1:] = {d.one(f'{x}[:-1].clone()', f'{x}[:-1] * 2', f'{value}[1:]')}",
+        f"{x}[{_order(d)}] = {d.one(f'{x}.clone()', f'{x} + 1', value)}",
+        f"{x}.{d.one('index_copy_', 'index_add_')}(0, {_order(d)}, {x} * 2)",
+    )
+    return d.write(before + write)
+
+
+@feature("reading_the_target", 2)
+def scatter_what_was_read(d: Draw) -> Step:
+    """Pure operators that a compiler may run in place."""
+    x, value = d.x, d.one(d.x, d.x, _rearranged(d))
+    return d.define(
+        d.one(
+            f".index_put(({_order(d)},), {value})",
+            f".index_copy(0, {_order(d)}, {value})",
+            f".slice_scatter({value}[:-1], 0, 1)",
+            f".select_scatter({x}[-1].flip(-1), 0, {d.one(0, -1)})",
+        )
+    )

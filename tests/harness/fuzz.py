@@ -45,7 +45,8 @@ from .stacks import (
 )
 from .tensors import describe, scaled_difference
 
-PAIRED = sorted(ALL_FEATURES - BASIC - INPUT_FEATURES)
+# Only a compiler can get `reading_the_target` wrong.
+PAIRED = sorted(ALL_FEATURES - BASIC - INPUT_FEATURES - {"reading_the_target"})
 
 AGREES, WRONG, RAISES = "agree with eager", "are wrong in silence", "raise"
 LIMIT, UNDEFINED = "meet a limit that the manual names", "have no right answer in eager"

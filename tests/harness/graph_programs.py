@@ -1,17 +1,21 @@
 """Random programs through torch.compile and export, with our entries and without.
 
-PYTHONPATH=tests python -m harness.graph_programs python:generated/aten --count 300
+PYTHONPATH=tests python -m harness.graph_programs python:generated/aten --mixed --seeds 0:300
 
-A program is right if it agrees with eager, twice, in its values, in what it did to its
-inputs, and in which results alias. Otherwise it raises, or is wrong in silence.
+A program is right if each of its calls (repeated_calls.py) agrees with eager. Otherwise it
+is refused with an error that names the cause, is broken by another error, or is wrong in
+silence. Only a program that fails is compiled again, to see who else fails on it.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import logging
+import random
 import sys
+import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -19,30 +23,47 @@ from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 
+from .eager_faults import why_eager_is_no_guide
 from .graph_checks import StrictCompiler, flaws_in
-from .implementations import MODULE
+from .implementations import generated_module
 from .isolation import Crash, isolated_map
 from .models import AsModule
-from .program_generator import (
-    ALL_FEATURES,
-    DIFFERENTIABLE,
-    FEATURES,
-    Program,
-    generate,
-    shrink,
-)
+from .program_generator import ALL_FEATURES, FEATURES, Program, generate, shrink
 from .program_steps import Step
-from .tensors import describe, difference, storage_id
+from .refusals import innermost, is_refusal
+from .repeated_calls import Call, calls_of, disagreement, observe
+from .stacks import Case
+from .tensors import describe
 
 VIEWS = "mutations_and_views"
-IN_DYNAMO = "in Dynamo, with any backend: "
-TARGETS = {"aot_eager": 0.99, "strict": 0.99, "inductor": 0.95, "export": 0.97}
+ENTRIES = ("aot_eager", "strict", "inductor", "export")
+KINDS = ("right", "refused", "broken", "wrong")
+IN_DYNAMO = "fail in Dynamo with any backend"
+NO_GUIDE = "have no right answer in eager"
+
+MORE_FEATURES = {"reading_the_target", "indexing", "products", "no_grad"}
+# Eager refuses most gradients of these; for foreach on aliases its own is wrong.
+NOT_WITH_GRADIENTS = {
+    *(
+        "as_strided_",
+        "conj_neg",
+        "data",
+        "foreach",
+        "out",
+        "resize",
+        "set",
+        "view_dtype",
+    )
+}
 # A signature cannot say that inputs alias, or that one changes its shape or storage.
 NOT_FOR_EXPORT = {
     *("aliased_inputs", "inplace_views", "as_strided", "as_strided_", "resize", "set")
 }
+# With --mixed, the share of programs that has each.
+SHARES = {"gradients": 0.25, "breaks": 0.25, "dynamic": 0.08, "realiased": 0.4}
 
 
 class Trial(NamedTuple):
@@ -53,10 +74,15 @@ class Trial(NamedTuple):
     gradients: bool = False
     dynamic: bool = False
     remove: str = "mutations"
+    realiased: bool = False
 
-    def prepared(self, program: Program) -> Callable[..., Any]:
+    def calls(self, program: Program) -> list[Call]:
+        compiles = self.entry != "export"
+        return calls_of(program, compiles and self.realiased, compiles and self.dynamic)
+
+    def prepared(self, program: Program, example: Call) -> Callable[..., Any]:
         if self.entry == "export":
-            return self._exported(program)
+            return self._exported(program, tuple(example.tensors(self.gradients)[2]))
         torch._dynamo.reset()
         compiler: Any = self.entry
         if self.entry == "strict" and self.module:
@@ -67,9 +93,8 @@ class Trial(NamedTuple):
             compiler = self.module.backend(self.entry, remove=self.remove)
         return torch.compile(program.function(), backend=compiler, dynamic=self.dynamic)
 
-    def _exported(self, program: Program) -> Callable[..., Any]:
+    def _exported(self, program: Program, inputs: tuple) -> Callable[..., Any]:
         model = AsModule(program.function())
-        inputs = tuple(program.make_inputs(_bases(program, 1, self.gradients)[1]))
         if not self.module:
             return torch.export.export(model, inputs).run_decompositions({}).module()
         exported = self.module.export(model, inputs, remove=self.remove)
@@ -78,76 +103,89 @@ class Trial(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    kind: str  # right, raises or wrong
+    kind: str
     why: str = ""
-
-
-def _bases(program: Program, start: int, gradients: bool) -> tuple[list, list]:
-    leaves = program.make_bases(start)
-    if not gradients:
-        return [], leaves
-    return leaves, [leaf.requires_grad_().clone() for leaf in leaves]
-
-
-def _observed(
-    fn: Callable[..., Any], program: Program, start: int, trial: Trial
-) -> Any:
-    leaves, bases = _bases(program, start, trial.gradients)
-    whole = [base.detach() for base in bases]  # the program may reshape a base itself
-    inputs = program.make_inputs(bases)
-    outputs = list(fn(*inputs))
-    seen = {"outputs": outputs, "inputs": inputs, "bases": whole}
-    if trial.entry != "export":
-        tensors = [t for t in (*inputs, *outputs) if t.numel()]
-        storages = [storage_id(tensor) for tensor in tensors]
-        seen["aliases"] = [storages.index(storage) for storage in storages]
-        seen["strides of the inputs"] = [_strides(t) for t in inputs if t.numel()]
-    if trial.gradients:
-        loss = sum(leaf.sum().real for leaf in leaves)
-        for i, tensor in enumerate([*outputs, *bases]):
-            weights = (torch.arange(tensor.numel()) + i) % 5 + 1
-            loss = loss + (tensor * weights.view(tensor.shape)).sum().real
-        seen["gradients"] = torch.autograd.grad(loss, leaves)
-    return seen
-
-
-def _strides(tensor: torch.Tensor) -> list[int]:
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return [tensor.storage_offset(), *(stride for size, stride in pairs if size > 1)]
+    call: int = 0  # the one that failed
 
 
 def judge(trial: Trial, program: Program) -> Verdict | None:
     """None where eager itself raises."""
+    calls = trial.calls(program)
+    watch = functools.partial(
+        observe, calls=calls, gradients=trial.gradients, aliases=trial.entry != "export"
+    )
     try:
-        wanted = [_observed(program.function(), program, s, trial) for s in (1, 0)]
+        wanted = list(watch(program.function()))
     except (RuntimeError, IndexError, ValueError):
         return None
+    number = 0
     try:
-        fn = trial.prepared(program)
-        got = [_observed(fn, program, start, trial) for start in (1, 0)]
+        for got in watch(trial.prepared(program, calls[0])):
+            if found := disagreement(got, wanted[number]):
+                return Verdict("wrong", found, number)
+            number += 1
     except Exception as error:
-        why = describe(getattr(error, "inner_exception", error))
-        is_dynamos = trial.module and _dynamo_fails(trial, program)
-        return Verdict("raises", f"{IN_DYNAMO}{why}" if is_dynamos else why)
-    for ours, eagers in zip(got, wanted, strict=True):
-        for part in eagers:
-            if found := difference(ours[part], eagers[part], tolerance=1e-5):
-                return Verdict("wrong", f"{part}: {found}")
+        kind = "refused" if is_refusal(error) else "broken"
+        return Verdict(kind, describe(innermost(error)), number)
     return Verdict("right")
 
 
-def _dynamo_fails(trial: Trial, program: Program) -> bool:
-    """With the backend that only runs the graph."""
+def _excuse(trial: Trial, program: Program, verdict: Verdict) -> Verdict | None:
+    """Shows that eager contradicts itself, or that Dynamo fails before any backend can."""
+    if verdict.kind == "wrong" and verdict.why.startswith("gradients"):
+        failing = trial.calls(program)[verdict.call].of(program)
+        case = Case(failing, "autograd inputs pass", trial.remove)
+        if reason := why_eager_is_no_guide(case):
+            return Verdict(NO_GUIDE, reason)
     if trial.entry == "export":
-        return False
-    verdict = judge(trial._replace(module=None, entry="eager"), program)
-    return verdict is not None and verdict.kind == "raises"
+        return None
+    alone = judge(trial._replace(module=None, entry="eager"), program)
+    if not alone or alone.kind == "right" or alone.call > verdict.call:
+        return None
+    # An error there excuses no wrong result here, and the other way round.
+    is_alike = (alone.kind == "wrong") == (verdict.kind == "wrong")
+    return Verdict(IN_DYNAMO, alone.why) if is_alike else None
+
+
+def judge_entry(trial: Trial, program: Program) -> Verdict | None:
+    verdict = judge(trial, program)
+    if not verdict or verdict.kind == "right":
+        return verdict
+    if excuse := _excuse(trial, program, verdict):
+        return excuse
+    if verdict.kind == "refused" and trial.module:
+        stocks = judge(trial._replace(module=None), program)
+        if stocks and stocks.kind == "right":
+            return verdict._replace(kind="broken", why=f"stock runs it: {verdict.why}")
+    return verdict
+
+
+def judge_hazards(trial: Trial, program: Program) -> Verdict | None:
+    """Right if find_hazards warns, or stock needs no warning; wrong if it missed one."""
+
+    def warns(call: Call) -> bool:
+        torch._dynamo.reset()
+        inputs = tuple(call.tensors(trial.gradients)[2])
+        return bool(trial.module.find_hazards(program.function(), inputs))
+
+    stock, calls = trial._replace(module=None), trial.calls(program)
+    try:
+        if warns(calls[0]):
+            return Verdict("right", "warned")
+        verdict = judge(stock, program)
+        if not verdict or verdict.kind == "right":
+            return verdict
+        if verdict.call and warns(calls[verdict.call]):
+            return Verdict("right", "warned")
+        verdict = verdict._replace(kind="wrong", why=f"no hazard, yet {verdict.why}")
+    except Exception as error:
+        verdict = Verdict("broken", f"find_hazards: {describe(innermost(error))}")
+    return judge(stock, program) and (_excuse(stock, program, verdict) or verdict)
 
 
 def features_for(trial: Trial, features: Collection[str] = FEATURES) -> set[str]:
-    # Eager's own gradient is wrong for a foreach operator on tensors that alias.
-    chosen = set(DIFFERENTIABLE - {"foreach"} if trial.gradients else features)
-    chosen -= {"errors"}
+    chosen = {*features, *MORE_FEATURES} - {"errors"}
+    chosen -= NOT_WITH_GRADIENTS if trial.gradients else {"no_grad"}
     return chosen - NOT_FOR_EXPORT if trial.entry == "export" else chosen
 
 
@@ -167,86 +205,151 @@ def with_writes_in_sight(program: Program) -> Program:
     return program._replace(steps=tuple(s._replace(source=text) for s, text in pairs))
 
 
-def verdicts(trial: Trial, programs: Sequence[Program]) -> list[Verdict | None]:
-    """From child processes, since a compiled kernel can crash."""
-    found = isolated_map(lambda program: judge(trial, program), programs)
-    return [Verdict("raises", v.message) if isinstance(v, Crash) else v for v in found]
+def draw(trial: Trial, seed: int, options: argparse.Namespace) -> tuple[Trial, Program]:
+    rng = random.Random(f"ways {seed}")
+    ways = {
+        way: (rng.random() < share and options.mixed) or getattr(options, way)
+        for way, share in SHARES.items()
+    }
+    breaks = ways.pop("breaks") and trial.entry != "export"
+    trial = trial._replace(**ways)
+    basis = options.only or FEATURES.union(options.more)
+    program = program_for(seed, features_for(trial, basis), breaks)
+    if trial.gradients and trial.entry == "export":
+        program = with_writes_in_sight(program)
+    return trial, program
 
 
-def explain(trial: Trial, program: Program, kind: str) -> str:
-    """The smallest program within this one that fails in the same way."""
+def script(trial: Trial, program: Program) -> str:
+    """Runs with PYTHONPATH=tests, and prints what eager shows, then what the entry shows."""
+    calls = trial.calls(program)
+    backend = repr(trial.entry)
+    backend = (
+        f"backend({backend}, remove={trial.remove!r})" if trial.module else backend
+    )
+    prepared = f"torch.compile(program, backend={backend}, dynamic={trial.dynamic})"
+    if trial.entry == "export":
+        examples = f"tuple(calls[0].tensors({trial.gradients})[2])"
+        prepared = f"export(program, {examples}, remove={trial.remove!r}).module()"
+    lines = [
+        "import torch",
+        "from gen_functionalization.aten import backend, export",
+        "from harness.repeated_calls import Call, observe",
+        program.definition(),
+        "calls = [",
+        *(f"    {call}," for call in calls),
+        "]",
+        f"for fn in program, {prepared}:",
+        f"    print(*observe(fn, calls, gradients={trial.gradients}), sep='\\n')",
+    ]
+    return "\n".join(lines)
 
-    def fails(smaller: Program) -> bool:
-        verdict = judge(trial, smaller)
-        return verdict is not None and verdict.kind == kind
 
-    small = shrink(program, fails)
-    return f"{judge(trial, small)}\n{small}"
+def _report(first: Trial, options: argparse.Namespace) -> bool:
+    """Whether nothing of ours is wrong or broken. A child runs it, since a kernel can crash."""
+    decide = judge_hazards if options.hazards else judge_entry
+
+    def work(seed: int) -> Verdict | None:
+        return decide(*draw(first, seed, options))
+
+    def explain(job: tuple[int, Verdict]) -> str:
+        seed, verdict = job
+        trial, program = draw(first, seed, options)
+        # Who else fails is asked once, at the end.
+        quick = judge_hazards if options.hazards else judge
+
+        def fails(smaller: Program) -> bool:
+            found = quick(trial, smaller)
+            return bool(found) and _cause(found) == _cause(wanted)
+
+        wanted = quick(trial, program) or verdict
+        small = shrink(program, fails)
+        return f"# {decide(trial, small)}\n{script(trial, small)}"
+
+    counts: Counter[str] = Counter()
+    shown: set[tuple[str, str]] = set()
+    seeds = options.seeds
+    for seed, verdict in zip(seeds, isolated_map(work, seeds), strict=True):
+        if isinstance(verdict, Crash):
+            verdict = Verdict("broken", verdict.message)
+        counts[verdict.kind if verdict else NO_GUIDE] += 1
+        counts["warned"] += bool(verdict) and verdict.why == "warned"
+        if first.module and verdict and verdict.kind in KINDS[1:]:
+            print(f"  seed {seed} {verdict.kind}, call {verdict.call}: {verdict.why}")
+            if len(shown) < options.show and _cause(verdict) not in shown:
+                shown.add(_cause(verdict))
+                (text,) = isolated_map(explain, [(seed, verdict)])
+                print(textwrap.indent(str(text), "    "))
+        if (seed + 1) % 500 == 0 and seed != seeds[-1]:
+            print(f"  up to seed {seed}: {_summary(counts)}")
+    print(f"{first.entry:9} {'ours' if first.module else 'stock':5} {_summary(counts)}")
+    return not first.module or not (counts["wrong"] or counts["broken"])
 
 
-def _options() -> argparse.Namespace:
+def _cause(verdict: Verdict) -> tuple[str, str]:
+    return verdict.kind, "".join(filter(str.isalpha, verdict.why))[:40]
+
+
+def _summary(counts: Counter[str]) -> str:
+    others = [kind for kind in (IN_DYNAMO, NO_GUIDE, "warned") if counts[kind]]
+    return ", ".join(f"{counts[kind]} {kind}" for kind in (*KINDS, *others))
+
+
+def _seeds(text: str) -> range:
+    return range(*map(int, text.split(":")))
+
+
+def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("implementations", nargs="+", help="python:DIR, stock, or both")
-    add("--entries", nargs="+", choices=TARGETS, default=list(TARGETS))
-    add("--seed", type=int, default=0, help="of the first program")
-    add("--count", type=int, default=200)
+    add("--entries", nargs="+", choices=ENTRIES, default=["aot_eager"])
+    add("--seeds", "--count", type=_seeds, default="200", metavar="[FIRST:]END")
     add("--remove", choices=("mutations", VIEWS), default="mutations")
     add("--gradients", action="store_true", help="also compare gradients")
-    add("--dynamic", action="store_true", help="compile with dynamic=True")
-    add("--breaks", action="store_true", help="put a graph break into each program")
-    add("--with", dest="more", nargs="+", choices=sorted(ALL_FEATURES), default=[])
-    add("--show", type=int, default=0, help="how many faults of ours to shrink")
-    return parser.parse_args()
-
-
-def _load(name: str) -> Any:
-    if name == "stock":
-        return None
-    if not name.startswith("python:"):
-        raise SystemExit(f"{name!r} is neither stock nor python:DIR")
-    sys.path.insert(0, name.removeprefix("python:"))
-    return importlib.import_module(MODULE)
-
-
-def _report(trial: Trial, options: argparse.Namespace) -> bool:
-    """Whether the target is met."""
-    features = features_for(trial, FEATURES.union(options.more))
-    seeds = range(options.seed, options.seed + options.count)
-    programs = [program_for(seed, features, options.breaks) for seed in seeds]
-    if trial.gradients and trial.entry == "export":
-        programs = [*map(with_writes_in_sight, programs)]
-    found = verdicts(trial, programs)
-    counts = Counter(verdict.kind for verdict in found if verdict)
-    print(
-        f"{trial.entry:9} {'ours' if trial.module else 'stock':5} {counts['right']} right,"
-        f" {counts['raises']} raise, {counts['wrong']} wrong in silence",
-        flush=True,
+    add(
+        "--dynamic", action="store_true", help="dynamic=True, and a call on other sizes"
     )
-    faults = [
-        i for i, v in enumerate(found) if trial.module and v and v.kind != "right"
-    ]
-    for rank, i in enumerate(faults):
-        print(f"  seed {seeds[i]} {found[i].kind}: {found[i].why}", flush=True)
-        if rank < options.show:
-            print(
-                *isolated_map(lambda i: explain(trial, programs[i], found[i].kind), [i])
-            )
-    beyond_help = sum(found[i].why.startswith(IN_DYNAMO) for i in faults)
-    needed = TARGETS[trial.entry] * (counts.total() - beyond_help)
-    return not trial.module or (counts["right"] >= needed and not counts["wrong"])
+    add("--breaks", action="store_true", help="put a graph break into each program")
+    add("--realiased", action="store_true", help="a call whose inputs alias otherwise")
+    add("--mixed", action="store_true", help="each seed draws from the four above")
+    add("--no-thresholds", action="store_true", help="every tensor counts as large")
+    add("--hazards", action="store_true", help="judge find_hazards against stock")
+    add("--with", dest="more", nargs="+", choices=sorted(ALL_FEATURES), default=[])
+    add("--only", nargs="+", choices=sorted(ALL_FEATURES), help="and MORE_FEATURES")
+    add("--show", type=int, default=0, help="how many kinds of fault to shrink")
+    return parser.parse_args(arguments)
 
 
-def main() -> int:
-    options = _options()
+def _economize() -> None:
+    """Leave out what costs time in each compile and changes no result."""
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # it flushes the caches
+    torch._dynamo.config.run_gc_after_compile = False
+    torch._inductor.config.compile_threads = 1
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    modules = [_load(name) for name in options.implementations]
-    ways = options.gradients, options.dynamic, options.remove
-    trials = [Trial(m, entry, *ways) for entry in options.entries for m in modules]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _options(arguments)
+    _economize()
+    sys.stdout.reconfigure(line_buffering=True)
+    modules = [generated_module(name) for name in options.implementations]
+    for module in filter(None, modules if options.no_thresholds else ()):
+        name = f"{module.runtime.__name__}.graphs.hazards.inductor"
+        thresholds = importlib.import_module(name)
+        assert thresholds.LARGE_BYTES
+        thresholds.LARGE_BYTES = 0
+    trials = [
+        Trial(module, entry, remove=options.remove)
+        for entry in options.entries
+        for module in modules
+        if module or not options.hazards
+    ]
+    judge(Trial(None, "aot_eager"), generate(0))  # children inherit the lazy imports
     met = [_report(trial, options) for trial in trials]
     return 0 if all(met) else 1
 

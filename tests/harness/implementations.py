@@ -36,6 +36,16 @@ def load(name: str) -> Functionalize:
     return torch.func.functionalize
 
 
+def generated_module(name: str) -> Any:
+    """The module of `python:DIR`, or None for `stock`."""
+    if name == "stock":
+        return None
+    if not name.startswith("python:"):
+        raise SystemExit(f"{name!r} is neither stock nor python:DIR")
+    sys.path.insert(0, name.removeprefix("python:"))
+    return importlib.import_module(MODULE)
+
+
 def command_line(doc: str) -> argparse.ArgumentParser:
     """Start a harness's command: a quiet, single-threaded process and common options."""
     warnings.simplefilter("ignore")

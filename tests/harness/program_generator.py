@@ -21,8 +21,6 @@ INPUT_FEATURES = frozenset({"aliased_inputs", "strided_inputs"})
 FEATURES = ALIASING_FEATURES | INPUT_FEATURES | {"errors"}
 ALL_FEATURES = FEATURES.union(PROPOSALS)
 BASIC = frozenset({"views", "pure", "mutations"})
-DIFFERENTIABLE = BASIC | {"expand", "unfold", "reshape", "inplace_views", "foreach"}
-DIFFERENTIABLE |= {"multi_output", "aliased_inputs", "strided_inputs"}
 
 SHAPES = ((6,), (8,), (2, 3), (3, 4), (4, 4), (4, 2), (3, 1), (2, 3, 2), (2, 2, 4))
 IMAGE_SHAPES = ((2, 2, 2, 2), (1, 3, 2, 2), (2, 2, 1, 3))
@@ -63,7 +61,7 @@ class Program(NamedTuple):
 
     def function(self) -> Callable[..., Any]:
         names = {"torch": torch}
-        exec(_compiled(self._definition(), "exec"), names)
+        exec(_compiled(self.definition(), "exec"), names)
         return names["program"]
 
     def grown(self) -> Program:
@@ -72,7 +70,7 @@ class Program(NamedTuple):
         dtypes = [base.dtype for base in self.bases]
         return self._replace(bases=tuple(map(Base, shapes, dtypes)))
 
-    def _definition(self) -> str:
+    def definition(self) -> str:
         parameters = ", ".join(f"x{i}" for i in range(len(self.inputs)))
         body = [*(s.source for s in self.steps), f"return [{', '.join(self.outputs)}]"]
         return "\n    ".join([f"def program({parameters}):", *body])
@@ -84,7 +82,7 @@ class Program(NamedTuple):
             for i, (shape, dtype) in enumerate(self.bases)
         ]
         call = f"program({', '.join(self.inputs)})"
-        return "\n".join([self._definition(), *bases, call])
+        return "\n".join([self.definition(), *bases, call])
 
     __repr__ = __str__
 

@@ -1,0 +1,36 @@
+"""Tell a refusal, which is an error that names its cause, from any other exception."""
+
+from __future__ import annotations
+
+import re
+import traceback
+
+# What a slip raises, and no check that was written for users.
+SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError)
+SLIP_MESSAGES = re.compile("INTERNAL ASSERT|Could not run '|report a bug")
+
+
+def innermost(error: BaseException) -> BaseException:
+    """Dynamo and Inductor wrap the error of a backend."""
+    while hasattr(error, "inner_exception"):
+        error = error.inner_exception
+    return error
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Our runtime raised it on purpose, or it says what functionalization cannot do.
+
+    An operator's own complaint, as about a size or a stride, is no refusal: eager ran the
+    same program, so the operator was given something wrong.
+    """
+    error = innermost(error)
+    if isinstance(error, SLIPS) or SLIP_MESSAGES.search(str(error)):
+        return False
+    if "functional" in str(error).partition("\n")[0].lower():
+        return True
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(
+        re.search(r"_runtime/|runtime/python/", frame.filename)
+        and re.match(r"raise \w+(\.\w+)*\(", frame.line or "")
+        for frame in frames[-1:]
+    )

@@ -20,20 +20,20 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 
-from ..compat.fx_graphs import is_higher_order
-from ..compat.whole_graphs import (
+from ...compat.fx_graphs import is_higher_order
+from ...compat.whole_graphs import (
     for_any_device,
     keep_input_guards,
     reserve_names,
     updated_ranges,
     without_effect_tokens,
 )
-from . import tidying
-from .export_capture import captured
-from .export_gradients import clone_what_is_saved, detach_results
-from .export_tracing import ExportTrace
-from .options import Options
-from .tracing import for_program
+from .. import tidying
+from ..export_capture import captured
+from ..export_gradients import clone_what_is_saved, detach_results
+from ..export_tracing import ExportTrace
+from ..options import Options
+from ..tracing import for_program
 
 _MUTATIONS = {
     InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,

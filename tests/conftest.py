@@ -25,6 +25,8 @@ torch.ones((), requires_grad=True).backward()
 
 NAME = "RegisterFunctionalizationEverything"
 ROOT = Path(__file__).resolve().parent.parent
+# `gen_functionalization.aten` must leave the user's own cache alone.
+os.environ["XDG_CACHE_HOME"] = str(ROOT / "build" / "cache")
 
 
 @pytest.fixture(scope="session")

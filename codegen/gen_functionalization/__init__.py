@@ -1,11 +1,30 @@
-"""Generate PyTorch functionalization kernels from operator schemas."""
+"""Generate PyTorch functionalization kernels from operator schemas.
+
+The names below are imported on first use, since a program that only runs kernels
+(`gen_functionalization.aten`, or output of `--runtime import`) needs no generator.
+"""
 
 from __future__ import annotations
 
-from .api import Drift, Result, build, check, generate, list_outputs
-from .config import Config
-from .diagnostics import Diagnostic, GenerationError, Position
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from .version import __version__
+
+if TYPE_CHECKING:
+    from .api import Drift, Result, build, check, generate, list_outputs
+    from .config import Config
+    from .diagnostics import Diagnostic, GenerationError, Position
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(".api", __name__), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Config",

@@ -21,6 +21,8 @@ from .resources import resource_dir
 if TYPE_CHECKING:
     from .analysis.plan import Plan
 
+_FOLDED_IN_REVIEWS = "* linguist-generated gitlab-generated\n"
+
 
 def make_plan(config: Config, diagnostics: Diagnostics) -> Plan:
     """Raises GenerationError, unless `keep_going` can do without the faulty entries."""
@@ -57,6 +59,10 @@ def render_files(
         _warn_of_unused_templates(Path(config.templates), diagnostics)
     with _collector_paused(), template_faults_reported(diagnostics):
         files = render(plan, config.emit_options())
+    # In the runtime's own folders, where it meets no file of the user's.
+    for folder in (f"{config.name}_runtime/", f"{config.name}_cpp/"):
+        if any(path.startswith(folder) for path in files):
+            files[f"{folder}.gitattributes"] = _FOLDED_IN_REVIEWS
     mains = [f"{config.name}.py", f"{config.name}.cpp"]
     order = [path for path in mains if path in files] + sorted(files.keys() - {*mains})
     manifest = Manifest.of(files, _torch_release_read(diagnostics))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
+from .. import resources
 from ..diagnostics import Diagnostics
 from ..reader.installed import include_dir, require_torch
-from ..resources import resource_dir
 from . import console
 from .commands import CLEAN
 
@@ -18,7 +18,15 @@ EXAMPLES = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "what", choices=("cmake", "templates", "rules", "torch-include", "torch-lib")
+        "what",
+        choices=(
+            "cmake",
+            "include",
+            "templates",
+            "rules",
+            "torch-include",
+            "torch-lib",
+        ),
     )
 
 
@@ -27,7 +35,9 @@ def run(arguments: argparse.Namespace, diagnostics: Diagnostics) -> int:
     if what.startswith("torch-"):
         torch = require_torch(f"path {what}")
         folder = include_dir(torch) if what == "torch-include" else torch / "lib"
+    elif what == "include":
+        folder = resources.include_dir()
     else:
-        folder = resource_dir("yaml" if what == "rules" else what)
+        folder = resources.resource_dir("yaml" if what == "rules" else what)
     console.write(folder.as_posix())
     return CLEAN

@@ -2,14 +2,15 @@
 #
 #   gen_functionalization(<target>
 #     [YAML <file>...] [ATEN] [NAMESPACE <ns>] [RULES <file>...] [OPS <glob>...]
-#     [NAME <module>] [LANG python|cpp] [SHARDS <n>] [TEMPLATES <dir>]
-#     [OUTPUT_DIR <dir>] [TYPE SHARED|MODULE|OBJECT] [OUT_VAR <variable>])
+#     [NAME <module>] [LANG python|cpp] [RUNTIME embed|import] [SHARDS <n>]
+#     [TEMPLATES <dir>] [OUTPUT_DIR <dir>] [TYPE SHARED|MODULE|OBJECT] [OUT_VAR <variable>])
 #
 # <target> is a library of the generated C++, and <target>_generate only generates.
 # With OUT_VAR or LANG python no library is made: <target> only generates, and the
 # variable lists the C++ sources. NAME defaults to <target>.
 #
 # GenFunctionalization_PYTHON is the interpreter that has the generator.
+# GenFunctionalization_INCLUDE_DIR is what the sources of RUNTIME import need on their path.
 
 if(CMAKE_VERSION VERSION_LESS 3.20)
   message(FATAL_ERROR "gen_functionalization() needs CMake 3.20 or later")
@@ -83,7 +84,8 @@ endfunction()
 
 function(gen_functionalization target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "ATEN"
-    "NAMESPACE;NAME;LANG;SHARDS;TEMPLATES;OUTPUT_DIR;TYPE;OUT_VAR" "YAML;RULES;OPS")
+    "NAMESPACE;NAME;LANG;RUNTIME;SHARDS;TEMPLATES;OUTPUT_DIR;TYPE;OUT_VAR"
+    "YAML;RULES;OPS")
   if(arg_UNPARSED_ARGUMENTS OR arg_KEYWORDS_MISSING_VALUES)
     message(FATAL_ERROR "gen_functionalization(${target}): unknown or empty arguments: "
                         "${arg_UNPARSED_ARGUMENTS} ${arg_KEYWORDS_MISSING_VALUES}")
@@ -101,7 +103,7 @@ function(gen_functionalization target)
                          BASE_DIR "${CMAKE_CURRENT_BINARY_DIR}")
 
   set(command "${GenFunctionalization_PYTHON}" -m gen_functionalization -o "${folder}")
-  foreach(keyword YAML RULES TEMPLATES NAMESPACE NAME LANG SHARDS OPS)
+  foreach(keyword YAML RULES TEMPLATES NAMESPACE NAME LANG RUNTIME SHARDS OPS)
     string(TOLOWER "${keyword}" option)
     foreach(value IN LISTS arg_${keyword})
       if(keyword MATCHES "^(YAML|RULES|TEMPLATES)$")
@@ -152,6 +154,10 @@ function(gen_functionalization target)
   add_library(${target} ${arg_TYPE} ${sources})
   add_dependencies(${target} ${target}_generate)
   target_include_directories(${target} INTERFACE "$<BUILD_INTERFACE:${folder}>")
+  if(arg_RUNTIME STREQUAL "import")
+    target_include_directories(${target}
+      PUBLIC "$<BUILD_INTERFACE:${GenFunctionalization_INCLUDE_DIR}>")
+  endif()
   target_compile_features(${target} PRIVATE cxx_std_20)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
@@ -162,4 +168,8 @@ function(gen_functionalization target)
 endfunction()
 
 _gen_functionalization_find_python()
+execute_process(
+  COMMAND "${GenFunctionalization_PYTHON}" -m gen_functionalization path include
+  ENCODING UTF8 OUTPUT_VARIABLE GenFunctionalization_INCLUDE_DIR
+  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 cmake_policy(POP)

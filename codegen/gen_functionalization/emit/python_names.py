@@ -10,6 +10,7 @@ from zlib import crc32
 
 from ..analysis.plan import Plan
 from ..schema.model import ATEN, Name, Schema
+from ..schema.tokens import word_set
 from .python_syntax import is_identifier, string
 
 _LONGEST_CONSTANT = 60
@@ -18,23 +19,13 @@ _LONGEST_CONSTANT = 60
 _IN_KERNELS = frozenset(
     {"aten", "ctx", "float", "getattr", "ops", "result", "runtime", "torch"}
 )
-_IN_MODULE = _IN_KERNELS | {
-    *vars(builtins),
-    *("LEAKS", "REPLACED", "add_back_views", "copyright", "credits", "exit"),
-    *(
-        "backend",
-        "export",
-        "functionalize",
-        "help",
-        "library",
-        "license",
-        "quit",
-        "refunctionalize",
-        "register",
-        "reinplace",
-        "typing",
-    ),
-}
+_IN_MODULE = _IN_KERNELS.union(
+    vars(builtins),
+    # Builtins that only an interpreter with `site` has.
+    word_set("copyright credits exit help license quit"),
+    word_set("""LEAKS REPLACED add_back_views backend export find_hazards for_kernels
+        functionalize library lift_state refunctionalize register reinplace typing"""),
+)
 
 
 class Names:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from setuptools import Command
 from setuptools.errors import SetupError
 
-from .. import api
+from .. import api, resources
 from ..config import Config
 from ..diagnostics import Diagnostics, GenerationError, format_diagnostics, suggest
 from ..emit.cpp import source_files
@@ -104,6 +104,9 @@ class BuildFunctionalization(Command):
         extension = extensions[job.extension]
         extension.sources = [*extension.sources, *map(str, sources)]
         extension.depends += [str(path) for path in outputs if path.suffix == ".h"]
+        if config.runtime == "import":
+            headers = str(resources.include_dir())
+            extension.include_dirs = [*extension.include_dirs, headers]
         _equip_for_kernels(extension)
 
 

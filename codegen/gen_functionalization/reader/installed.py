@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..diagnostics import GenerationError
+from ..resources import aten_yaml_beside
 
 INSTALL_TORCH = (
     "install torch 2.9 or later beside the generator; in an isolated build, add it to "
@@ -18,11 +19,8 @@ INSTALL_TORCH = (
 
 def aten_yaml_path() -> Path | None:
     torch = torch_dir()
-    if torch is None:
-        return None
-    # Beside torch, since a package of someone else's on PyPI is also named torchgen.
-    path = torch.parent / "torchgen/packaged/ATen/native/native_functions.yaml"
-    return path if path.is_file() else None
+    path = torch and aten_yaml_beside(torch)
+    return path if path and path.is_file() else None
 
 
 def torch_release() -> str | None:

@@ -35,7 +35,7 @@ def repack(name, folder):
 def test_a_wheel_is_built_from_a_git_url(source_copy):
     index = Path("index").absolute()
     index.mkdir()
-    for name in ("setuptools", "black", "jinja2", "ninja", "pyyaml"):
+    for name in ("setuptools", "black", "jinja2", "ninja", "platformdirs", "pyyaml"):
         repack(name, index)
     commit_all(source_copy)
     page = (ROOT / "docs/build-integration.md").read_text(encoding="utf-8")

@@ -8,10 +8,20 @@ from typing import NamedTuple
 
 from ..diagnostics import Diagnostics, Position
 from ..diagnostics.spelling import near_miss
+from ..reader.keyed import operator_key_of, operator_keys
 from ..reader.rules import read_rules_file
 from ..reader.slips import check_backend_key, remedy_for_headless, spacing_remedy
 from ..reader.source import read_text
-from ..reader.tree import Mapping, Node, Scalar, Sequence, YamlFile, describe, is_null
+from ..reader.tree import (
+    Mapping,
+    Node,
+    Scalar,
+    Sequence,
+    YamlFile,
+    describe,
+    is_false,
+    is_null,
+)
 from ..reader.vocabulary import (
     DEVICE_KEYS,
     IGNORED_SECTIONS,
@@ -92,10 +102,13 @@ def _items_of(file: YamlFile, document: Node) -> Iterator[Node]:
             message = f"expected a list or sections, not {describe(document)}"
             file.error("bad-layout", message, _SHAPE, document)
         return
+    operators = {*operator_keys(document)}
     for title in KERNEL_SECTIONS:
         section = document.get(title)
         if isinstance(section, Sequence):
             yield from section
+        elif isinstance(section, Mapping) and (keys := operator_keys(section)):
+            yield from (section.key_nodes[k] for k in keys if not is_false(section[k]))
         elif section is not None and not is_null(section):
             message = f"`{title}` must be a list, not {describe(section)}"
             remedy = spacing_remedy(getattr(section, "value", "")) or _SHAPE
@@ -105,6 +118,9 @@ def _items_of(file: YamlFile, document: Node) -> Iterator[Node]:
                 file.error("bad-layout", message, remedy, section)
     for title, section in document.items():
         if title in _READ_KEYS or title in NAME_SECTIONS or title in IGNORED_SECTIONS:
+            continue
+        if title in operators:
+            yield from [] if is_false(section) else [document.key_nodes[title]]
             continue
         named = (
             [*filter(_names_a_kernel, section)] if isinstance(section, Sequence) else []
@@ -136,6 +152,8 @@ def _backend_key(file: YamlFile, node: Node) -> str | None:
 
 def _name_of(file: YamlFile, item: Node) -> Name | None:
     node = naming_node(item)
+    if isinstance(item, Mapping) and (key := operator_key_of(item)):
+        node = item.key_nodes[key]
     if not isinstance(node, Scalar) or is_null(node):
         remedy = remedy_for_headless(node) if isinstance(node, Mapping) else _SHAPE
         message = f"{describe(node)} names no operator"

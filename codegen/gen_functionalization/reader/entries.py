@@ -56,8 +56,7 @@ class InlineRule(NamedTuple):
 class Entries:
     """What schema files hold, before duplicates and references are resolved.
 
-    `faulty` names the entries that were reported and left out. `in_sections` holds the
-    positions of declarations under a heading, as backends list them.
+    `faulty` names the entries that were reported and left out.
     """
 
     def __init__(self) -> None:
@@ -65,7 +64,6 @@ class Entries:
         self.references: list[Reference] = []
         self.rules: list[InlineRule] = []
         self.faulty: set[Name] = set()
-        self.in_sections: set[Position] = set()
 
     def __len__(self) -> int:
         return len(self.declarations) + len(self.references)
@@ -109,6 +107,14 @@ class EntryReader:
         except _BadEntry as fault:
             self._file.diagnostics.error(*fault.args)
             self._note_faulty(node)
+
+    def read_key(self, key: Scalar, options: Node) -> None:
+        """An operator as a key. Of its options only our rules are read."""
+        entry = Mapping(func=key)
+        entry.key_nodes, entry.start_mark = {"func": key}, key.start_mark
+        if isinstance(options, Mapping) and isinstance(options.get(RULES_KEY), Mapping):
+            entry[RULES_KEY] = options[RULES_KEY]
+        self.read(entry)
 
     def _read_mapping(self, entry: Mapping) -> None:
         if "func" in entry and "op" in entry:

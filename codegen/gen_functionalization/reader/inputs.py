@@ -131,15 +131,27 @@ class _Reading:
             self._declared.update(installed.declarations)
             return
         # A backend's list repeats aten's schemas, but not how aten implements them.
-        for name, each in self._declared.items():
-            own = installed.declarations.get(name)
-            if (
-                own is not None
-                and each.position in self._entries.in_sections
-                and each.dispatch is None
-                and same_meaning(own.schema, each.schema)
-            ):
-                self._declared[name] = own._replace(position=each.position)
+        # Only in a file like aten's own does the lack of `dispatch` say anything.
+        stating = {
+            each.position.path
+            for each in self._declared.values()
+            if each.dispatch is not None and each.schema.name in installed
+        }
+        for name, each in list(self._declared.items()):
+            is_silent = each.dispatch is None and not each.has_structured_delegate
+            if is_silent and name in installed.variants:
+                del self._declared[name]
+                self._wanted.add(name)
+            elif own := installed.declarations.get(name):
+                if not same_meaning(own.schema, each.schema):
+                    if each.position.path in stating:
+                        continue
+                    own = own._replace(schema=each.schema, autogen=())
+                known = own._replace(position=each.position) if is_silent else each
+                self._declared[name] = known._replace(
+                    autogen=tuple(dict.fromkeys(known.autogen + each.autogen)),
+                    tags=own.tags | each.tags,
+                )
 
     def _resolve(self, reference: Reference) -> Name:
         """A bare name is aten's, unless the inputs declare it in --namespace."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +22,16 @@ def aten_yaml_path() -> Path | None:
     torch = torch_dir()
     path = torch and aten_yaml_beside(torch)
     return path if path and path.is_file() else None
+
+
+@cache
+def aten_names() -> frozenset[str]:
+    """Such as `add.out` and `add`. Far cheaper than reading the entries."""
+    path = aten_yaml_path()
+    text = path.read_text("utf-8") if path else ""
+    listed = re.findall(r"\n(?:- func|  autogen): ([\w., ]+)", text)
+    names = ",".join(listed).replace(" ", "").split(",")
+    return frozenset(filter(None, [*names, *(n.partition(".")[0] for n in names)]))
 
 
 def torch_release() -> str | None:

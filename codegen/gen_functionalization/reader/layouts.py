@@ -1,11 +1,12 @@
-"""The layouts of schema files: a list of entries, or a backend's sections."""
+"""The layouts of schema files: a list of entries, sections, or operators as keys."""
 
 from __future__ import annotations
 
 from .entries import Entries, EntryReader
+from .keyed import declares, holds_operators, operator_key_of, operator_keys
 from .pasted import pasted_definition
 from .slips import check_heading, check_item
-from .tree import Mapping, Scalar, Sequence, YamlFile, describe, is_null
+from .tree import Mapping, Node, Scalar, Sequence, YamlFile, describe, is_false, is_null
 from .vocabulary import (
     ENTRY_SHAPE,
     IGNORED_SECTIONS,
@@ -20,12 +21,9 @@ def read_schema_file(file: YamlFile, namespace: str, entries: Entries) -> None:
     reader = EntryReader(file, namespace, entries)
     for node, is_item in file.top_nodes():
         if is_item or is_entry(node):
-            reader.read(node)
+            _read_item(reader, node)
         elif isinstance(node, Mapping):
-            first = len(entries.declarations)
             _read_sections(file, reader, node)
-            added = entries.declarations[first:]
-            entries.in_sections.update(each.position for each in added)
         elif not is_null(node):
             pasted = isinstance(node, Scalar) and pasted_definition(node.value)
             message = f"expected a list of entries, found {describe(node)}"
@@ -37,8 +35,11 @@ def _read_sections(file: YamlFile, reader: EntryReader, sections: Mapping) -> No
         message = "this is a rules file, not a list of operators"
         file.error("bad-layout", message, "pass it with --rules", sections)
         return
+    operators = {*operator_keys(sections)}
     for heading, section in sections.items():
-        if heading in ("rules", RULES_KEY):
+        if heading in operators:
+            _read_operator_key(reader, sections, heading)
+        elif heading in ("rules", RULES_KEY):
             message = f"`{heading}:` cannot be a section of a schema file"
             remedy = f"put rules under an entry's `{RULES_KEY}:`, or pass --rules"
             file.error("bad-layout", message, remedy, sections.key_nodes[heading])
@@ -46,6 +47,12 @@ def _read_sections(file: YamlFile, reader: EntryReader, sections: Mapping) -> No
             reader.read(section)
         elif heading not in IGNORED_SECTIONS:
             check_heading(file, sections, heading)
+            if (
+                operators
+                and heading not in NAME_SECTIONS
+                and not holds_operators(section)
+            ):
+                continue
             if isinstance(section, Sequence):
                 _read_section(file, reader, heading, section)
             elif isinstance(section, Mapping) and not is_entry(section):
@@ -57,7 +64,22 @@ def _read_section(
 ) -> None:
     holds_entries = heading in NAME_SECTIONS or any(map(is_entry, section))
     for node in section:
-        if holds_entries:
-            reader.read(node)
+        if holds_entries or operator_key_of(node):
+            _read_item(reader, node)
         elif not reader.guess(node, file.position(section)):
             check_item(file, node)
+
+
+def _read_item(reader: EntryReader, item: Node) -> None:
+    if isinstance(item, Mapping) and (key := operator_key_of(item)):
+        _read_operator_key(reader, item, key)
+    else:
+        reader.read(item)
+
+
+def _read_operator_key(reader: EntryReader, mapping: Mapping, key: str) -> None:
+    value = mapping[key]
+    if declares(key, value):
+        reader.read(value)
+    elif not is_false(value):
+        reader.read_key(mapping.key_nodes[key], value)

@@ -54,6 +54,10 @@ def is_null(node: Node) -> bool:
     )
 
 
+def is_false(node: Node) -> bool:
+    return isinstance(node, Scalar) and node.value.lower() in ("false", "no", "off")
+
+
 def describe(node: Node) -> str:
     if isinstance(node, Scalar):
         return "nothing" if is_null(node) else f"`{node.value[:40]}`"

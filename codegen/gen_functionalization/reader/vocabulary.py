@@ -64,4 +64,8 @@ def naming_node(item: Node) -> Node:
 def is_entry(node: Node) -> bool:
     if isinstance(node, Scalar):
         return "(" in node.value and "->" in node.value
-    return isinstance(node, Mapping) and ("func" in node or "op" in node)
+    if not isinstance(node, Mapping):
+        return False
+    schema = node.get("schema")
+    has_schema = isinstance(schema, Scalar) and is_entry(schema)
+    return "func" in node or "op" in node or has_schema

@@ -5,10 +5,11 @@ import os
 import pytest
 import torch
 
-from harness import opinfo_sweep, random_programs
+from harness import fuzz, opinfo_sweep, random_programs
 from harness.command import ROOT, python
 from harness.isolation import Crash, isolated_map
 from harness.program_generator import FEATURES, generate, shrink
+from harness.stacks import Case, written_case
 
 
 def no_pass(fn, remove):
@@ -69,6 +70,47 @@ def test_a_failure_shrinks_to_its_cause():
     small = shrink(program, fails)
     assert fails(small)
     assert len(small.steps) <= 2
+
+
+def raising(error):
+    def functionalize(fn, remove):
+        raise error
+
+    return functionalize
+
+
+@pytest.mark.parametrize(
+    ("functionalize", "outcome"),
+    [
+        (no_pass, "right"),
+        (forgets_to_write_back, "wrong"),
+        (raising(NotImplementedError("f cannot be functionalized: why")), "refused"),
+        (raising(RuntimeError("view size is not compatible")), "broken"),
+        (raising(RuntimeError("isFunctionalTensor INTERNAL ASSERT FAILED")), "broken"),
+        (raising(KeyError("functional")), "broken"),
+    ],
+)
+def test_only_an_error_that_names_its_cause_is_a_refusal(functionalize, outcome):
+    case = Case(*written_case("grad inputs pass", "x0[0].add_(1)"), "mutations")
+    assert fuzz.judge(functionalize, "python", case).outcome == outcome
+
+
+def test_an_exception_is_no_proof_that_eager_is_wrong():
+    source = "v = x0[: (x0 > 9).sum().item()]; x0.add_(1)"  # make_fx refuses item()
+    case = Case(*written_case("inputs trace pass", source), "mutations")
+    assert fuzz.why_eager_is_no_guide(case) is None
+
+
+def test_eager_is_no_guide_where_it_contradicts_itself():
+    source = "v = x0 * x0; x0.data.mul_(2)"
+    case = Case(*written_case("autograd inputs pass", source), "mutations")
+    assert "saves copies" in fuzz.why_eager_is_no_guide(case)
+
+
+def test_a_wrong_gradient_in_eager_excuses_no_wrong_value():
+    source = "v = x0 * x0; x0.data.mul_(2)"
+    case = Case(*written_case("autograd inputs pass", source), "mutations")
+    assert fuzz.judge(forgets_to_write_back, "python", case).outcome == "wrong"
 
 
 def test_benchmarks_print_a_row_with_its_targets():

@@ -1,4 +1,8 @@
-"""Cases that have no right answer, because eager itself is wrong or promises nothing."""
+"""Cases that have no right answer, because eager contradicts itself or a reference.
+
+Each test runs eager in a second way that has to give the same answer, and holds only if
+both ways give an answer and the two differ. An exception shows nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from .stacks import (
     FORWARD,
-    FUNCTORCH,
     GRADIENTS,
-    TRACED_START,
     TRACERS,
     Case,
+    guards_rule_out,
     loss,
     on_inputs,
     run,
@@ -29,6 +31,7 @@ SMOOTH_SPELLINGS = (
     (r"\.view\(torch.int32\)\.bitwise.*", ".neg_()"),
     (r"\.detach_?\(\)|\.data\b|\.view\(torch\.\w+\)", "[...]"),
     ("torch.inf", "1"),
+    (r"\.to\((torch.float64|torch.complex128)\)", r".to(\1, copy=True)"),
     ("float32", "float64"),
     ("complex64", "complex128"),
 )
@@ -36,7 +39,11 @@ _TESTS: dict[str, Callable[[Case], bool]] = {}
 
 
 def why_eager_is_no_guide(case: Case) -> str | None:
-    return next((reason for reason, test in _TESTS.items() if test(case)), None)
+    for reason, test in _TESTS.items():
+        with suppress(Exception):
+            if test(case):
+                return reason
+    return None
 
 
 def eager_fault(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
@@ -53,55 +60,39 @@ def _rewritten(case: Case, pattern: str, replacement: str) -> Case:
     return case._replace(program=case.program._replace(steps=tuple(steps)))
 
 
+def _saving_copies() -> torch.autograd.graph.saved_tensors_hooks:
+    """No later write reaches what autograd saves, so it refuses none."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved)
+
+
+def _by_autograd(case: Case) -> list[torch.Tensor]:
+    """With autograd and loops for torch.func's grad and vmap, which take no such hooks."""
+    plain = {"grad": "plain_grad", "vmap": "loop", "vmap_last": "loop_last"}
+    stack = " ".join(plain.get(layer, layer) for layer in case.layers)
+    with _saving_copies():
+        return run_in_eager(case._replace(stack=stack))
+
+
 def _eager_changes(case: Case, pattern: str, replacement: str) -> bool:
     """Whether eager answers otherwise for another spelling of the same program."""
     other = _rewritten(case, pattern, replacement)
-    return other != case and _differ_in_eager(other, case)
+    return other != case and _differs(_by_autograd(other), case)
 
 
-def _differ_in_eager(other: Case, case: Case) -> bool:
-    try:
-        return bool(scaled_difference(run_in_eager(other), run_in_eager(case)))
-    except (RuntimeError, IndexError):
-        return True
+def _differs(answer: list[torch.Tensor], case: Case) -> bool:
+    return bool(scaled_difference(answer, run_in_eager(case)))
 
 
 @eager_fault
 def trace_without_the_pass(case: Case) -> bool:
     """a graph traced without the pass is wrong too"""
-    if not case.has(TRACERS):
-        return False
-    try:
-        return bool(scaled_difference(run(case, None), run_in_eager(case)))
-    except Exception:
-        return True
+    return case.has(TRACERS) and _differs(run(case, None), case)
 
 
 @eager_fault
 def guards_without_the_pass(case: Case) -> bool:
     """a graph traced without the pass has guards that rule out the other sizes"""
-    if not case.has({"symbolic"}):
-        return False
-    program, grown = case.program, case.program.grown()
-    examples = program.make_inputs(program.make_bases(TRACED_START))
-    inputs = grown.make_inputs(grown.make_bases())
-    for example, other in zip(examples, inputs, strict=True):
-        if any(a == 1 != b for a, b in zip(example.shape, other.shape, strict=True)):
-            return True  # a size of 1 is never a symbol
-    # On aliases, since an in-place view would change the fake inputs that guards refer to.
-    fn = program.function()
-    trace = make_fx(lambda xs: fn(*map(torch.detach, xs)), tracing_mode="symbolic")
-    graph = trace(examples)
-    fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    return not graph.shape_env.evaluate_guards_for_args(
-        fakes, inputs, ignore_static=False
-    )
-
-
-@eager_fault
-def unversioned_write(case: Case) -> bool:
-    """a write through .data changes a tensor that autograd saved"""
-    return case.has(GRADIENTS) and _eager_changes(case, r"\.data\b", ".detach()")
+    return guards_rule_out(case, None)
 
 
 @eager_fault
@@ -123,24 +114,16 @@ def vmap_is_no_loop(case: Case) -> bool:
     if not case.has({"vmap", "vmap_last"}):
         return False
     batched = case.without(*GRADIENTS)
-    return _differ_in_eager(
-        batched._replace(stack=batched.stack.replace("vmap", "loop")), batched
-    )
+    looped = batched._replace(stack=batched.stack.replace("vmap", "loop"))
+    return _differs(run_in_eager(looped), batched)
 
 
 @eager_fault
-def transform_is_no_autograd(case: Case) -> bool:
-    """eager's torch.func.grad differs from autograd over a loop, as it does for foreach on
-    a view, for detach_ at two levels and for clamp_ under vmap"""
-    if not (case.has(GRADIENTS - FORWARD) and case.has(FUNCTORCH)):
-        return False
-    plain = {"grad": "plain_grad", "vmap": "loop", "vmap_last": "loop_last"}
-    stack = " ".join(plain.get(layer, layer) for layer in case.layers)
-    try:
-        want = run_in_eager(case._replace(stack=stack))
-    except RuntimeError as error:
-        return "modified by an inplace operation" in str(error)
-    return bool(scaled_difference(run_in_eager(case), want))
+def other_autograd(case: Case) -> bool:
+    """eager differs from plain autograd that saves copies, as it does after a write through
+    .data, and under torch.func for foreach on a view, detach_ at two levels and clamp_
+    """
+    return case.has(GRADIENTS - FORWARD) and _differs(_by_autograd(case), case)
 
 
 @eager_fault
@@ -149,13 +132,8 @@ def wrong_gradient(case: Case) -> bool:
     aliases, as_strided_ of a base, and as_strided outside its argument"""
     if not case.has(GRADIENTS):
         return False
-    # Eager may refuse the smooth spelling of a write that stops the gradient.
-    for spelling in case, _rewritten(
-        case, r"^\w+\.(detach\(\)|data)\.\w+_\(.*", "pass"
-    ):
-        with suppress(RuntimeError):
-            return _fails_gradcheck(spelling)
-    return False
+    with _saving_copies():
+        return _fails_gradcheck(case)
 
 
 def _fails_gradcheck(case: Case) -> bool:

@@ -3,6 +3,8 @@
 PYTHONPATH=tests python -m harness.fuzz python:generated/aten --count 20000
 
 A seed picks two features of the program, and the stack that it runs in (stacks.py).
+It ends right, refused, broken or wrong (refusals.py). A failure is excused only where eager
+contradicts itself (eager_faults.py), or where the same error comes without us.
 """
 
 from __future__ import annotations
@@ -12,17 +14,17 @@ import re
 import sys
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from . import random_programs
 from .eager_faults import why_eager_is_no_guide
 from .implementations import MODES, Functionalize, command_line, load
-from .isolation import Crash, isolated_map, warm_up
-from .limits import limit_met
+from .isolation import Crash, isolated, isolated_map, warm_up
 from .program_generator import (
     ALL_FEATURES,
     BASIC,
@@ -33,6 +35,7 @@ from .program_generator import (
     generate_around,
     shrink,
 )
+from .refusals import BROKEN, OUTCOMES, REFUSED, RIGHT, WRONG, failure, outcome_of
 from .stacks import (
     GRADIENTS,
     PLAIN,
@@ -40,6 +43,8 @@ from .stacks import (
     TRACED_START,
     TRACERS,
     Case,
+    Function,
+    guards_rule_out,
     run,
     run_in_eager,
 )
@@ -48,17 +53,18 @@ from .tensors import describe, scaled_difference
 # Only a compiler can get `reading_the_target` wrong.
 PAIRED = sorted(ALL_FEATURES - BASIC - INPUT_FEATURES - {"reading_the_target"})
 
-AGREES, WRONG, RAISES = "agree with eager", "are wrong in silence", "raise"
-LIMIT, UNDEFINED = "meet a limit that the manual names", "have no right answer in eager"
+AGREES = RIGHT
+UNDEFINED = "have no right answer in eager"
+PYTORCHS = "raise the same error without us"
 
 
 class Verdict(NamedTuple):
     outcome: str
     detail: str = ""
 
-    def fails(self, way_in: str) -> bool:
-        """Only the Python pass has to do all that eager does; the others may raise."""
-        return self.outcome == WRONG or (self.outcome == RAISES and way_in == "python")
+    @property
+    def fails(self) -> bool:
+        return self.outcome in (BROKEN, WRONG)
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -151,40 +157,52 @@ def fault(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
         try:
             found = scaled_difference(run(case, functionalize), want)
         except Exception as error:
-            found = f"raises {describe(error)}"
-    if not found:
-        return Verdict(AGREES)
-    return Verdict(RAISES if re.match(r"(\w+: )?raises", found) else WRONG, found)
+            found = failure(error)
+    return Verdict(outcome_of(found), found or "")
 
 
 def judge(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
-    def agrees(other: Case) -> bool:
-        return judge(functionalize, way_in, other).outcome != WRONG
-
     verdict = fault(functionalize, way_in, case)
-    if verdict.fails(way_in):
-        if reason := why_eager_is_no_guide(case):
-            return Verdict(UNDEFINED, reason)
-        if limit := limit_met(way_in, case, verdict.detail, agrees):
-            return Verdict(LIMIT, limit.words)
-        # Another step may hide the cause from a test, as one that zeroes a gradient does.
-        core = _core(functionalize, way_in, case, verdict)
-        if reason := why_eager_is_no_guide(core):
-            return Verdict(UNDEFINED, f"once it is shrunk, {reason}")
-    return verdict
+    if verdict.outcome == BROKEN and _raises_alike(_no_pass, case, verdict):
+        return Verdict(PYTORCHS, verdict.detail)
+    if not verdict.fails:
+        return verdict
+    if not (reason := why_eager_is_no_guide(case)):
+        with suppress(Exception):
+            if guards_rule_out(case, functionalize):
+                return Verdict(REFUSED, "the graph's guards rule out the other sizes")
+        return verdict
+    if case.has(GRADIENTS):  # a wrong gradient in eager excuses no wrong value
+        values = judge(functionalize, way_in, case.without(*GRADIENTS))
+        if values.outcome == WRONG:
+            return values
+    return Verdict(UNDEFINED, reason)
 
 
-def _core(
-    functionalize: Functionalize, way_in: str, case: Case, verdict: Verdict
-) -> Case:
-    """Without the steps that have no part in the difference."""
+def _no_pass(fn: Function, remove: str) -> Function:
+    return fn
 
-    def differs(program: Program) -> bool:
-        other = case._replace(program=program)
-        is_defined = _defined_in_both_runs(other) == program
-        return is_defined and fault(functionalize, way_in, other).kind == verdict.kind
 
-    return case._replace(program=shrink(case.program, differs))
+def _raises_alike(functionalize: Functionalize, case: Case, verdict: Verdict) -> bool:
+    return fault(functionalize, "stock", case).kind == verdict.kind
+
+
+def beside_stock(
+    found: dict[int, Verdict],
+    choices: Choices = Choices(),  # noqa: B008
+) -> dict[int, Verdict]:
+    """Sets apart what torch.func.functionalize raises by itself, for the ways in that run
+    under it. Call it in a process that has loaded and registered nothing."""
+    stock = torch.func.functionalize
+    seeds = [seed for seed, verdict in found.items() if verdict.outcome == BROKEN]
+    alike = isolated_map(
+        lambda s: _raises_alike(stock, draw(s, choices), found[s]), seeds
+    )
+    return found | {
+        seed: found[seed]._replace(outcome=PYTORCHS)
+        for seed, is_alike in zip(seeds, alike, strict=True)
+        if is_alike is True
+    }
 
 
 def shrunk(functionalize: Functionalize, way_in: str, case: Case) -> Case:
@@ -210,12 +228,12 @@ def verdicts(
     seeds: Sequence[int],
     choices: Choices = Choices(),  # noqa: B008
 ) -> dict[int, Verdict]:
-    """Runs in child processes. A crash counts as wrong."""
+    """Runs in child processes. A crash counts as broken."""
     results = isolated_map(
         lambda s: judge(functionalize, way_in, draw(s, choices)), seeds
     )
     return {
-        seed: Verdict(WRONG, result.message) if isinstance(result, Crash) else result
+        seed: Verdict(BROKEN, result.message) if isinstance(result, Crash) else result
         for seed, result in zip(seeds, results, strict=True)
     }
 
@@ -265,21 +283,23 @@ def main() -> int:
         parser.error(f"no stack matches; there are: {', '.join(STACKS)}")
     features = [name for name in PAIRED if name not in options.without]
     choices = Choices(stacks, options.modes, features, options.always)
-    functionalize = load(options.implementation)
     way_in = options.implementation.partition(":")[0]
     seeds = range(options.seed, options.seed + options.count)
-    warm_up()
-    found = verdicts(functionalize, way_in, seeds, choices)
 
-    failures = {seed for seed, verdict in found.items() if verdict.fails(way_in)}
-    shown = [seed for seed in _print_groups(found) if seed in failures][: options.show]
-    print("", *explanations(functionalize, way_in, shown, choices), sep="\n")
+    def loaded(work: Callable[..., Any], seeds: Sequence[int]) -> Any:
+        name = options.implementation
+        return isolated(lambda: work(load(name), way_in, seeds, choices), timeout=None)
+
+    warm_up()
+    found = loaded(verdicts, seeds)
+    if way_in in ("register", "cpp"):
+        found = beside_stock(found, choices)
+    shown = [seed for seed in _print_groups(found) if found[seed].fails][: options.show]
+    print("", *loaded(explanations, shown), sep="\n")
     counts = Counter(verdict.outcome for verdict in found.values())
-    outcomes = (AGREES, UNDEFINED, LIMIT, RAISES, WRONG)
-    print(
-        f"Of {len(found)} programs, " + ", ".join(f"{counts[o]} {o}" for o in outcomes)
-    )
-    return 1 if failures else 0
+    outcomes = (*OUTCOMES, UNDEFINED, PYTORCHS)
+    print(f"Of {len(found)} programs,", ", ".join(f"{counts[o]} {o}" for o in outcomes))
+    return 1 if counts[BROKEN] or counts[WRONG] else 0
 
 
 if __name__ == "__main__":

@@ -33,14 +33,13 @@ from .isolation import Crash, isolated_map
 from .models import AsModule
 from .program_generator import ALL_FEATURES, FEATURES, Program, generate, shrink
 from .program_steps import Step
-from .refusals import innermost, is_refusal
+from .refusals import OUTCOMES, innermost, is_refusal
 from .repeated_calls import Call, calls_of, disagreement, observe
 from .stacks import Case
 from .tensors import describe
 
 VIEWS = "mutations_and_views"
 ENTRIES = ("aot_eager", "strict", "inductor", "export")
-KINDS = ("right", "refused", "broken", "wrong")
 IN_DYNAMO = "fail in Dynamo with any backend"
 NO_GUIDE = "have no right answer in eager"
 
@@ -274,7 +273,7 @@ def _report(first: Trial, options: argparse.Namespace) -> bool:
             verdict = Verdict("broken", verdict.message)
         counts[verdict.kind if verdict else NO_GUIDE] += 1
         counts["warned"] += bool(verdict) and verdict.why == "warned"
-        if first.module and verdict and verdict.kind in KINDS[1:]:
+        if first.module and verdict and verdict.kind in OUTCOMES[1:]:
             print(f"  seed {seed} {verdict.kind}, call {verdict.call}: {verdict.why}")
             if len(shown) < options.show and _cause(verdict) not in shown:
                 shown.add(_cause(verdict))
@@ -292,7 +291,7 @@ def _cause(verdict: Verdict) -> tuple[str, str]:
 
 def _summary(counts: Counter[str]) -> str:
     others = [kind for kind in (IN_DYNAMO, NO_GUIDE, "warned") if counts[kind]]
-    return ", ".join(f"{counts[kind]} {kind}" for kind in (*KINDS, *others))
+    return ", ".join(f"{counts[kind]} {kind}" for kind in (*OUTCOMES, *others))
 
 
 def _seeds(text: str) -> range:

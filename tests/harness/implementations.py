@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable
@@ -49,6 +50,7 @@ def generated_module(name: str) -> Any:
 def command_line(doc: str) -> argparse.ArgumentParser:
     """Start a harness's command: a quiet, single-threaded process and common options."""
     warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
     parser = argparse.ArgumentParser(
         description=doc, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -25,7 +25,7 @@ class Crash(NamedTuple):
 
 
 def isolated_map(
-    work: Callable[[Job], Result], jobs: Sequence[Job], timeout: float = 300
+    work: Callable[[Job], Result], jobs: Sequence[Job], timeout: float | None = 300
 ) -> Iterator[Result | Crash]:
     """Yield a result for each job. One child serves until it dies; then the next does."""
     context = multiprocessing.get_context("fork")
@@ -48,7 +48,7 @@ def isolated_map(
             receiver.close()
 
 
-def isolated(work: Callable[[], Result], timeout: float = 300) -> Result:
+def isolated(work: Callable[[], Result], timeout: float | None = 300) -> Result:
     """Call `work` in a child of its own, so that what it registers or loads is undone."""
     (result,) = isolated_map(lambda _: work(), [None], timeout)
     if isinstance(result, Crash):
@@ -86,7 +86,7 @@ def _serve(
             sender.send(Crash(f"{type(error).__name__}: {error}"))
 
 
-def _receive(receiver: Connection, timeout: float) -> Result | Crash:
+def _receive(receiver: Connection, timeout: float | None) -> Result | Crash:
     if not receiver.poll(timeout):
         return Crash(f"no answer in {timeout:g} s")
     try:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ from .program_generator import (
     shrink,
 )
 from .purity import watched
-from .tensors import describe, difference, error_difference, storage_id
+from .refusals import OUTCOMES, RIGHT, failure, is_refusal, outcome_of
+from .tensors import difference, error_difference, storage_id
 
 __all__ = ["BASIC", "FEATURES", "Program", "generate", "shrink"]
 
@@ -62,7 +63,9 @@ def _layout(tensor: torch.Tensor) -> tuple:
 
 def _disagreement(got: Outcome, want: Outcome) -> str | None:
     if got.error or want.error:
-        return error_difference(got.error, want.error)
+        found = error_difference(got.error, want.error)
+        is_refused = found and got.error and is_refusal(got.error)
+        return failure(got.error) if is_refused else found
     for part in ("outputs", "inputs", "bases"):
         if found := difference(getattr(got, part), getattr(want, part), tolerance=0):
             return f"{part}: {found}"
@@ -137,7 +140,7 @@ def fault(
         try:
             found = check(program, got, want, functionalize=functionalize, mode=mode)
         except Exception as error:
-            found = f"raises {describe(error)}"
+            found = failure(error)
         if found:
             return f"{name}: {found}"
     return None
@@ -161,17 +164,22 @@ def failures(
     checks: Sequence[str] = (),
     modes: Sequence[str] = MODES,
 ) -> list[Failure]:
-    """Run in child processes; report each program's first failing mode."""
+    """Run in child processes; report each program's worst mode."""
 
     def work(seed: int) -> Failure | None:
         program = generate(seed, features)
-        for mode in modes:
-            if found := fault(functionalize, program, mode, checks):
-                return Failure(seed, mode, found)
-        return None
+        found = [
+            Failure(seed, m, fault(functionalize, program, m, checks)) for m in modes
+        ]
+        worst = max(found, key=lambda each: OUTCOMES.index(outcome_of(each.fault)))
+        return worst if worst.fault else None
 
     return [
-        Failure(seed, modes[0], found.message) if isinstance(found, Crash) else found
+        (
+            Failure(seed, modes[0], f"raises {found.message}")
+            if isinstance(found, Crash)
+            else found
+        )
         for seed, found in zip(seeds, isolated_map(work, seeds), strict=True)
         if found
     ]
@@ -193,8 +201,8 @@ def main() -> int:
     found = failures(functionalize, seeds, features, checks, options.modes)
 
     groups: dict[str, list[Failure]] = defaultdict(list)
-    for failure in found:
-        groups[re.sub(r"\(.*?\)|\[.*?\]|\d+", "", failure.fault)[:70]].append(failure)
+    for each in found:
+        groups[re.sub(r"\(.*?\)|\[.*?\]|\d+", "", each.fault)[:70]].append(each)
 
     def example(failure: Failure) -> str:
         program = generate(failure.seed, features)
@@ -207,7 +215,9 @@ def main() -> int:
             (text,) = isolated_map(example, group[:1])
             print(generate(group[0].seed, features) if type(text) is Crash else text)
             print()
-    print(f"{len(seeds) - len(found)}/{len(seeds)} agree with eager")
+    counts = Counter(outcome_of(each.fault) for each in found)
+    counts[RIGHT] = len(seeds) - len(found)
+    print(f"Of {len(seeds)} programs,", ", ".join(f"{counts[o]} {o}" for o in OUTCOMES))
     return 1 if found else 0
 
 

@@ -1,9 +1,16 @@
-"""Tell a refusal, which is an error that names its cause, from any other exception."""
+"""How a program can end: right, refused, broken, or wrong in silence.
+
+A refusal is an error that names its cause. Any other exception counts as broken.
+"""
 
 from __future__ import annotations
 
 import re
 import traceback
+
+from .tensors import describe
+
+OUTCOMES = RIGHT, REFUSED, BROKEN, WRONG = "right", "refused", "broken", "wrong"
 
 # What a slip raises, and no check that was written for users.
 SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError)
@@ -15,6 +22,18 @@ def innermost(error: BaseException) -> BaseException:
     while hasattr(error, "inner_exception"):
         error = error.inner_exception
     return error
+
+
+def failure(error: BaseException) -> str:
+    return f"{'refuses' if is_refusal(error) else 'raises'} {describe(error)}"
+
+
+def outcome_of(fault: str | None) -> str:
+    """Of a fault that `failure` worded, or of a difference; a check may put its name first."""
+    if not fault:
+        return RIGHT
+    verb = re.match(r"(?:\w+: )?(refuses|raises) ", fault)
+    return {"refuses": REFUSED, "raises": BROKEN}[verb[1]] if verb else WRONG
 
 
 def is_refusal(error: BaseException) -> bool:

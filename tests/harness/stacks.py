@@ -151,6 +151,27 @@ def _traced(fn: Function, how: str, examples: list[torch.Tensor]) -> Function:
     return lambda *inputs: graph(list(inputs))
 
 
+def guards_rule_out(case: Case, functionalize: Functionalize | None) -> bool:
+    """Whether the symbolic graph says that it is not for the sizes that it is run on."""
+    if not case.has({"symbolic"}):
+        return False
+    program, grown = case.program, case.program.grown()
+    examples = program.make_inputs(program.make_bases(TRACED_START))
+    inputs = grown.make_inputs(grown.make_bases())
+    for example, other in zip(examples, inputs, strict=True):
+        if any(a == 1 != b for a, b in zip(example.shape, other.shape, strict=True)):
+            return True  # a size of 1 is never a symbol
+    fn, fakes = program.function(), []
+    fn = functionalize(fn, remove=case.mode) if functionalize else fn
+
+    def traced(xs: list[torch.Tensor]) -> list[torch.Tensor]:
+        fakes.extend(map(torch.detach, xs))  # an in-place view may change the inputs
+        return fn(*xs)
+
+    shapes = make_fx(traced, tracing_mode="symbolic")(examples).shape_env
+    return not shapes.evaluate_guards_for_args(fakes, inputs, ignore_static=False)
+
+
 def _batched(fn: Function, dim: int, vmap: Callable[..., Function]) -> Function:
     def batched(*tensors: torch.Tensor) -> list[torch.Tensor]:
         batches = [torch.stack([tensor, tensor + 1], dim) for tensor in tensors]

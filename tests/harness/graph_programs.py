@@ -12,23 +12,20 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
-import logging
 import random
 import sys
 import textwrap
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
-import torch._inductor.config
 from torch._dynamo.backends.common import aot_autograd
 
 from .eager_faults import why_eager_is_no_guide
 from .graph_checks import StrictCompiler, flaws_in
-from .implementations import generated_module
+from .implementations import economize, generated_module
 from .isolation import Crash, isolated_map
 from .models import AsModule
 from .program_generator import ALL_FEATURES, FEATURES, Program, generate, shrink
@@ -322,19 +319,9 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def _economize() -> None:
-    """Leave out what costs time in each compile and changes no result."""
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # it flushes the caches
-    torch._dynamo.config.run_gc_after_compile = False
-    torch._inductor.config.compile_threads = 1
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    torch.set_num_threads(1)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _options(arguments)
-    _economize()
+    economize()
     sys.stdout.reconfigure(line_buffering=True)
     modules = [generated_module(name) for name in options.implementations]
     for module in filter(None, modules if options.no_thresholds else ()):

@@ -47,11 +47,26 @@ def generated_module(name: str) -> Any:
     return importlib.import_module(MODULE)
 
 
-def command_line(doc: str) -> argparse.ArgumentParser:
-    """Start a harness's command: a quiet, single-threaded process and common options."""
+def quieten() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
+
+
+def economize() -> None:
+    """Quiet, and without what costs time in each compile and changes no result."""
+    import torch._dynamo.guards
+    import torch._inductor.config
+
+    quieten()
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # it flushes the caches
+    torch._dynamo.config.run_gc_after_compile = False
+    torch._inductor.config.compile_threads = 1
+
+
+def command_line(doc: str) -> argparse.ArgumentParser:
+    """Start a harness's command: a quiet, single-threaded process and common options."""
+    quieten()
     parser = argparse.ArgumentParser(
         description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -84,6 +84,7 @@ class Closure:
         self.written: list[int] = []
         self._own: list[Tensor] = []
         self._autocast = AUTOCAST_KEYS - excluded_keys()
+        self._is_grad_enabled = torch.is_grad_enabled()
         self.may_differentiate = False
 
     def add(self, function: Callable[..., Any], own: Sequence[Any]) -> Body:
@@ -141,9 +142,10 @@ class Closure:
                 )
 
     def call_function(self, function: Any, own: Any, shared: Any) -> Any:
-        """From below the pass, where autocast and torch functions are switched off."""
+        """From below the pass, where autocast, torch functions and grad mode are off."""
         excluded = excluded_keys() - self._autocast
-        with ForceKeys(included_keys(), excluded):
+        grad_mode = torch.set_grad_enabled(self._is_grad_enabled)
+        with grad_mode, ForceKeys(included_keys(), excluded):
             return function(*own, *shared[: self._given])
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partialmethod
 from itertools import pairwise
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -408,11 +409,15 @@ def _toggled(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
 
 # What a generated module declares: its kernels, views and variants.
 #
-# A pass also takes the libraries of other modules, each with its own copy of these classes,
-# so it goes by their attributes and never by their type.
+# These records, and the `ctx` that a kernel calls, are also how the outputs of different
+# releases meet: each has its own copy of the classes, and reads the others' by attribute.
+# `PROTOCOL` numbers that agreement. Raise it when a record gains a field, or when a kernel
+# asks something new of `ctx`.
 
 
 Function = Callable[..., Any]
+
+PROTOCOL = 2
 
 
 class Signature:
@@ -528,8 +533,7 @@ def is_copy_only(view: View) -> bool:
 
     A compiler would take the outputs of an undeclared view for memory of their own.
     """
-    # The records of older modules lack that field.
-    return view.in_place or getattr(view, "is_undeclared", False)
+    return view.in_place or view.is_undeclared
 
 
 class Kernel(NamedTuple):
@@ -540,47 +544,46 @@ class Kernel(NamedTuple):
     `hides_results`, a rule and not the schema says which results are arguments or views.
     `partner` is the functional form of a mutation, if that takes the written arguments as
     they are, or the view that an operator is although its schema does not say so.
+    `overlap` is the policy that a custom mutation passes to `ctx.check_overlap`.
     """
 
     kind: str
     schema: str
     function: Function
-    decomposition: Function | None
-    hidden: Sequence[str]
-    when: str
+    decomposition: Function | None = None
+    hidden: Sequence[str] = ()
+    when: str = ""
     hides_results: bool = False
     partner: str = ""
+    overlap: str = "unchecked"
 
 
 class Library:
-    def __init__(self) -> None:
+    protocol = PROTOCOL
+
+    def __init__(self, has_standard_kernels: bool = False) -> None:
+        # False if a user's template rendered them.
+        self.has_standard_kernels = has_standard_kernels
         self.kernels: dict[str, Kernel] = {}
         self.views: dict[str, View] = {}
         self.variants: dict[str, Variant] = {}
         # Schemas of the author's own functional, copying and scatter forms.
         self.partners: list[str] = []
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            asking = sys._getframe(1).f_globals["__name__"].partition("_runtime")[0]
+            raise AttributeError(
+                f"{asking} asks a library for `{name}`, which this release of"
+                f" gen-functionalization lacks. Generate {asking} again with this release."
+            )
+
     def _declare(
-        self,
-        kind: str,
-        schema: str,
-        decomposition: Function | None = None,
-        hidden: Sequence[str] = (),
-        when: str = "",
-        hides_results: bool = False,
-        partner: str = "",
+        self, kind: str, schema: str, *fields: Any, **named: Any
     ) -> Callable[[Function], Function]:
         def add(function: Function) -> Function:
-            kernel = Kernel(
-                kind,
-                schema,
-                function,
-                decomposition,
-                hidden,
-                when,
-                hides_results,
-                partner,
-            )
+            kernel = Kernel(kind, schema, function, *fields, **named)
             self.kernels[name_in(schema)] = kernel
             return function
 

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -55,6 +55,7 @@ from .compat import (
     find,
     find_or_none,
     forward_ad_enabled,
+    guard_or_false,
     has_authors_autograd,
     has_derivative,
     has_dispatch_rule,
@@ -83,6 +84,7 @@ from .compat import (
     mode_count,
     name_of,
     never_compile,
+    no_dispatch,
     numbered_arguments,
     owner_of,
     parse_schema,
@@ -91,8 +93,6 @@ from .compat import (
     remove_operator,
     share_memory,
     share_version,
-    silently,
-    surely,
     takes_numbers_as_tensors,
     transforms_cleared,
     under_func_functionalize,
@@ -104,6 +104,7 @@ from .compat import (
     wrapper_in,
 )
 from .core import (
+    PROTOCOL,
     Context,
     Function,
     Kernel,
@@ -417,7 +418,7 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 # Stands where a tensor was, so that a history holds tensors only as saved ones.
-with silently(), NoTorchFunction(), below_functionalization():
+with no_dispatch(), NoTorchFunction(), below_functionalization():
     _SLOT = torch.empty(0, device="meta")
 
 
@@ -724,9 +725,7 @@ class Functional(Implementation):
     @cached_property
     def returned(self) -> list[int | None]:
         names = [argument.name for argument in self.schema.arguments]
-        # The modules of the first release lack this field.
-        returns = getattr(self.variant, "returns", ())
-        by_rule = [names.index(name) if name else None for name in returns]
+        by_rule = [names.index(name) if name else None for name in self.variant.returns]
         return by_rule or returned_arguments(self.schema)
 
     def returned_in(self, arguments: list[Any]) -> list[int | None]:
@@ -742,7 +741,7 @@ class Functional(Implementation):
 
     def fake(self, values: list[Any]) -> Any:
         targets = tensors_in([values[position] for position in self.mutated])
-        is_empty = any(surely(target.numel() == 0) for target in targets)
+        is_empty = any(guard_or_false(target.numel() == 0) for target in targets)
         if needs_fake_call(self.source.overload, self.returned_in(values), is_empty):
             return self.compute(values)
         return self._results(values, lambda _: as_result([None] * len(self.returned)))
@@ -908,8 +907,7 @@ class DeclaredOp(Op):
     def __init__(self, name: str, kernel: Kernel, view: View | None = None) -> None:
         super().__init__(name)
         self.kernel, self.view = kernel, view
-        # The modules of the first release lack this field.
-        self.hides_results: bool = getattr(kernel, "hides_results", False)
+        self.hides_results = kernel.hides_results
         self._matching: Overload | None = None
 
     def matches(self) -> bool:
@@ -1056,6 +1054,74 @@ def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
     if not targets or any(map(is_functional_wrapper, targets)):
         return False
     return all(map(is_on_lazy_device, wrappers))
+
+
+# The `library` of a generated module: the table of kernels, and variants to define.
+
+
+class LazyVariant(Variant):
+    """Defined on first use, if the process lacks it."""
+
+    _checked: Overload | None = None
+
+    @property
+    def overload(self) -> Overload:
+        op = find_or_none(self.name)
+        if op is None or op is not self._checked:
+            if op is None or not is_permanent(op):
+                op = ensure_defined(self)
+            self._checked = op
+        return op
+
+
+class ModuleLibrary(Library):
+    def variant(
+        self,
+        role: str,
+        schema: str,
+        source: str,
+        mutated: Sequence[str] = (),
+        reshapes: bool = False,
+        returns: Sequence[str] = (),
+    ) -> Variant:
+        variant = LazyVariant(role, schema, source, mutated, reshapes, returns)
+        self.variants[variant.name] = variant
+        return variant
+
+
+def checked_libraries(library: Library, modules: Any) -> list[ModuleLibrary]:
+    """A module's own library, and then those of its `libraries=` argument."""
+    listed = [modules] if hasattr(modules, "library") else list(modules)
+    for module in listed:
+        if not hasattr(getattr(module, "library", None), "kernels"):
+            raise TypeError(
+                "libraries= takes imported modules that gen-functionalization wrote,"
+                f" not {module!r}"
+            )
+    return [for_the_pass(each) for each in (library, *(m.library for m in listed))]
+
+
+@cache
+def for_the_pass(other: Any) -> ModuleLibrary:
+    """The library of any output, with the fields that this release knows."""
+    if getattr(other, "protocol", 1) > PROTOCOL:
+        own = __name__.partition("_runtime")[0]
+        raise RuntimeError(
+            f"{own} cannot use a module from a later release of gen-functionalization."
+            f" Generate {own} again with that release."
+        )
+    if type(other) is ModuleLibrary and not other.has_custom_operators:
+        return other
+    # Protocol 1 may lack these. Its kernels hold their records, so they cannot be copied.
+    for view in other.views.values():
+        vars(view).setdefault("is_undeclared", False)
+    for variant in other.variants.values():
+        vars(variant).setdefault("returns", ())
+    library = ModuleLibrary(getattr(other, "has_standard_kernels", False))
+    library.views, library.variants = other.views, other.variants
+    library.partners = other.partners
+    library.kernels = {name: Kernel(*each) for name, each in other.kernels.items()}
+    return library
 
 
 # Custom mutations under torch.compile and export.
@@ -1216,7 +1282,7 @@ class CompileRule:
     def _resizes(self, values: list[Any]) -> bool:
         """An empty target may be one to resize, or only fill a slot."""
         op, returned = self.op, self.in_place_form.returned
-        empty = {id(t) for t in op.targets(values) if surely(t.numel() == 0)}
+        empty = {id(t) for t in op.targets(values) if guard_or_false(t.numel() == 0)}
         if not empty or not needs_fake_call(op.overload, returned, is_empty=True):
             return False
 
@@ -1229,7 +1295,8 @@ class CompileRule:
             op(*fakes)
         pairs = zip(op.targets(values), op.targets(fakes), strict=True)
         return any(
-            id(old) in empty and not surely(new.numel() == 0) for old, new in pairs
+            id(old) in empty and not guard_or_false(new.numel() == 0)
+            for old, new in pairs
         )
 
 
@@ -1663,43 +1730,6 @@ def _may_be_replayed(tensor: Tensor) -> bool:
     return _is_of_the_pass(tensor) and torch.is_grad_enabled() and is_view(tensor)
 
 
-# The `library` of a generated module: the table of kernels, and variants to define.
-
-
-class LazyVariant(Variant):
-    """Defined on first use, if the process lacks it."""
-
-    _checked: Overload | None = None
-
-    @property
-    def overload(self) -> Overload:
-        op = find_or_none(self.name)
-        if op is None or op is not self._checked:
-            if op is None or not is_permanent(op):
-                op = ensure_defined(self)
-            self._checked = op
-        return op
-
-
-class ModuleLibrary(Library):
-    def variant(
-        self,
-        role: str,
-        schema: str,
-        source: str,
-        mutated: Sequence[str] = (),
-        reshapes: bool = False,
-        returns: Sequence[str] = (),
-    ) -> Variant:
-        variant = LazyVariant(role, schema, source, mutated, reshapes, returns)
-        self.variants[variant.name] = variant
-        return variant
-
-    def tracked(self) -> AbstractContextManager[Any]:
-        """While it is entered, autograd knows that the custom operators write and alias."""
-        return tracked(self)
-
-
 # `register()`: put a module's variants and kernels where PyTorch would otherwise fail.
 
 
@@ -1800,7 +1830,9 @@ class Registration:
         self._undo.callback(edit_cache_tag, lambda tags: tags.replace(tag, "", 1))
 
 
-def register(library: Library, *, export_variants: bool = True) -> Registration:
+def register(
+    library: Library, *, export_variants: bool = False, hand_over: Any = None
+) -> Registration:
     with lock:
         if library not in _active:
             registration = Registration(library)

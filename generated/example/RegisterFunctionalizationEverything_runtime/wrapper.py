@@ -18,6 +18,7 @@ from .compat import (
     below_functionalization,
     composite_kernel,
     from_functional_wrapper,
+    guard_or_false,
     innermost_value,
     is_base_wrapper,
     is_functional_wrapper,
@@ -31,7 +32,6 @@ from .compat import (
     replace_value,
     share_memory,
     storage_key,
-    surely,
     to_functional_wrapper,
     under_func_functionalize,
     view_steps,
@@ -135,7 +135,7 @@ def _unplaced_aliases(tensors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     for wrapper in map(wrapper_in, tensors if len(tensors) > 1 else ()):
         if wrapper is None or wrapper.layout is not torch.strided:
             continue
-        if not surely(wrapper.numel() == 0):
+        if not guard_or_false(wrapper.numel() == 0):
             key = storage_key(wrapper.untyped_storage())
             groups.setdefault(key, []).append(wrapper)
     for group in groups.values():

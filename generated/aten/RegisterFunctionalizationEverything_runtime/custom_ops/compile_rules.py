@@ -26,7 +26,7 @@ from ..compat.compilers import (
 )
 from ..compat.operators import composite_kernel, numbered_arguments
 from ..compat.registrations import kernel_owner
-from ..compat.sizes import surely
+from ..compat.sizes import guard_or_false
 from ..compat.wrapper import count_recorded_write, innermost_value
 from ..core.arguments import (
     as_list,
@@ -203,7 +203,7 @@ class CompileRule:
     def _resizes(self, values: list[Any]) -> bool:
         """An empty target may be one to resize, or only fill a slot."""
         op, returned = self.op, self.in_place_form.returned
-        empty = {id(t) for t in op.targets(values) if surely(t.numel() == 0)}
+        empty = {id(t) for t in op.targets(values) if guard_or_false(t.numel() == 0)}
         if not empty or not needs_fake_call(op.overload, returned, is_empty=True):
             return False
 
@@ -216,7 +216,8 @@ class CompileRule:
             op(*fakes)
         pairs = zip(op.targets(values), op.targets(fakes), strict=True)
         return any(
-            id(old) in empty and not surely(new.numel() == 0) for old, new in pairs
+            id(old) in empty and not guard_or_false(new.numel() == 0)
+            for old, new in pairs
         )
 
 

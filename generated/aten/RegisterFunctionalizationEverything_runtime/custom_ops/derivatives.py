@@ -23,7 +23,7 @@ from ..compat.autograd import (
     has_tangent_at_this_level,
     is_forward_ad_enabled,
 )
-from ..compat.dispatch import NoTorchFunction, silently
+from ..compat.dispatch import NoTorchFunction, no_dispatch
 from ..compat.operators import numbered_arguments, parse_schema
 from ..compat.wrapper import below_functionalization
 from ..core.arguments import is_differentiable, map_tensors, tensors_in, with_tensors
@@ -176,7 +176,7 @@ def _random_states(devices: set[torch.device]) -> list[Tensor]:
 
 
 # Stands where a tensor was, so that a history holds tensors only as saved ones.
-with silently(), NoTorchFunction(), below_functionalization():
+with no_dispatch(), NoTorchFunction(), below_functionalization():
     _SLOT = torch.empty(0, device="meta")
 
 

@@ -131,7 +131,9 @@ class Registration:
         self._undo.callback(edit_cache_tag, lambda tags: tags.replace(tag, "", 1))
 
 
-def register(library: Library, *, export_variants: bool = True) -> Registration:
+def register(
+    library: Library, *, export_variants: bool = False, hand_over: Any = None
+) -> Registration:
     with lock:
         if library not in _active:
             registration = Registration(library)

@@ -16,7 +16,7 @@ from ..compat.dispatch import has_python_key
 from ..compat.functorch import layers_of
 from ..compat.operators import find, has_kernel, is_defined_as, name_of, parse_schema
 from ..compat.registrations import has_derivative
-from ..compat.sizes import surely
+from ..compat.sizes import guard_or_false
 from ..compat.wrapper import share_memory
 from ..core.arguments import (
     as_list,
@@ -132,9 +132,7 @@ class Functional(Implementation):
     @cached_property
     def returned(self) -> list[int | None]:
         names = [argument.name for argument in self.schema.arguments]
-        # The modules of the first release lack this field.
-        returns = getattr(self.variant, "returns", ())
-        by_rule = [names.index(name) if name else None for name in returns]
+        by_rule = [names.index(name) if name else None for name in self.variant.returns]
         return by_rule or returned_arguments(self.schema)
 
     def returned_in(self, arguments: list[Any]) -> list[int | None]:
@@ -150,7 +148,7 @@ class Functional(Implementation):
 
     def fake(self, values: list[Any]) -> Any:
         targets = tensors_in([values[position] for position in self.mutated])
-        is_empty = any(surely(target.numel() == 0) for target in targets)
+        is_empty = any(guard_or_false(target.numel() == 0) for target in targets)
         if needs_fake_call(self.source.overload, self.returned_in(values), is_empty):
             return self.compute(values)
         return self._results(values, lambda _: as_result([None] * len(self.returned)))

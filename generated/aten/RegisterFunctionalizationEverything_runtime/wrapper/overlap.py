@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compat.autograd import owner_of
-from ..compat.sizes import surely
+from ..compat.sizes import guard_or_false
 from ..compat.tensors import storage_key
 from ..compat.wrapper import (
     innermost_value,
@@ -61,7 +61,7 @@ def _unplaced_aliases(tensors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
     for wrapper in map(wrapper_in, tensors if len(tensors) > 1 else ()):
         if wrapper is None or wrapper.layout is not torch.strided:
             continue
-        if not surely(wrapper.numel() == 0):
+        if not guard_or_false(wrapper.numel() == 0):
             key = storage_key(wrapper.untyped_storage())
             groups.setdefault(key, []).append(wrapper)
     for group in groups.values():

@@ -36,8 +36,7 @@ class DeclaredOp(Op):
     def __init__(self, name: str, kernel: Kernel, view: View | None = None) -> None:
         super().__init__(name)
         self.kernel, self.view = kernel, view
-        # The modules of the first release lack this field.
-        self.hides_results: bool = getattr(kernel, "hides_results", False)
+        self.hides_results = kernel.hides_results
         self._matching: Overload | None = None
 
     def matches(self) -> bool:

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from . import resources
 from .config import EmitOptions
 from .emit.cpp import source_files
 from .reader.installed import include_dir, require_torch
@@ -39,7 +40,7 @@ class BuildError(Exception):
 def compile_library(directory: Path, options: EmitOptions) -> Path:
     """Compile only what changed. CXX, CXXFLAGS, LDFLAGS and MAX_JOBS are respected."""
     library = directory / f"lib{options.name}.so"
-    script = _ninja_script(source_files(options), library.name)
+    script = _ninja_script(options, library.name)
     command = [_ninja()]
     if os.environ.get("MAX_JOBS", "").isdecimal():
         command += ["-j", os.environ["MAX_JOBS"]]
@@ -73,9 +74,11 @@ def _run_showing_progress(command: list[str], folder: Path) -> int:
     return ninja.returncode
 
 
-def _ninja_script(sources: list[str], library: str) -> str:
-    torch = require_torch("build")
+def _ninja_script(options: EmitOptions, library: str) -> str:
+    torch, sources = require_torch("build"), source_files(options)
     compile_flags = [*COMPILE_FLAGS, "-isystem", str(include_dir(torch))]
+    if options.runtime == "import":
+        compile_flags += ["-iquote", str(resources.include_dir())]
     no_undefined = "-undefined,error" if sys.platform == "darwin" else "--no-undefined"
     link_flags = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10", f"-Wl,{no_undefined}"]
     lines = [

@@ -24,20 +24,19 @@ _OWN_INCLUDE = re.compile(r'^#include "([\w./]+\.h)"\n', re.MULTILINE)
 
 def support_files(plan: Plan) -> dict[str, str]:
     """The text of each file of the support folder, by its name."""
-    unneeded = {path for path, is_needed in _optional(plan).items() if not is_needed}
+    needed = needed_headers(plan)
     headers: dict[str, str] = {}  # each after those that it includes
 
     def read(path: str) -> None:
         def include(line: re.Match[str]) -> str:
             other = posixpath.normpath(f"./{posixpath.dirname(path)}/{line[1]}")
-            if path == "install.h" and other in unneeded:
+            if path == "install.h" and other not in needed:
                 return ""
             read(other)
             return f'#include "{_file_of(other)}"\n'
 
         if path not in headers:
-            text = (resource_dir("runtime") / "cpp" / path).read_text("utf-8")
-            headers[path] = _OWN_INCLUDE.sub(include, text)
+            headers[path] = _OWN_INCLUDE.sub(include, _text_of(path))
 
     for path in ("install.h", "core/copies.h"):
         read(path)
@@ -50,12 +49,23 @@ def support_files(plan: Plan) -> dict[str, str]:
     return {name: _joined(name, parts) for name, parts in rooms.items()}
 
 
-def _optional(plan: Plan) -> dict[str, bool]:
-    """The lines of install.h that only some libraries need."""
+def runtime_version() -> str:
+    """Kernels compile only against a runtime that has the same."""
+    return str(re.findall(r"kRuntimeVersion = (\d+);", _text_of("kernel.h"))[0])
+
+
+def _text_of(path: str) -> str:
+    return (resource_dir("runtime") / "cpp" / path).read_text("utf-8")
+
+
+def needed_headers(plan: Plan) -> list[str]:
+    """The lines of install.h that the plan's kernels need."""
     kinds = {type(operator.kernel) for operator in plan.operators}
     mutations = [each for op in plan.operators for each in mutations_of(op)]
     roles = {t.role for op in plan.operators if (t := tracking_of(plan, op))}
-    return {
+    is_needed = {
+        "core/composites.h": True,
+        "core/registry.h": True,
         "custom_ops/declared_views.h": any(v.declared for v in plan.views.values()),
         "custom_ops/definitions.h": bool(plan.variants),
         "custom_ops/tracking.h": bool(roles or declared_partners(plan)),
@@ -65,6 +75,7 @@ def _optional(plan: Plan) -> dict[str, bool]:
         "views/calls.h": ViewCall in kinds,
         "views/storage.h": BuiltinCall in kinds,
     }
+    return [path for path in is_needed if is_needed[path]]
 
 
 def _file_of(path: str) -> str:

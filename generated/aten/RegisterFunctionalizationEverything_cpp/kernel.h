@@ -10,6 +10,9 @@
 #pragma GCC visibility push(hidden)
 namespace gen_functionalization::RegisterFunctionalizationEverything {
 
+// Raised whenever a kernel must be written otherwise than before.
+constexpr int kRuntimeVersion = 1;
+
 // Arguments are named by their position in the schema.
 using Positions = std::initializer_list<int>;
 

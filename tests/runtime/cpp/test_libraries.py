@@ -1,4 +1,4 @@
-"""A sharded custom library: rebuilding it, and loading it beside others."""
+"""A sharded library on the installed runtime: rebuilding it, and loading it beside others."""
 
 import os
 import warnings
@@ -38,9 +38,8 @@ lib = torch.ops.lib
 def built(folder, schemas):
     (folder / "ops.yaml").write_text(schemas)
     with mock.patch.dict(os.environ, CXXFLAGS="-O0 -Werror"):
-        return build(
-            Config(yaml=[folder / "ops.yaml"], output=folder, shards=4)
-        ).library
+        options = {"output": folder, "shards": 4, "runtime": "import"}
+        return build(Config(yaml=[folder / "ops.yaml"], **options)).library
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,16 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from gen_functionalization import Config, generate
 from gen_functionalization.analysis import analyze
 from gen_functionalization.compiler import BuildError, compile_library
 from gen_functionalization.config import EmitOptions
-from gen_functionalization.diagnostics import Diagnostics
+from gen_functionalization.diagnostics import Diagnostics, GenerationError
 from gen_functionalization.emit import render
 from gen_functionalization.reader import read_inputs
+from gen_functionalization.resources import include_dir
 from harness.command import LIBRARY, NAME, run
 
 
@@ -71,15 +73,37 @@ def test_another_torch_is_named_at_compile_time(tmp_path, minor, status, message
 
 
 def test_a_template_changes_one_kind_of_kernel(tmp_path):
-    body = tmp_path / "templates" / "cpp" / "body.cpp.jinja"
-    body.parent.mkdir(parents=True)
-    body.write_text(
-        '{% macro view(kernel, names) %}call.refuse("no {{ kernel.view }}");{% endmacro %}'
+    template = tmp_path / "templates" / "cpp" / "kernel.cpp.jinja"
+    template.parent.mkdir(parents=True)
+    template.write_text(
+        '{% import "built-in/cpp/kernel.cpp.jinja" as built_in %}'
+        "{% macro record(r) %}{{ built_in.record(r) }}{% endmacro %}"
+        '{% macro kernel(k) %}{% if k.kind == "view" %}'
+        'call.refuse("no {{ k.plan.view }}");'
+        "{% else %}{{ built_in.kernel(k) }}{% endif %}{% endmacro %}"
     )
     (text,) = sources(tmp_path, LIBRARY, templates=tmp_path / "templates").values()
     assert 'call.refuse("no lib::heads");' in text
     assert "call.view(" not in text
     assert "call.compute(" in text
+
+
+def test_a_template_that_is_not_read_is_an_error(tmp_path):
+    (tmp_path / "cpp").mkdir()
+    (tmp_path / "cpp" / "body.cpp.jinja").write_text("")
+    with pytest.raises(GenerationError, match="move it into cpp/kernel"):
+        sources(tmp_path, LIBRARY, templates=tmp_path)
+
+
+def test_imported_headers_refuse_the_kernels_of_another_release(tmp_path):
+    text = sources(tmp_path, LIBRARY, shards=2, runtime="import")[f"{NAME}_1.cpp"]
+    assert not (tmp_path / f"{NAME}_cpp").exists()
+    command = ["c++", "-std=c++20", "-fsyntax-only", tmp_path / "shard.cpp"]
+    command += ["-I", include_dir(), "-I", Path(torch.__file__).parent / "include"]
+    (tmp_path / "shard.cpp").write_text(text)
+    run(*command)
+    (tmp_path / "shard.cpp").write_text(text.replace("Version == ", "Version == -"))
+    assert "Generate it again" in run(*command, status=1).stderr
 
 
 def test_an_unknown_kind_of_kernel_is_an_error(tmp_path):

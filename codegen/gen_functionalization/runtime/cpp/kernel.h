@@ -9,6 +9,9 @@
 #pragma GCC visibility push(hidden)
 namespace GENERATED {
 
+// Raised whenever a kernel must be written otherwise than before.
+constexpr int kRuntimeVersion = 1;
+
 // Arguments are named by their position in the schema.
 using Positions = std::initializer_list<int>;
 

@@ -126,7 +126,7 @@ void warn_of(const Names& left_out) {
     names.resize(shown);
     names.emplace_back("...");
   }
-  TORCH_WARN("GENERATED_NAME leaves out ", left_out.size(),
+  TORCH_WARN(GENERATED_NAME " leaves out ", left_out.size(),
              " operator(s) that this process lacks, or has with "
              "another schema: ",
              c10::Join(", ", names), ". If they are your own, generate them with --namespace.");
@@ -135,7 +135,7 @@ void warn_of(const Names& left_out) {
 void install() {
   if (running_release() != GEN_FUNCTIONALIZATION_TORCH) {
     const std::string why =
-        c10::str("GENERATED_NAME was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
+        c10::str(GENERATED_NAME " was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
                  TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
                  running_release() % 100, ". Build it again.");
     TORCH_CHECK(raise_in_python(why), why);
@@ -197,7 +197,7 @@ EndOfPart::EndOfPart(int parts) {
     detail::install();
   } catch (const c10::Error& error) {
     // An exception cannot leave the loader, and would end the process.
-    TORCH_WARN("GENERATED_NAME could not install all of its kernels: ",
+    TORCH_WARN(GENERATED_NAME " could not install all of its kernels: ",
                error.what_without_backtrace());
   }
 }

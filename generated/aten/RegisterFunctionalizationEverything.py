@@ -15,7 +15,7 @@ else:
 
 aten = torch.ops.aten
 ops = torch.ops
-library = runtime.Library()
+library = runtime.Library(has_standard_kernels=True)
 
 
 def register(*, export_variants=False):

@@ -110,6 +110,7 @@ def _mutation(
 ) -> tuple[Mutation, str, tuple[Variant, ...]]:
     if rule.functional is not None:
         functional = catalog.named_by_rule("functional", rule.functional)
+        _check_results(schema, functional)
         reason = f"a rule pairs it with {functional.name}"
         return _pair(entry, schema, functional, rule), reason, ()
     partner, doubt = functional_namesake(entry.schema, schema, catalog)
@@ -152,7 +153,6 @@ def _pair(
     entry: Entry, schema: Schema, functional: Schema, rule: Rule, derived: bool = False
 ) -> Mutation:
     targets = _targets(schema)
-    _check_results(schema, functional)
     is_custom = schema.name.namespace != ATEN
     in_place = is_in_place(schema)
     over_lists = (

@@ -55,14 +55,12 @@ def inputs_of(schema: Schema) -> list[Argument]:
 def unreturned_writes(schema: Schema) -> list[Argument]:
     """Mutated arguments that are no return, in the order a functional form appends them."""
     targets = written(schema)
-    if not targets:
-        return targets
-    returned = {schema.aliased_by(result) for result in schema.returns}
-    first = schema.arguments[0]
-    return sorted(
-        (a for a in targets if a not in returned),
-        key=lambda a: (a is not first, not a.keyword_only),
-    )
+    if targets:
+        returned = [schema.aliased_by(result) for result in schema.returns]
+        targets = [a for a in targets if a not in returned]
+    if len(targets) > 1:
+        targets.sort(key=lambda a: (a is not schema.arguments[0], not a.keyword_only))
+    return targets
 
 
 def result_types(schema: Schema) -> tuple[Type, ...]:

@@ -40,6 +40,7 @@ def make_environment(options: EmitOptions) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # Folding constants costs more time than it saves.
     )
 
 

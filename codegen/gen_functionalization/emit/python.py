@@ -46,6 +46,7 @@ def render_python(
         plan=plan,
         package=package if is_embedded else environment.undefined(_NO_PACKAGE),
         kernel_api=None if is_embedded else KERNEL_API,
+        has_standard_kernels=options.templates is None,
         variants=[variant_record(names, v) for v in plan.variants.values()],
         views=[view_record(plan, names, view) for view in plan.views.values()],
         copies=[copy_function(names, variant) for variant in copies],
@@ -83,15 +84,16 @@ _HELPERS: dict[str, Any] = {
 def _kernel_texts(
     plan: Plan, names: Names, operators: list[Operator], environment: jinja2.Environment
 ) -> list[str]:
-    # A macro call is several times cheaper than rendering a template.
+    # A macro call is several times cheaper than rendering a template, and a filter than
+    # a call.
+    environment.filters["statement"] = statement
     template = environment.get_template("python/kernel.py.jinja", globals=_HELPERS)
     macro = template.module.kernel  # type: ignore[attr-defined]
     texts = []
     for operator in operators:
         text = str(macro(KernelBuilder(plan, names, operator).build()))
-        with suppress(
-            ValueError
-        ):  # A user's template: the whole module is checked later.
+        # Of a user's template, the whole module is checked later.
+        with suppress(ValueError):
             text = run_black(text) if operator.decomposition else formatted(text)
         texts.append(text)
     return texts

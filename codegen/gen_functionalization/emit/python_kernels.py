@@ -92,6 +92,12 @@ class KernelBuilder:
             options += ("hides_results=True",)
         if kind != "decomposed" and (partner := self._operator.partner):
             options += (named("partner", string(str(partner))),)
+        kernel = self._operator.kernel
+        mutation = kernel.then if isinstance(kernel, HiddenMutation) else kernel
+        is_custom = self._schema.name.namespace != ATEN
+        if is_custom and isinstance(mutation, Mutation):
+            policy = mutation.overlap
+            options += (named("overlap", string(policy)),) * (policy != "unchecked")
         decorator = call(f"library.{kind}", string(str(self._schema)), *options)
         signature = call(self._function, "ctx", *self._local.values())
         return PythonKernel(self._operator, decorator, signature, returned=returned)

@@ -99,6 +99,8 @@ def is_identifier(name: str) -> bool:
 
 
 def string(text: str) -> str:
+    if text.isascii() and text.isprintable() and '"' not in text and "\\" not in text:
+        return f'"{text}"'
     escaped = text.encode("unicode_escape").decode("ascii")
     quote = "'" if text.count('"') > text.count("'") else '"'
     return quote + escaped.replace(quote, "\\" + quote) + quote

@@ -105,7 +105,8 @@ def _remove(directory: Path, path: str) -> None:
 
 def _forget_bytecode(source: Path) -> None:
     """Python trusts bytecode if its source has the same size and the same second."""
-    if source.suffix == ".py":
-        for cached in (source.parent / "__pycache__").glob(f"{source.stem}.*.pyc"):
-            with suppress(OSError):
-                cached.unlink()
+    folder, prefix = source.parent / "__pycache__", f"{source.stem}."
+    with suppress(OSError):
+        for name in os.listdir(folder) if source.suffix == ".py" else ():
+            if name.startswith(prefix) and name.endswith(".pyc"):
+                (folder / name).unlink()

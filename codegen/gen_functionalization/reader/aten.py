@@ -12,6 +12,7 @@ from .declarations import Declaration
 from .entries import Entries, Reference
 from .installed import INSTALL_TORCH, aten_yaml_path, torch_release
 from .layouts import read_schema_file
+from .scan import scan_aten
 from .source import read_text
 from .tree import YamlFile
 
@@ -43,9 +44,10 @@ class InstalledAten:
         text = read_text(str(self.path), self._diagnostics)
         if text is None:
             return
-        entries = Entries()
-        file = YamlFile(shown_as or str(self.path), text, self._diagnostics)
-        read_schema_file(file, ATEN, entries)
+        path, entries = shown_as or str(self.path), Entries()
+        entries.declarations = scan_aten(text, path) or []
+        if not entries.declarations:
+            read_schema_file(YamlFile(path, text, self._diagnostics), ATEN, entries)
         self.is_loaded = True
         self.declarations = {each.schema.name: each for each in entries.declarations}
         self.variants = frozenset(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 ATEN = "aten"
@@ -26,7 +27,8 @@ class Name(NamedTuple):
         return f"{self.base}.{self.overload}" if self.overload else self.base
 
     def __str__(self) -> str:
-        return f"{self.namespace}::{self.local}"
+        namespace, base, overload = self
+        return f"{namespace}::{base}.{overload}" if overload else f"{namespace}::{base}"
 
 
 class Type(NamedTuple):
@@ -142,13 +144,22 @@ class Schema(NamedTuple):
     @property
     def signature(self) -> str:
         """All that follows the name."""
-        parts = [str(a) for a in self.arguments if not a.keyword_only]
-        if len(parts) < len(self.arguments):
-            parts += ["*", *(str(a) for a in self.arguments if a.keyword_only)]
-        returns = ", ".join(map(str, self.returns))
-        if len(self.returns) != 1 or returns.startswith("("):
-            returns = f"({returns})"
-        return f"({', '.join(parts)}) -> {returns}"
+        return _signature(self.arguments, self.returns)
 
     def __str__(self) -> str:
         return f"{self.name}{self.signature}"
+
+
+# Many operators share a signature or an argument, and each language spells it again.
+_spelled = lru_cache(maxsize=1 << 14)(str)
+
+
+@lru_cache(maxsize=1 << 14)
+def _signature(arguments: tuple[Argument, ...], results: tuple[Return, ...]) -> str:
+    parts = [_spelled(a) for a in arguments if not a.keyword_only]
+    if len(parts) < len(arguments):
+        parts += ["*", *[_spelled(a) for a in arguments if a.keyword_only]]
+    returns = ", ".join(map(_spelled, results))
+    if len(results) != 1 or returns.startswith("("):
+        returns = f"({returns})"
+    return f"({', '.join(parts)}) -> {returns}"

@@ -66,4 +66,10 @@ def compiling(settings: Settings) -> Iterator[Row]:
     what = f"Compiling the aten C++; torchgen's {SHARDS} shards{scaled}"
     yield Row(what, "s", ours.seconds, seconds, 0.5, 0.25)
     largest = max(peer.megabytes for peer in peers)
-    yield Row("Its memory; the largest shard's", "MB", ours.megabytes, largest, 1)
+    yield Row(
+        "Compiling the aten C++: memory; the largest shard's",
+        "MB",
+        ours.megabytes,
+        largest,
+        1,
+    )

@@ -15,7 +15,7 @@ from harness.isolation import isolated
 from .processes import COMMAND, MODULE, Settings, aten_output, cost_of, emptied
 from .rows import Row
 
-CALLS = 2000
+CALLS = 1000
 # The kernels do nothing, so that any cost of ours shows in full.
 KERNELS: dict[str, Callable[..., Any]] = {
     "write(Tensor(a!) x) -> ()": lambda x: None,
@@ -35,7 +35,7 @@ def _seconds(op: Any) -> float:
 def _with_and_without(module: Any, ops: list[Any], repeats: int) -> list[list[float]]:
     """They take turns, so that load hits both alike."""
     ours, peers = [], []
-    for _ in range(repeats):
+    for _ in range(3 * repeats):
         peers += [[_seconds(op) for op in ops] for _ in range(5)]
         with module.register(export_variants=False):
             ours += [[_seconds(op) for op in ops] for _ in range(5)]

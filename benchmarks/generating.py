@@ -69,11 +69,13 @@ def aten(settings: Settings) -> Iterator[Row]:
         _generating("--aten"),
         lambda: cost_of(*step, aten_sources() / "native"),
     )
+    yield Row("Generating aten; torchgen's step", "s", ours.seconds, peer.seconds, 0.25)
     yield Row(
-        "Generating aten; torchgen's step", "s", ours.seconds, peer.seconds, 0.5, 0.25
+        "Generating aten: memory; torchgen's", "MB", ours.megabytes, peer.megabytes
     )
-    yield Row("Its memory; torchgen's", "MB", ours.megabytes, peer.megabytes)
-    yield Row("Its memory; the limit", "MB", ours.megabytes, MEMORY_LIMIT_MB, 1)
+    yield Row(
+        "Generating aten: memory; the limit", "MB", ours.megabytes, MEMORY_LIMIT_MB, 1
+    )
 
 
 def small_library(settings: Settings) -> Iterator[Row]:
@@ -116,7 +118,14 @@ def ten_times(settings: Settings) -> Iterator[Row]:
     yield Row(
         "Generating ten times aten; aten", "s", ours.seconds, peer.seconds, 12, 10
     )
-    yield Row("Its memory; aten's", "MB", ours.megabytes, peer.megabytes, 12, 10)
+    yield Row(
+        "Generating ten times aten: memory; aten's",
+        "MB",
+        ours.megabytes,
+        peer.megabytes,
+        12,
+        10,
+    )
 
 
 def growth(settings: Settings) -> Iterator[Row]:
@@ -130,7 +139,7 @@ def growth(settings: Settings) -> Iterator[Row]:
             status = 2 if rule else 0
             runs.append(_generating("--yaml", ops, "--rules", rules, status=status))
         ours, peer = least(min(settings.repeats, 2), *runs)
-        title = f"{MANY:,} {what}; a quarter of them"
+        title = f"Generating for {MANY:,} {what}; a quarter of them"
         yield Row(title, "s", ours.seconds, peer.seconds, 6, 4)
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,12 +15,13 @@ from harness.implementations import MODES, Functionalize
 from harness.purity import QuietMode, is_view
 from harness.tensors import tensors_in
 
-from .passes import LANGUAGES, implementation, under
+from .passes import LANGUAGES, Series, beside_stock, implementation
 from .processes import Settings
 from .rows import Row
 
 SIDE = 1024
-RUNS = 5
+TURNS = 4  # for each repeat
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 # Only those that PyTorch's pass gets right. `x` is an input and `y` is not.
 PROGRAMS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
@@ -53,42 +57,40 @@ class _ByteCounter(QuietMode):
         return result
 
 
-def _measure(
-    functionalize: Functionalize,
-) -> dict[tuple[str, str], tuple[float, float]]:
-    """Megabytes and milliseconds for each program and mode."""
+def _measure(turns: int, functionalize: Functionalize) -> Series:
+    # Left alone, glibc hands freed tensors back to the system or not, by chance, and the
+    # page faults of the next one cost more than its kernel.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
-    def measure(statement: Callable[..., object], mode: str) -> tuple[float, float]:
-        def program(x: torch.Tensor) -> torch.Tensor:
-            y = x.neg()
-            statement(x, y)
-            return y
+    def program(statement: Callable[..., object], x: torch.Tensor) -> torch.Tensor:
+        y = x.neg()
+        statement(x, y)
+        return y
 
-        functional, x = functionalize(program, remove=mode), torch.ones(SIDE, SIDE)
-        with _ByteCounter() as counter:
-            functional(x)
-        times = []
-        for _ in range(RUNS):
-            start = time.process_time()
-            functional(x)
-            times.append(time.process_time() - start)
-        return counter.count / 1e6, min(times) * 1e3
-
-    return {
-        (s, mode): measure(fn, mode) for mode in MODES for s, fn in PROGRAMS.items()
-    }
+    for turn, mode, source in product(range(turns), MODES, PROGRAMS):
+        functional = functionalize(partial(program, PROGRAMS[source]), remove=mode)
+        x = torch.ones(SIDE, SIDE)
+        if turn == 0:
+            with _ByteCounter() as counter:
+                functional(x)
+            yield ("MB", mode, source), counter.count / 1e6
+        functional(x)
+        start = time.process_time()
+        functional(x)
+        yield ("ms", mode, source), (time.process_time() - start) * 1e3
 
 
 def _rows(language: str, settings: Settings) -> Iterator[Row]:
-    ours = under(implementation(language, settings), _measure)
-    stock = under("stock", _measure)
-    title = LANGUAGES[language]
-    for source, mode in ours:
-        what = f"{title} `{source}`, {mode}: bytes; stock"
-        yield Row(what, "MB", ours[source, mode][0], stock[source, mode][0], 1)
+    measure = partial(_measure, TURNS * settings.repeats)
+    both = beside_stock(implementation(language, settings), measure)
     for mode in MODES:
-        times = [sum(each[s, mode][1] for s in PROGRAMS) for each in (ours, stock)]
-        yield Row(f"{title}, all of these, {mode}: time; stock", "ms", *times)
+        what = f"{LANGUAGES[language]}, {len(PROGRAMS)} writes, `{mode}`"
+        sizes = [[each["MB", mode, source] for each in both] for source in PROGRAMS]
+        worst = max(sizes, key=lambda pair: pair[0] / pair[1])
+        yield Row(f"{what}: bytes of the worst; stock", "MB", *worst, 1)
+        times = [sum(each["ms", mode, source] for source in PROGRAMS) for each in both]
+        yield Row(f"{what}: time; stock", "ms", *times, 1)
 
 
 def cpp(settings: Settings) -> Iterator[Row]:

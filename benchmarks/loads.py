@@ -33,13 +33,20 @@ def _seconds(load, size: int, functionalize: Functionalize) -> float:
 
 def growth(settings: Settings, language: str = "python") -> Iterator[Row]:
     name = implementation(language, settings)
+    # A run of the Python pass takes seconds, which evens out by itself.
+    repeats = settings.repeats if language == "cpp" else min(settings.repeats, 2)
     for load in loads.GROWING:
         runs = [
             partial(under, name, partial(_seconds, load, n)) for n in (4 * SIZE, SIZE)
         ]
-        large, small = least(settings.repeats, *runs)
-        what = f"{LANGUAGES[language]}, {load.__name__}: {4 * SIZE:,}; {SIZE:,}"
-        yield Row(what, "s", large, small, must=6)
+        large, small = least(repeats, *runs)
+        what = f"{LANGUAGES[language]}, {_words(load)}: {4 * SIZE:,}; {SIZE:,}"
+        limit = 4.5 if (language, load) == ("cpp", loads.live_rows) else 6
+        yield Row(what, "s", large, small, limit)
+
+
+def _words(function) -> str:
+    return function.__name__.replace("_", " ")
 
 
 cpp_growth = partial(growth, language="cpp")
@@ -71,13 +78,14 @@ def _node_counts(functionalize: Functionalize) -> list[tuple[int, int]]:
             max(count(functionalize(program, remove=mode)) for mode in MODES),
             count(program),
         )
-        for program in loads.REPETITIVE
+        for program in (*loads.REPETITIVE, loads.masked_fills_of_windows)
     ]
 
 
 def nodes(settings: Settings) -> Iterator[Row]:
-    counts = under(implementation("python", settings), _node_counts)
-    for program, pair in zip(loads.REPETITIVE, counts, strict=True):
-        yield Row(
-            f"Python graph of {program.__name__}; eager's", "nodes", *pair, must=3
-        )
+    *counts, masked = under(implementation("python", settings), _node_counts)
+    worst = max(counts, key=lambda pair: pair[0] / pair[1])
+    what = f"Python graph, the worst of {len(counts)} repetitive programs; eager's"
+    yield Row(what, "nodes", *worst, 3)
+    what = "Python graph of `masked_fill_` on windows that overlap; eager's"
+    yield Row(what, "nodes", *masked, 3)

@@ -11,15 +11,14 @@ import torch
 from torch._subclasses import functional_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.implementations import Functionalize
-from harness.isolation import isolated
+from harness.implementations import Functionalize, load
 
-from .passes import implementation, under
+from .passes import Series, beside_stock, implementation, in_turns
 from .processes import Settings
 from .rows import Row
 
 CALLS = 200
-BATCHES = 15
+TURNS = 20  # for each repeat
 
 STATEMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     "y.add_(x)": lambda x, y: y.add_(x),
@@ -30,42 +29,33 @@ STATEMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
     # Our kernels reuse the view that was last written. Here they cannot.
     "y[1].add_(1), y[2].add_(1)": lambda x, y: (y[1].add_(1), y[2].add_(1)),
 }
-CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (1, 0.8), (1, 0.8), (), ())
+CPP_TARGETS = ((0.2, 0.1), (0.4, 0.2), (0.9,), (0.9,), (1,), ())
 
 
-def _microseconds(functionalize: Functionalize) -> list[float]:
-    def timed(statement: Callable[..., object]) -> float:
-        times = []
+def _microseconds(turns: int, functionalize: Functionalize) -> Series:
+    times = []
 
-        def program(x: torch.Tensor) -> torch.Tensor:
-            y = x.clone()
-            start = time.process_time()
-            for _ in range(CALLS):
-                statement(x, y)
-            result = y.clone()  # a pass may put the write-back off until here
-            times.append(time.process_time() - start)
-            return result
+    def program(x: torch.Tensor, statement: Callable[..., object], calls: int) -> Any:
+        y = x.clone()
+        start = time.process_time()
+        for _ in range(calls):
+            statement(x, y)
+        result = y.clone()  # a pass may put the write-back off until here
+        times.append((time.process_time() - start) / calls * 1e6)
+        return result
 
-        for _ in range(BATCHES):
-            functionalize(program)(torch.ones(4, 4))
-        return min(times) / CALLS * 1e6
-
-    return [timed(statement) for statement in STATEMENTS.values()]
-
-
-def _least(settings: Settings, *runs: Callable[[], list[float]]) -> list[list[float]]:
-    rounds = [[run() for run in runs] for _ in range(settings.repeats)]
-    by_run = zip(*rounds, strict=True)
-    return [[min(times) for times in zip(*each, strict=True)] for each in by_run]
+    for _ in range(turns):
+        for source, statement in STATEMENTS.items():
+            # The other process has had the processor's caches since the last turn.
+            for calls in CALLS // 10, CALLS:
+                run = partial(program, statement=statement, calls=calls)
+                functionalize(run)(torch.ones(4, 4))
+            yield source, times[-1]
 
 
 def cpp(settings: Settings) -> Iterator[Row]:
-    name = implementation("cpp", settings)
-    figures = _least(
-        settings,
-        lambda: under(name, _microseconds),
-        lambda: under("stock", _microseconds),
-    )
+    measure = partial(_microseconds, TURNS * settings.repeats)
+    figures = map(dict.values, beside_stock(implementation("cpp", settings), measure))
     for source, ours, peer, targets in zip(
         STATEMENTS, *figures, CPP_TARGETS, strict=True
     ):
@@ -91,23 +81,22 @@ def _with_empty_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 PYTHON_PEERS = {
-    "an empty dispatch mode": (_with_empty_mode, ((), (), *[(2.5, 1.5)] * 3, ())),
+    "an empty dispatch mode": (_with_empty_mode, ((), (), *[(1.5,)] * 3, ())),
     "FunctionalTensorMode": (_with_functional_tensor_mode, (*[(0.25, 0.1)] * 5, ())),
-    "torch.func.functionalize": (torch.func.functionalize, ((),) * 6),
+    "stock": (torch.func.functionalize, ((),) * 6),
 }
 
 
 def python(settings: Settings) -> Iterator[Row]:
     name = implementation("python", settings)
     _with_functional_tensor_mode(torch.neg)(torch.ones(1))  # its imports, only once
-    figures, *peers = _least(
-        settings,
-        lambda: under(name, _microseconds),
-        *(
-            partial(isolated, partial(_microseconds, w))
-            for w, _ in PYTHON_PEERS.values()
-        ),
-    )
+    turns = TURNS * settings.repeats // 2
+    measures = [lambda: _microseconds(turns, load(name))]
+    for wrap, _ in PYTHON_PEERS.values():
+        is_slow = wrap is _with_functional_tensor_mode  # it would take most of the run
+        measures.append(partial(_microseconds, turns // 5 if is_slow else turns, wrap))
+    found = in_turns(*measures)
+    figures, *peers = (list(each.values()) for each in found)
     for (peer, (_, limits)), times in zip(PYTHON_PEERS.items(), peers, strict=True):
         for source, *pair, targets in zip(
             STATEMENTS, figures, times, limits, strict=True

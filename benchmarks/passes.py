@@ -1,16 +1,26 @@
-"""Run a measurement under each pass, each in a process of its own."""
+"""Run measurements in processes of their own, since a loaded library stays loaded.
+
+A shared machine is slow for milliseconds or seconds at a time. So the processes that are
+compared stay alive side by side and take turns, one short measurement each, and a figure
+is the least of all its turns.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+import gc
+import multiprocessing
+from collections.abc import Callable, Hashable, Iterable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
 
-from harness.implementations import Functionalize, load
+from harness.implementations import Functionalize, load, quieten
 from harness.isolation import isolated
 
 from .processes import Settings, aten_library, aten_output
 
 Figure = TypeVar("Figure")
+# Yields what it has measured, and the figure. Each yield ends a turn.
+Series = Iterable[tuple[Hashable, Any]]
 
 LANGUAGES = {"cpp": "C++", "python": "Python"}
 
@@ -23,3 +33,46 @@ def implementation(language: str, settings: Settings) -> str:
 
 def under(name: str, measure: Callable[[Functionalize], Figure]) -> Figure:
     return isolated(lambda: measure(load(name)))
+
+
+def beside_stock(
+    name: str, measure: Callable[[Functionalize], Series]
+) -> list[dict[Any, Any]]:
+    return in_turns(lambda: measure(load(name)), lambda: measure(load("stock")))
+
+
+def in_turns(*measures: Callable[[], Series]) -> list[dict[Any, Any]]:
+    """For each, the least figure of all that it measured."""
+    context = multiprocessing.get_context("fork")
+    children, pipes = [], []
+    for measure in measures:
+        ours, theirs = context.Pipe()
+        children.append(context.Process(target=_serve, args=(measure, theirs)))
+        children[-1].start()
+        theirs.close()
+        pipes.append(ours)
+    least: list[dict[Any, Any]] = [{} for _ in measures]
+    running = list(zip(pipes, least, strict=True))
+    try:
+        while running:
+            pipe, figures = running.pop(0)
+            pipe.send(None)
+            if turn := pipe.recv():
+                what, figure = turn
+                figures[what] = min(figures.get(what, figure), figure)
+                running.append((pipe, figures))
+    finally:
+        for child in children:
+            child.kill()
+            child.join()
+    return least
+
+
+def _serve(measure: Callable[[], Series], pipe: Connection) -> None:
+    gc.freeze()  # a collection would copy every page of the parent
+    quieten()
+    pipe.recv()
+    for turn in measure():
+        pipe.send(turn)
+        pipe.recv()
+    pipe.send(None)

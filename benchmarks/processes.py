@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import subprocess
@@ -79,11 +80,13 @@ def aten_sources() -> Path:
     return package_dir("torchgen") / "packaged" / "ATen"
 
 
+@functools.cache
 def aten_output() -> Path:
-    cost_of(COMMAND, "--aten", "-o", WORK / "aten")
-    return WORK / "aten"
+    cost_of(COMMAND, "--aten", "-o", WORK / "module")
+    return WORK / "module"
 
 
+@functools.cache
 def aten_library(settings: Settings) -> Path:
     if settings.library is not None:
         return settings.library

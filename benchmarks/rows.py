@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 HEADER = (
-    "| What | Ours | Peer | Ratio | Must reach | Aim | Result |\n"
-    "| --- | ---: | ---: | ---: | ---: | ---: | --- |"
+    "| What; the peer | Ours | Peer | Ratio | Target |\n"
+    "| --- | ---: | ---: | ---: | ---: |"
 )
 
 
 class Row(NamedTuple):
-    """`must` and `aim` are the largest ratios allowed. Less is better everywhere."""
+    """`must` is the largest ratio allowed, and `aim` one to hope for. Less is better."""
 
     what: str
     unit: str
@@ -22,24 +23,20 @@ class Row(NamedTuple):
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.peer
+        return self.ours / self.peer if self.peer else math.inf
 
     @property
     def is_missed(self) -> bool:
         return self.must is not None and round(self.ratio, 2) > self.must
 
-    @property
-    def result(self) -> str:
-        if self.must is None:
-            return ""
-        if self.is_missed:
-            return "MISSED"
-        return "aim" if self.aim is not None and self.ratio <= self.aim else "reached"
-
     def __str__(self) -> str:
         figures = [f"{_number(value)} {self.unit}" for value in (self.ours, self.peer)]
-        targets = ["" if t is None else f"{t:g}x" for t in (self.must, self.aim)]
-        cells = [self.what, *figures, f"{self.ratio:.2f}x", *targets, self.result]
+        target = "" if self.must is None else f"{self.must:g}x"
+        target += "" if self.aim is None else f", aim {self.aim:g}x"
+        ratio = (
+            f"**{self.ratio:.2f}x, missed**" if self.is_missed else f"{self.ratio:.2f}x"
+        )
+        cells = [self.what, *figures, ratio, target.lstrip(", ")]
         return f"| {' | '.join(cells)} |"
 
 

@@ -13,25 +13,25 @@ from harness.faults import calls
 from harness.implementations import Functionalize
 from harness.models import MODELS
 
-from .passes import LANGUAGES, implementation, under
+from .passes import LANGUAGES, Series, beside_stock, implementation
 from .processes import Settings
 from .rows import Row
 
 
-def _trace(repeats: int, functionalize: Functionalize) -> list[tuple[float, int]]:
+def _trace(repeats: int, functionalize: Functionalize) -> Series:
     def once(name: str) -> tuple[float, int]:
         fn, inputs = MODELS[name]()
         start = time.process_time()
         graph = make_fx(functionalize(fn, remove="mutations_and_views"))(*inputs)
         return (time.process_time() - start) * 1e3, len(calls(graph))
 
-    return [min(once(name) for _ in range(repeats + 1)) for name in MODELS]
+    return ((name, once(name)) for _ in range(3 * repeats) for name in MODELS)
 
 
 def _rows(language: str, settings: Settings) -> Iterator[Row]:
     make_fx(torch.neg)(torch.ones(1))  # its imports, only once
     trace = partial(_trace, settings.repeats)
-    figures = under(implementation(language, settings), trace), under("stock", trace)
+    figures = map(dict.values, beside_stock(implementation(language, settings), trace))
     for name, ours, stock in zip(MODELS, *figures, strict=True):
         what = f"{LANGUAGES[language]} `make_fx` of {name}"
         yield Row(f"{what}: time; stock", "ms", ours[0], stock[0])

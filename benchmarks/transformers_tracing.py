@@ -42,7 +42,9 @@ def _totals(settings: Settings, mode: str) -> list[list[float]]:
     totals = [[0.0, 0.0], [0.0, 0.0]]
     for name in ARCHITECTURES:
         runs = [partial(_trace, name, p, mode) for p in passes]
-        for total, best in zip(totals, least(settings.repeats, *runs), strict=True):
+        for total, best in zip(
+            totals, least(min(settings.repeats, 3), *runs), strict=True
+        ):
             total[:] = map(sum, zip(total, best, strict=True))
     return totals
 
@@ -51,5 +53,5 @@ def python(settings: Settings) -> Iterator[Row]:
     for mode in MODES:
         ours, stock = isolated(lambda mode=mode: _totals(settings, mode), timeout=1800)
         what = f"Python `make_fx` of {len(ARCHITECTURES)} architectures, `{mode}`"
-        yield Row(f"{what}: time; stock", "s", ours[0], stock[0], must=1)
+        yield Row(f"{what}: time; stock", "s", ours[0], stock[0], must=0.5)
         yield Row(f"{what}: size; stock", "nodes", ours[1], stock[1])

@@ -120,4 +120,4 @@ def test_benchmarks_print_a_row_with_its_targets():
     )
     cells = python("-c", script, cwd=ROOT).stdout.split(" | ")
     assert cells[0].startswith("| Generating 20 operators")
-    assert cells[4:6] == ["2.5x", "1.5x"]
+    assert cells[4] == "2.5x, aim 1.5x |\n"

@@ -105,6 +105,13 @@ def fills_of_a_sliding_window(x):
         x.as_strided((4, 3), (1, 1), i).fill_(i)
 
 
+def masked_fills_of_windows(x):
+    windows = x.unfold(1, 3, 1)
+    mask = windows > 100
+    for i in range(ROUNDS):
+        windows.masked_fill_(mask, i)
+
+
 def writes_to_expanded_rows(x):
     rows = x[0].expand(3, 8, 8)
     for i in range(ROUNDS):

@@ -107,11 +107,11 @@ def build(name: str) -> Built:
 class Decoding(nn.Module):
     """A decoder with a static cache, whose tensors are buffers, as export needs them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, context: int = CONTEXT) -> None:
         super().__init__()
         config = model.config
         self.model = model
-        self.cache = transformers.StaticCache(config, max_cache_len=CONTEXT)
+        self.cache = transformers.StaticCache(config, max_cache_len=context)
         with torch.no_grad():
             self(torch.ones(BATCH, 1, dtype=torch.long))
         self.cache.reset()

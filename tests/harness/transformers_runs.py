@@ -2,17 +2,16 @@
 
 PYTHONPATH=tests python -m harness.transformers_runs python:generated/aten
 
-Every graph has to be free of mutations, views and dead nodes, and every result, gradient
-and buffer has to agree with eager.
+Every result, gradient and buffer has to agree with eager. An exported graph, and one for
+`--compiler strict`, has to be free of mutations, views and dead nodes. The last line counts
+the graphs that the backend hands to stock untouched.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
-import logging
 import sys
-import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,7 @@ import torch._dynamo
 from torch import nn
 
 from .graph_checks import StrictCompiler, flaws_in
-from .implementations import MODULE
+from .implementations import economize, generated_module
 from .isolation import Crash, isolated_map
 from .tensors import describe, difference
 from .transformers_models import ARCHITECTURES, BATCH, Decoding, build
@@ -98,12 +97,10 @@ def main() -> int:
         "--only", nargs="+", choices=ARCHITECTURES, default=ARCHITECTURES
     )
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--compiler", default="strict", help="or the name of a backend")
+    parser.add_argument("--compiler", default="aot_eager", help="a backend, or strict")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    sys.path.insert(0, options.implementation.removeprefix("python:"))
-    ways = entries(importlib.import_module(MODULE), options.compiler)
+    economize()
+    ways = entries(generated_module(options.implementation), options.compiler)
     runs = [
         (name, job, way)
         for name in options.only
@@ -111,13 +108,23 @@ def main() -> int:
         if job != "decoding" or ARCHITECTURES[name].kind == "decoder"
         for way in ways
     ]
-    failed = 0
-    found = isolated_map(lambda run: fault(*run[:2], ways[run[2]]), runs)
-    for (name, job, way), each in zip(runs, found, strict=True):
-        each = each.message if isinstance(each, Crash) else each
-        failed += each is not None
-        print(f"{name:11} {job:9} {way:8} {each or 'agrees'}", flush=True)
+
+    def work(run: tuple[str, str, str]) -> tuple[str | None, Counter[str]]:
+        routes = torch._dynamo.utils.counters["gen_functionalization"]
+        routes.clear()
+        return fault(*run[:2], ways[run[2]]), Counter(routes)
+
+    failed, graphs = 0, Counter[str]()
+    for (name, job, way), each in zip(runs, isolated_map(work, runs), strict=True):
+        why, routes = (each.message, Counter()) if isinstance(each, Crash) else each
+        failed += why is not None
+        graphs += routes
+        mended = f"; graphs mended: {routes['mended']}" if routes["mended"] else ""
+        print(f"{name:11} {job:9} {way:8} {why or 'agrees'}{mended}", flush=True)
     print(f"{len(runs) - failed}/{len(runs)} agree with eager")
+    print(
+        f"{graphs['untouched']} graphs went to stock untouched, {graphs['mended']} were mended"
+    )
     return 1 if failed else 0
 
 

@@ -1,29 +1,89 @@
-"""An exported graph is differentiated later, as it stands, so it has to say what eager did."""
+"""An exported graph is differentiated later, as it stands, so it has to say what eager did.
+
+PyTorch's functional graph forgets no_grad, takes a write through `detach()` for one that
+autograd sees, and spells `copy_` with an operator that has no derivative. Under our pass these
+come out right, for the tensors that require grad while it traces.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ..compat.bindings import Overload
-from ..compat.tensors import is_alias_of
-from ..compat.whole_graphs import python_dispatcher
-from .tidying import ancestors, is_view, results_of, take_origin
+from ...compat.bindings import Overload
+from ...compat.exporting import tracing_with
+from ...compat.tensors import is_alias_of
+from ...compat.tracing import tracer_drops_detach
+from .accesses import Accesses, Write
+from .nodes import ancestors, has_tag, is_view, results_of, take_origin
 
 _DETACHING = _DETACH, _RETYPE = (
     torch.ops.aten.detach.default,
     torch.ops.aten.view_copy.dtype,
 )
+_CUTTING = (*_DETACHING, torch.ops.aten.detach_.default, torch.ops.aten.view.dtype)
+
+
+def unseen_writes(source: Accesses) -> list[Write]:
+    """Those that autograd does not record."""
+    return [
+        write
+        for write in source.writes
+        if write.call in source.without_grad
+        or any(node.target in _CUTTING for node in source.chain(write.target))
+    ]
+
+
+def inputs_that_reach_a_stop(source: Accesses, state: Collection[str]) -> set[str]:
+    """The user's inputs whose gradient something stops. A later call may want it.
+
+    Those that are written are left out, as a cache would then be traced with a history.
+    """
+    stops = [
+        c for c in source.calls if c in source.without_grad or c.target in _CUTTING
+    ]
+    reached = ancestors(stops + [w.call for w in source.writes] if stops else [])
+    return {
+        name
+        for name, node in source.inputs.items()
+        if name not in state and node in reached and torch.is_grad_enabled()
+        if _is_inexact(node.meta.get("val")) and not source.is_written(node)
+    }
+
+
+def needs_the_pass(source: Accesses, state: Collection[str]) -> bool:
+    """Whether PyTorch's functional graph may have other gradients than eager."""
+    if not torch.is_grad_enabled():
+        return False
+    given = [n for name, n in source.inputs.items() if name not in state]
+    assumed = [node for node in given if _is_inexact(node.meta.get("val"))]
+    tracked = _tracked(source.output.graph)
+    possible = _tracked(source.output.graph, assumed)
+    stops = [c for c in source.calls if c.target is _DETACH and tracer_drops_detach()]
+    if any(
+        possible.intersection(c.all_input_nodes) for c in (*source.without_grad, *stops)
+    ):
+        return True
+    if possible and unseen_writes(source):
+        return True
+    return any(
+        call in tracked
+        and (
+            source.root(target).op == "placeholder"
+            or not has_tag(call, torch.Tag.pointwise)
+        )
+        for call, target in source.writes
+    )
 
 
 def without_gradients(op: Overload, args: Any, kwargs: Any) -> Any:
     """The arguments for a call under no_grad: all but those it writes to are detached."""
     arguments = op._schema.arguments
-    kept = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+    kept = {a.name for a in arguments if a.is_write}
     pairs = zip(arguments, args, strict=False)
     return (
         [value if a.name in kept else _detached(value) for a, value in pairs],
@@ -38,9 +98,9 @@ def _detached(argument: Any) -> Any:
     return argument.detach() if is_tracked else argument
 
 
-def _tracked(graph: fx.Graph) -> set[fx.Node]:
+def _tracked(graph: fx.Graph, assumed: Iterable[fx.Node] = ()) -> set[fx.Node]:
     """The nodes that may require grad."""
-    tracked: set[fx.Node] = set()
+    tracked = set(assumed)
     for node in graph.nodes:
         value = node.meta.get("val")
         is_cut = node.target in _DETACHING or (
@@ -52,8 +112,8 @@ def _tracked(graph: fx.Graph) -> set[fx.Node]:
     return tracked
 
 
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+def _is_inexact(item: Any) -> bool:
+    return isinstance(item, Tensor) and (item.is_floating_point() or item.is_complex())
 
 
 def detach_results(graph: fx.Graph, positions: Iterable[int], remove: str) -> None:
@@ -113,7 +173,7 @@ def _saves(node: fx.Node, operand: fx.Node, tracked: set[fx.Node]) -> bool:
     values = {each: example(each) for each in node.all_input_nodes}
     saved: list[Tensor] = []
     hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda item: item)
-    with hooks, values[operand].fake_mode, python_dispatcher():
+    with hooks, tracing_with(values[operand].fake_mode):
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         node.target(*args, **kwargs)  # type: ignore[operator]
     return any(is_alias_of(tensor, values[operand]) for tensor in saved)

@@ -1,0 +1,55 @@
+"""Custom operators that write, and that no generated module knows.
+
+They become `auto_functionalized`, which PyTorch's consumers know. It gives the kernel a copy of
+each written argument, so the kernel cannot see that one overlaps another argument.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...compat.bindings import Overload
+from ...compat.exporting import can_auto_functionalize
+from ...core.arguments import tensors_in
+from ...core.checks import Unsupported
+from ...core.library import Library, signature_of
+from ...core.overlap import overlapping_tensors
+from .nodes import graphs_in, library_of
+
+
+def decompositions_for(
+    module: fx.GraphModule, libraries: Sequence[Library]
+) -> dict[Overload, Callable[..., Any]]:
+    return {
+        node.target: functools.partial(_call, node.target)
+        for each in graphs_in(module)
+        for node in each.graph.nodes
+        if can_auto_functionalize(node.target) and not library_of(node, libraries)
+    }
+
+
+def _call(op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = op._schema.arguments
+    values = signature_of(op).flatten(args, kwargs)
+    named = {a.name: value for a, value in zip(arguments, values, strict=True)}
+    written = [named[a.name] for a in arguments if a.is_write]
+    targets = tensors_in(written)
+    others = tensors_in([named[a.name] for a in arguments if not a.is_write])
+    if any(i < len(targets) for i, _ in overlapping_tensors([*targets, *others])):
+        raise Unsupported(
+            "a tensor that it writes to overlaps another of its arguments, and a functional"
+            " graph cannot show the kernel that. Pass a clone() for the other"
+        )
+    results = torch.ops.higher_order.auto_functionalized(op, **named)
+    count = len(results) - len(written)
+    for target, value in zip(targets, tensors_in(results[count:]), strict=True):
+        target.copy_(value)
+    # One that is tagged `inplace` or `out` returns its arguments.
+    aliases = [result.alias_info for result in op._schema.returns]
+    returned = written[: len(aliases)] if any(aliases) else results[:count]
+    return returned[0] if count == 1 else tuple(returned)

@@ -1,0 +1,55 @@
+"""Run a captured graph so that each new node takes the metadata of the one that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...compat.operators import composite_kernel
+from .gradients import without_gradients
+
+# They take their graphs as they are, and not as part of the program.
+_OPAQUE = ("auto_functionalized", "flex_attention", "flat_apply", "run_const_graph")
+
+
+class Replay(fx.Interpreter):
+    """`optional` are composites that stay whole in each call that neither aliases nor writes.
+
+    `observe` is given each node of the outermost graph, with its result.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        optional: frozenset[Any],
+        observe: Callable[[fx.Node, Any], None] = lambda node, result: None,
+    ) -> None:
+        super().__init__(module)
+        self._optional, self._observe, self.extra_traceback = optional, observe, False
+
+    def run_node(self, n: fx.Node) -> Any:
+        self._observe(n, result := super().run_node(n))
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not hasattr(target, "_schema"):
+            if not getattr(target, "__name__", "").startswith(_OPAQUE):
+                args = [*map(self._as_function, args)]
+            return target(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            args, kwargs = without_gradients(target, args, kwargs)
+        try:
+            return target(*args, **kwargs)
+        except NotImplementedError as error:
+            kernel = composite_kernel(target) if target in self._optional else None
+            if kernel is None or "preserve=" not in str(error):
+                raise
+        return kernel(*args, **kwargs)
+
+    def _as_function(self, item: Any) -> Any:
+        if not isinstance(item, fx.GraphModule):
+            return item
+        return lambda *args: Replay(item, self._optional).run(*args)

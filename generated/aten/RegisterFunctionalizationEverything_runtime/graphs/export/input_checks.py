@@ -139,6 +139,15 @@ class InputChecks:
                 " the dtype of its target. Cast them, or export with such examples",
             )
 
+    def no_gradients(self, names: Iterable[str]) -> None:
+        """These require grad only if their examples did."""
+        for name, arg, value in self._given(names):
+            if not value.requires_grad:
+                self.require(
+                    f"{_TRACED}not ({arg}.requires_grad and torch.is_grad_enabled())",
+                    _like_example(name, "not require grad"),
+                )
+
     def no_autocast(self) -> None:
         self.require(
             f"not {IS_AUTOCAST_ON}",
@@ -181,8 +190,25 @@ class InputChecks:
             )
 
 
-def is_ours(guard: str) -> bool:
-    return _OURS in guard
+def with_state_as_arguments(
+    guards: Iterable[str], targets: Sequence[str], position: int
+) -> list[str]:
+    """For a program that takes `targets` from `position` on, and writes to nothing."""
+
+    def moved(found: re.Match[str]) -> str:
+        index = int(found[1])
+        return f"args[{index + len(targets) * (index >= position)}]"
+
+    kept = []
+    for guard in guards:
+        if _OURS in guard:
+            guard = re.sub(r"args\[(\d+)\]", moved, guard)
+            for index, target in enumerate(targets, position):
+                text = " ".join(_STATE.format(targets=_quoted(target)).split())
+                guard = guard.replace(text, f"args[{index}]")
+        if "must not overlap" not in guard:
+            kept.append(guard)
+    return kept
 
 
 def _like_example(name: str, wanted: str) -> str:

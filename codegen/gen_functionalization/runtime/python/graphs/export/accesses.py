@@ -18,8 +18,10 @@ from ...compat.tracing import may_alias_or_mutate
 from ...core.geometry import is_strided
 from .nodes import arguments_of, bodies_of, name_of_target, results_of
 
-GRAD_BLOCK = "wrap_with_set_grad_enabled"
-BLOCKS = (GRAD_BLOCK, "wrap_with_autocast")
+_GRAD_BLOCK = "wrap_with_set_grad_enabled"
+_BLOCKS = (_GRAD_BLOCK, "wrap_with_autocast")
+# Views that autograd takes for new tensors.
+UNSAFE_VIEWS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes")
 # Arguments that are written although their schemas do not say so, and what switches that off.
 _UNDECLARED, _SWITCHES = ("running_mean", "running_var"), (
     "training",
@@ -40,7 +42,8 @@ class Accesses:
         self.calls: list[fx.Node] = []
         self.writes: list[Write] = []
         self.without_grad: set[fx.Node] = set()
-        self.parents: dict[fx.Node, fx.Node] = {}
+        self.originals: dict[fx.Node, fx.Node] = {}
+        self._parents: dict[fx.Node, fx.Node] = {}
         self._roots: dict[fx.Node, fx.Node] = {}
         nodes = module.graph.find_nodes(op="placeholder")
         self.inputs = {node.name: graph.node_copy(node) for node in nodes}
@@ -57,8 +60,8 @@ class Accesses:
     def chain(self, node: fx.Node) -> Iterator[fx.Node]:
         """Itself, and the aliases that it was taken from."""
         yield node
-        while node in self.parents:
-            yield (node := self.parents[node])
+        while node in self._parents:
+            yield (node := self._parents[node])
 
     def replaces_any(self, names: Collection[str]) -> bool:
         """Whether it copies into all of one of these inputs.
@@ -82,14 +85,15 @@ class Accesses:
             args: Any = fx.map_arg(node.args, copies.get)
             if node.target is operator.getitem and isinstance(args[0], (list, tuple)):
                 copies[node] = args[0][args[1]]
-            elif name_of_target(node) in BLOCKS:
-                is_grad_block = name_of_target(node) == GRAD_BLOCK
+            elif name_of_target(node) in _BLOCKS:
+                is_grad_block = name_of_target(node) == _GRAD_BLOCK
                 start = 2 if is_grad_block else 5
                 inside = args[0] if is_grad_block else has_grad
                 copies[node] = self._add(bodies_of(node)[0], args[start:], inside)
             else:
                 copies[node] = self._graph.node_copy(node, copies.__getitem__)
                 if node.op == "call_function":
+                    self.originals[copies[node]] = node
                     self._note(copies[node], bodies_of(node), has_grad)
         return fx.map_arg(results_of(module.graph), copies.get)
 
@@ -107,7 +111,7 @@ class Accesses:
             targets = [call, *(call.all_input_nodes if is_outer else ())]
         self.writes += [Write(call, target) for target in targets]
         if not bodies and (parent := _parent(call, targets)):
-            self.parents[call], self._roots[call] = parent, self.root(parent)
+            self._parents[call], self._roots[call] = parent, self.root(parent)
 
 
 def _shape(node: fx.Node) -> Any:
@@ -127,22 +131,17 @@ def _targets(call: fx.Node) -> list[fx.Node]:
 
 
 def _parent(call: fx.Node, targets: list[fx.Node]) -> fx.Node | None:
-    operands = [n for n in call.all_input_nodes if n.op != "get_attr"]
-    schema, value = getattr(call.target, "_schema", None), call.meta.get("val")
-    if call.target is operator.getitem:
-        source: Any = call.args[0]
-        returns = getattr(getattr(source.target, "_schema", None), "returns", ())
-        return source if any(result.alias_info for result in returns) else None
+    is_item, value = call.target is operator.getitem, call.meta.get("val")
+    maker: Any = call.args[0] if is_item else call
+    schema, operands = getattr(maker.target, "_schema", None), maker.all_input_nodes
     if schema is None or not operands:
         return None
-    if name_of_target(call) in ("to", "type_as"):
-        own = operands[0].meta.get("val")
-        is_same = own is None or value is None or own.dtype is value.dtype
-        return operands[0] if is_same else None
-    if any(result.alias_info for result in schema.returns):
-        return (targets or operands)[0]
-    if may_alias_or_mutate(call.target) and "_norm" not in name_of_target(call):
-        return operands[0]
+    name, own = name_of_target(maker), operands[0].meta.get("val")
+    if name in ("to", "type_as"):
+        return operands[0] if own is None or own.dtype is value.dtype else None  # type: ignore[union-attr]
+    may_alias = may_alias_or_mutate(maker.target) and "_norm" not in name
+    if may_alias or name in UNSAFE_VIEWS or any(r.alias_info for r in schema.returns):
+        return maker if is_item else (targets or operands)[0]  # type: ignore[no-any-return]
     # Composites such as einsum, whose schemas do not say that they may return a view.
     values = [(n, n.meta.get("val")) for n in operands] if _is_plain(value) else []
     return next((n for n, v in values if _is_plain(v) and is_alias_of(v, value)), None)  # type: ignore[arg-type]

@@ -18,8 +18,8 @@ from ...compat.bindings import Overload
 from ...compat.exporting import tracing_with
 from ...compat.tensors import is_alias_of
 from ...compat.tracing import tracer_drops_detach
-from .accesses import Accesses, Write
-from .nodes import ancestors, has_tag, is_view, results_of, take_origin
+from .accesses import UNSAFE_VIEWS, Accesses, Write
+from .nodes import ancestors, has_tag, is_view, name_of_target, results_of, take_origin
 
 _DETACHING = _DETACH, _RETYPE = (
     torch.ops.aten.detach.default,
@@ -28,14 +28,25 @@ _DETACHING = _DETACH, _RETYPE = (
 _CUTTING = (*_DETACHING, torch.ops.aten.detach_.default, torch.ops.aten.view.dtype)
 
 
+def _cuts(node: fx.Node) -> bool:
+    """Whether it is an alias that autograd does not connect with its base."""
+    return node.target in _CUTTING or name_of_target(node) in UNSAFE_VIEWS
+
+
 def unseen_writes(source: Accesses) -> list[Write]:
     """Those that autograd does not record."""
     return [
         write
         for write in source.writes
         if write.call in source.without_grad
-        or any(node.target in _CUTTING for node in source.chain(write.target))
+        or any(map(_cuts, source.chain(write.target)))
     ]
+
+
+def written_unsafe_views(source: Accesses) -> set[fx.Node]:
+    """In the captured graph."""
+    calls = (call for call in source.calls if name_of_target(call) in UNSAFE_VIEWS)
+    return {source.originals[call] for call in calls if source.is_written(call)}
 
 
 def inputs_that_reach_a_stop(source: Accesses, state: Collection[str]) -> set[str]:
@@ -43,9 +54,7 @@ def inputs_that_reach_a_stop(source: Accesses, state: Collection[str]) -> set[st
 
     Those that are written are left out, as a cache would then be traced with a history.
     """
-    stops = [
-        c for c in source.calls if c in source.without_grad or c.target in _CUTTING
-    ]
+    stops = [c for c in source.calls if c in source.without_grad or _cuts(c)]
     reached = ancestors(stops + [w.call for w in source.writes] if stops else [])
     return {
         name
@@ -68,7 +77,7 @@ def needs_the_pass(source: Accesses, state: Collection[str]) -> bool:
         possible.intersection(c.all_input_nodes) for c in (*source.without_grad, *stops)
     ):
         return True
-    if possible and unseen_writes(source):
+    if possible and (unseen_writes(source) or written_unsafe_views(source)):
         return True
     return any(
         call in tracked

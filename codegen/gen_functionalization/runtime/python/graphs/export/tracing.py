@@ -24,7 +24,7 @@ from ...python_pass.transforms.decompositions import as_table
 from ..options import Options
 from .accesses import Accesses
 from .custom_ops import decompositions_for
-from .gradients import inputs_that_reach_a_stop
+from .gradients import inputs_that_reach_a_stop, written_unsafe_views
 from .inputs import Input, inputs_of, mutations_of, rewrapped, unwrapped
 from .nodes import ancestors, graphs_in, library_of
 from .recording import Recording, fake_at, record
@@ -49,6 +49,7 @@ class Trace:
         self.options, self._optional = _options_for(source.graph_module, options)
         self._fake_mode = fake_mode_of([each.meta["val"] for each in self.inputs])
         self._hosts: dict[int, int] = {}
+        self._unsafe_views = written_unsafe_views(accesses)
         state = {each.name for each in self._wholes if each.is_state}
         self._assumed = inputs_that_reach_a_stop(accesses, state)
         try:
@@ -123,7 +124,9 @@ class Trace:
             e.target: rewrapped(e.meta["val"], parts) if e.is_state else next(parts)
             for e in self._wholes
         }
-        replay = Replay(self.source.graph_module, self._optional, observe)
+        replay = Replay(
+            self.source.graph_module, self._optional, self._unsafe_views, observe
+        )
         outputs, mutations = replay.run(*given.values()), mutations_of(self.source)
         for target, position in mutations.items():
             given[target].copy_(outputs[position])

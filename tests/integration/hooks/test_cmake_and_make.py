@@ -38,8 +38,13 @@ target_link_libraries(program PRIVATE cache_kernels)
 
 
 @pytest.mark.slow
-def test_cmake_example(enter_example):
+@pytest.mark.parametrize(
+    "runtime", ["embed", pytest.param("import", marks=pytest.mark.long)]
+)
+def test_cmake_example(enter_example, runtime):
     enter_example("cmake", "my pr\u00f6ject=1")
+    project = Path("CMakeLists.txt")
+    project.write_text(project.read_text().replace("YAML", f"RUNTIME {runtime} YAML"))
     Path("program.cpp").write_text(PROGRAM)
     append("CMakeLists.txt", LINK_THE_PROGRAM)
     configure("-GNinja", "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--as-needed")
@@ -54,6 +59,7 @@ def test_cmake_example(enter_example):
     Path("ops.yaml").write_text(Path("ops.yaml").read_text().replace("factor", "gain"))
     run("cmake", "--build", "build")
     assert len(before) == 3
+    assert Path("build/generated/cache_kernels_cpp").exists() == (runtime == "embed")
     assert len(touched("build", before, "*.o")) == 1
 
 
@@ -92,9 +98,10 @@ def test_cmake_regenerates_for_rules_and_templates(generator):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_make_example(enter_example):
+@pytest.mark.parametrize("runtime", ["embed", "import"])
+def test_make_example(enter_example, runtime):
     enter_example("make")
-    make = ("make", f"PYTHON={sys.executable}", "CXXFLAGS=-O0")
+    make = ("make", f"PYTHON={sys.executable}", "CXXFLAGS=-O0", f"RUNTIME={runtime}")
     run(*make)
     assert python("demo.py").stdout == "[6, 2]\n"
     before = times("build")

@@ -1,12 +1,14 @@
-"""Installed outside the checkout, the command does the same."""
+"""Installed outside the checkout, the command does the same and the README runs."""
 
 import shutil
 from pathlib import Path
 
 import pytest
 
+from gen_functionalization import __version__
 from harness.command import (
     LIBRARY,
+    ROOT,
     commit_all,
     contents,
     gen,
@@ -14,6 +16,7 @@ from harness.command import (
     python,
     run,
 )
+from harness.manual import blocks_of
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +45,12 @@ def assert_does_the_same(interpreter):
     assert (cmake / "GenFunctionalizationConfig.cmake").is_file()
     assert (cmake.parent / "py.typed").is_file()
     assert not (cmake.parent / "yaml/__init__.py").exists()
+
+    first = next(b for b in blocks_of(ROOT / "README.md") if b.language == "python")
+    Path("first.py").write_text(first.text)
+    run(interpreter, "first.py", env={"XDG_CACHE_HOME": str(Path("cache").absolute())})
+    assert list(Path("cache/gen-functionalization").glob(f"aten-{__version__}-*"))
+    assert run(command, "--version").stdout == f"gen-functionalization {__version__}\n"
 
 
 def test_from_a_wheel_built_from_the_sdist(source_copy, bare_python):

@@ -38,8 +38,11 @@ def unpacked(wheel, folder):
 
 
 @pytest.mark.long
-def test_sdist_wheel_and_rebuild(enter_example, tmp_path, monkeypatch):
+@pytest.mark.parametrize("runtime", ["embed", "import"])
+def test_sdist_wheel_and_rebuild(enter_example, tmp_path, monkeypatch, runtime):
     enter_example("setuptools")
+    project = Path("pyproject.toml")
+    project.write_text(f'{project.read_text()}runtime = "{runtime}"\n')
     with tarfile.open(backend("build_sdist", tmp_path / "sdist")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path / "scaling-1.0")
@@ -47,6 +50,7 @@ def test_sdist_wheel_and_rebuild(enter_example, tmp_path, monkeypatch):
     site = unpacked(backend("build_wheel", tmp_path / "wheel"), tmp_path / "site")
     printed = python("-c", USE, cwd=site).stdout
     assert printed == f"[3.0, 1.0] {site}/scaling/kernels.py\n"
+    assert (site / "scaling/kernels_runtime").exists() == (runtime == "embed")
     assert not list(Path("src").rglob("kernels*"))
 
     # `build_ext --inplace` runs without `build`. It finds everything compiled.

@@ -5,10 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from . import kernel_api
+from .custom_ops.module_library import checked_libraries
 from .kernel_api import *
 from .kernel_api import Library
 
 Function = Callable[..., Any]
+
+
+def register(library: Library, *, export_variants: bool = False) -> Any:  # type: ignore[no-redef]
+    return kernel_api.register(
+        library, export_variants=export_variants, hand_over=_hand_over
+    )
+
+
+def _hand_over(*arguments: Any) -> Any:
+    from .python_pass.hand_over import hand_over
+
+    return hand_over(*arguments)
 
 
 def functionalize(
@@ -21,7 +35,7 @@ def functionalize(
 ) -> Function:
     from .python_pass.functionalize import functionalize
 
-    libraries = [library, *_libraries(modules)]
+    libraries = checked_libraries(library, modules)
     return functionalize(fn, libraries, remove, decompositions, preserve)
 
 
@@ -39,10 +53,12 @@ def export(
     return export(program, args, kwargs, dynamic_shapes, checked, **more)
 
 
-def lift_state(program: Any) -> Any:
+def lift_state(program: Any, library: Library | None = None) -> Any:
     from .graphs.export import lift_state
 
-    return lift_state(program)
+    return lift_state(
+        program, library and _graph_options(library, "mutations", (), None, None)
+    )
 
 
 def backend(
@@ -58,7 +74,7 @@ def find_hazards(
 ) -> list[Any]:
     from .graphs.hazards import find_hazards
 
-    return find_hazards(fn, args, kwargs or {}, [library, *_libraries(modules)])
+    return find_hazards(fn, args, kwargs or {}, checked_libraries(library, modules))
 
 
 def reinplace(
@@ -66,7 +82,7 @@ def reinplace(
 ) -> Any:
     from .graphs.reinplace import reinplace
 
-    return reinplace(graph, [library, *_libraries(modules)], donate)
+    return reinplace(graph, checked_libraries(library, modules), donate)
 
 
 def _graph_options(
@@ -78,14 +94,14 @@ def _graph_options(
 ) -> Any:
     from .graphs.options import checked_options
 
-    libraries = [library, *_libraries(modules)]
+    libraries = checked_libraries(library, modules)
     return checked_options(libraries, remove, decompositions, preserve)
 
 
 def add_back_views(fn: Function, library: Library, modules: Iterable[Any]) -> Function:
     from .backends.add_back_views import add_back_views
 
-    return add_back_views(fn, [library, *_libraries(modules)])
+    return add_back_views(fn, checked_libraries(library, modules))
 
 
 def refunctionalize(
@@ -102,15 +118,3 @@ def refunctionalize(
         leaks=tuple(leaks),
         replaced={key: tuple(names) for key, names in replaced.items()},
     )
-
-
-def _libraries(modules: Iterable[Any]) -> list[Library]:
-    listed = [modules] if hasattr(modules, "library") else list(modules)
-    for module in listed:
-        # Each output has its own copy of the Library class.
-        if not hasattr(getattr(module, "library", None), "kernels"):
-            raise TypeError(
-                f"libraries= takes imported modules that gen-functionalization wrote,"
-                f" not {module!r}"
-            )
-    return [module.library for module in listed]

@@ -6,7 +6,6 @@ Both run again in a sandbox, each on its own copy of the arguments as they were.
 from __future__ import annotations
 
 import functools
-import math
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -31,8 +30,7 @@ from ..runtime.python.core.arguments import (
 from ..runtime.python.core.library import signature_of
 from . import records
 from .differences import Outcome, difference
-from .interception import fill_new_tensors
-from .memory import LARGEST_COPY, Place, Snapshot
+from .memory import LARGEST_COPY, Snapshot, tensor_on
 from .records import Claim, Differed, Unchecked
 from .sandbox import Aborted, sandboxed
 
@@ -80,7 +78,6 @@ class Comparer:
 
         def judge() -> Verdict | None:
             self.is_running = True
-            fill_new_tensors()
             with torch.no_grad():
                 return Replay(claim, op, values, snapshots, allowed).judge(
                     functionalize
@@ -187,19 +184,20 @@ class Replay:
         tensors = []
         around = {}
         for each in self._snapshots:
-            (place,), (before,) = each.places, each.copies
-            key = id(each) if self._is_apart else storage_key(place.storage)
+            (part,), (before,) = each.parts, each.copies
+            key = id(each) if self._is_apart else storage_key(part.storage)
             if key not in storages:
-                storages[key] = place.storage.clone()
+                storages[key] = part.storage.clone()
                 storages[key].resize_(each.capacity)
             if before is not None:
-                place.bytes_on(storages[key]).copy_(before)
-            copy = _tensor_at(place, storages[key])
+                part.bytes_on(storages[key]).copy_(before)
+            geometry = part.geometry
+            copy = tensor_on(storages[key], geometry)
             tensors.append(copies.setdefault((key, id(each.tensor)), copy))
-            count = each.capacity // place.dtype.itemsize
-            if place.length and (count > math.prod(place.size) or each.is_rearranged()):
-                whole = place._replace(size=(count,), stride=(1,), offset=0)
-                around[f"the storage of {each.name}"] = _tensor_at(whole, storages[key])
+            count = each.capacity // geometry.dtype.itemsize
+            if geometry.numel and (count > geometry.numel or each.is_rearranged()):
+                whole = geometry.reshaped((count,), (1,), 0)
+                around[f"the storage of {each.name}"] = tensor_on(storages[key], whole)
         values = with_tensors(self._values, tensors)
         results = program(values)
         arguments = zip(self._claim.arguments, values, strict=True)
@@ -227,14 +225,9 @@ def _why_not_copied(snapshots: list[Snapshot]) -> str | None:
         )
         if is_odd or tensor.layout is not torch.strided:
             return f"{each.name} is no plain strided tensor"
-        if each.places[0].storage.nbytes() > LARGEST_COPY:
+        if each.parts[0].storage.nbytes() > LARGEST_COPY:
             return f"the storage of {each.name} is over {LARGEST_COPY >> 30} GiB"
     return None
-
-
-def _tensor_at(place: Place, storage: torch.UntypedStorage) -> Tensor:
-    blank = torch.empty(0, dtype=place.dtype)
-    return blank.set_(storage, place.offset, place.size, place.stride)
 
 
 def _not_compared(why: str, is_final: bool = False) -> Verdict:

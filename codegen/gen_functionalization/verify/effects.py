@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..runtime.python.core.arguments import tensors_in
-from .memory import Snapshot, places_of, storages_of
+from .memory import Snapshot, parts_of, storages_of
 from .records import Returned, Spared, Wrote
 
 # An argument's name and one of its tensors.
@@ -59,11 +59,11 @@ def counted_writes(
 def results(items: list[Any], arguments: dict[str, Any]) -> Iterator[Returned]:
     """A result without elements says nothing either way."""
     given = {n: held for n, value in arguments.items() if (held := tensors_in(value))}
-    places = {n: [p for t in held for p in places_of(t)] for n, held in given.items()}
+    parts = {n: [p for t in held for p in parts_of(t)] for n, held in given.items()}
     for index, item in enumerate(items):
         tensors = tensors_in(item)
-        own = [place for tensor in tensors for place in places_of(tensor)]
-        if not any(place.length for place in own):
+        own = [part for tensor in tensors for part in parts_of(tensor)]
+        if all(part.geometry.is_empty for part in own):
             continue
         same = [
             n
@@ -72,12 +72,12 @@ def results(items: list[Any], arguments: dict[str, Any]) -> Iterator[Returned]:
         ]
         equal = same or [
             name
-            for name, theirs in places.items()
+            for name, theirs in parts.items()
             if len(theirs) == len(own) and all(map(type(own[0]).equals, own, theirs))
         ]
         overlapping = equal or [
             name
-            for name, theirs in places.items()
+            for name, theirs in parts.items()
             if any(mine.overlaps(other) for mine in own for other in theirs)
         ]
         is_list = not isinstance(item, Tensor)

@@ -6,16 +6,22 @@ Bytes show writes that move no version counter, and hold a NaN equal to itself.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..runtime.python.compat.bindings import _C
+from ..runtime.python.compat.dispatch import key_set
 from ..runtime.python.compat.tensors import storage_key
+from ..runtime.python.core.geometry import Geometry, geometry_of
 
 # A copy of a larger tensor could exhaust the program's memory.
 LARGEST_COPY = 1 << 30
 
+_WRAPPER_BITS = key_set(
+    ["Python", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper"]
+).raw_repr()
 _COMPRESSED = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -25,75 +31,65 @@ _COMPRESSED = {
 }
 
 
-class Place(NamedTuple):
-    """Where a strided tensor lies. It keeps the storage, which a call may take away."""
+class Part(NamedTuple):
+    """The memory of a strided tensor. It keeps the storage, which a call may take away."""
 
     storage: torch.UntypedStorage
-    dtype: torch.dtype
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    offset: int
+    geometry: Geometry
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Place:
-        size, offset = tuple(tensor.shape), int(tensor.storage_offset())
-        return cls(
-            tensor.untyped_storage(), tensor.dtype, size, tensor.stride(), offset
-        )
-
-    @property
-    def length(self) -> int:
-        """The bytes from its first element to the end of its last."""
-        if 0 in self.size:
-            return 0
-        steps = zip(self.size, self.stride, strict=True)
-        return (1 + sum((n - 1) * step for n, step in steps)) * self.dtype.itemsize
-
-    @property
-    def start(self) -> int:
-        return self.storage.data_ptr() + self.offset * self.dtype.itemsize
+    def of(cls, tensor: Tensor) -> Part:
+        return cls(tensor.untyped_storage(), geometry_of(tensor))
 
     @property
     def is_allocated(self) -> bool:
-        end = self.offset * self.dtype.itemsize + self.length
-        return self.length > 0 and end <= self.storage.nbytes()
+        end = self.geometry.span[1]
+        return not self.geometry.is_empty and end <= self.storage.nbytes()
 
     @property
-    def layout(self) -> tuple[Any, ...]:
-        steps = [s for n, s in zip(self.size, self.stride, strict=True) if n > 1]
-        return self.dtype, self.size, steps
+    def start(self) -> int:
+        return self.storage.data_ptr() + self.geometry.span[0]
 
-    def equals(self, other: Place) -> bool:
-        return self.layout == other.layout and self.start == other.start
+    def equals(self, other: Part) -> bool:
+        return self.start == other.start and self.geometry.same_layout(other.geometry)
 
-    def overlaps(self, other: Place) -> bool:
-        """By their ranges of addresses, so interleaved tensors overlap too."""
+    def overlaps(self, other: Part) -> bool:
+        """By address, as several storages may lie on one NumPy array."""
         if self.storage.device != other.storage.device:
             return False
-        end = min(self.start + self.length, other.start + other.length)
-        return max(self.start, other.start) < end
+        shift = other.storage.data_ptr() - self.storage.data_ptr()
+        return self.geometry.in_bytes().shares_elements(other.geometry.in_bytes(shift))
 
-    def bytes_in(self, storage: torch.UntypedStorage, start: int) -> Tensor:
-        """Its bytes, were it to start there. A repeated element is taken once."""
-        width = self.dtype.itemsize
+    def bytes_on(self, storage: torch.UntypedStorage, shift: int = 0) -> Tensor:
+        """Its bytes in that storage, `shift` further on. A repeated element is taken once."""
+        flat = self.geometry.in_bytes(shift)
         size = [
-            n if step else 1 for n, step in zip(self.size, self.stride, strict=True)
+            n if step else 1 for n, step in zip(flat.size, flat.stride, strict=True)
         ]
-        stride = [step * width for step in self.stride]
-        blank = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return blank.set_(storage, start, [*size, width], [*stride, 1])
-
-    def bytes_on(self, storage: torch.UntypedStorage) -> Tensor:
-        return self.bytes_in(storage, self.offset * self.dtype.itemsize)
+        return tensor_on(storage, flat.reshaped(size, flat.stride, flat.offset))
 
 
-def places_of(tensor: Tensor) -> list[Place]:
+def tensor_on(storage: torch.UntypedStorage, geometry: Geometry) -> Tensor:
+    blank = torch.empty(0, dtype=geometry.dtype, device=storage.device)
+    return blank.set_(storage, geometry.offset, geometry.size, geometry.stride)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has values of its own now, unlike a fake, lazy or wrapping tensor."""
+    if _C._dispatch_keys(tensor).raw_repr() & _WRAPPER_BITS:
+        return False
+    if tensor.is_cuda:  # While a graph is captured, no kernel runs.
+        return not torch.cuda.is_current_stream_capturing()
+    return tensor.is_cpu or tensor.device.type not in ("meta", "lazy", "xla")
+
+
+def parts_of(tensor: Tensor) -> list[Part]:
     """One, or several for a sparse tensor, or none for a layout that hides its memory."""
     if tensor.is_nested:
-        return [Place.of(piece) for piece in tensor.unbind()]
+        return [Part.of(piece) for piece in tensor.unbind()]
     if tensor.layout is torch.strided:
-        return [Place.of(tensor)]
-    return [Place.of(getattr(tensor, p)()) for p in _COMPRESSED.get(tensor.layout, ())]
+        return [Part.of(tensor)]
+    return [Part.of(getattr(tensor, p)()) for p in _COMPRESSED.get(tensor.layout, ())]
 
 
 def version_of(tensor: Tensor) -> int | None:
@@ -105,9 +101,9 @@ class Snapshot:
 
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name, self.tensor = name, tensor
-        self.places = places_of(tensor)
-        self.capacity = sum(place.storage.nbytes() for place in self.places)
-        self.copies = [_copy_of(place) for place in self.places]
+        self.parts = parts_of(tensor)
+        self.capacity = sum(part.storage.nbytes() for part in self.parts)
+        self.copies = [_copy_of(part) for part in self.parts]
 
     @property
     def nbytes(self) -> int:
@@ -115,64 +111,73 @@ class Snapshot:
 
     @property
     def is_too_large(self) -> bool:
-        pairs = zip(self.places, self.copies, strict=True)
-        return any(copy is None and place.is_allocated for place, copy in pairs)
+        pairs = zip(self.parts, self.copies, strict=True)
+        return any(copy is None and part.is_allocated for part, copy in pairs)
 
     def has_moved(self) -> bool:
         """Whether it has other sizes, strides or memory than before."""
-        return _identities(places_of(self.tensor)) != _identities(self.places)
+        now = self.parts_now()
+        return len(now) != len(self.parts) or not all(map(_is_same, now, self.parts))
 
     def is_rearranged(self) -> bool:
         """Whether it became another view of the same values, as by `t_()`."""
-        kept = storages_of(self.tensor) == {storage_key(p.storage) for p in self.places}
+        kept = storages_of(self.tensor) == {storage_key(p.storage) for p in self.parts}
         return kept and self.nbytes > 0 and self.has_moved() and not self.has_changed()
 
     def has_changed(self, apart_from: Iterable[Snapshot] = ()) -> bool:
         """Whether some byte of it differs that none of those others holds."""
-        others = [p for each in apart_from for p in (*each.places, *each.places_now())]
+        others = [p for each in apart_from for p in (*each.parts, *each.parts_now())]
         return any(
-            _differs(place, copy, others)
-            for place, copy in zip(self.places, self.copies, strict=True)
+            _differs(part, copy, others)
+            for part, copy in zip(self.parts, self.copies, strict=True)
             if copy is not None
         )
 
-    def places_now(self) -> list[Place]:
-        return places_of(self.tensor)
+    def parts_now(self) -> list[Part]:
+        return parts_of(self.tensor)
 
     def overlaps(self, other: Snapshot) -> bool:
-        return any(a.overlaps(b) for a in self.places for b in other.places)
+        return any(a.overlaps(b) for a in self.parts for b in other.parts)
 
 
 def storages_of(tensor: Tensor) -> set[int]:
-    return {storage_key(place.storage) for place in places_of(tensor)}
+    return {storage_key(part.storage) for part in parts_of(tensor)}
 
 
-def _identities(places: list[Place]) -> list[Any]:
-    return [(storage_key(p.storage), p.offset, p.layout) for p in places]
+def _is_same(a: Part, b: Part) -> bool:
+    is_there = storage_key(a.storage) == storage_key(b.storage)
+    return is_there and a.geometry.same_elements(b.geometry)
 
 
-def _copy_of(place: Place) -> Tensor | None:
-    if not place.is_allocated:
+def _copy_of(part: Part) -> Tensor | None:
+    if not part.is_allocated:
         return None
-    data = place.bytes_on(place.storage)
+    data = part.bytes_on(part.storage)
     return data.clone() if data.numel() <= LARGEST_COPY else None
 
 
-def _differs(place: Place, before: Tensor, others: list[Place]) -> bool:
-    if not place.is_allocated:
+def _differs(part: Part, before: Tensor, others: list[Part]) -> bool:
+    if not part.is_allocated:
         return True
-    now = place.bytes_on(place.storage)
+    now = part.bytes_on(part.storage)
     if torch.equal(now, before):
         return False
-    covering = [other for other in others if other.overlaps(place)]
+    covering = [other for other in others if other.overlaps(part)]
     if not covering:
         return True
-    if any(other.equals(place) for other in covering):
+    if any(other.equals(part) for other in covering):
         return False
-    start = min(each.start for each in (place, *covering))
-    end = max(each.start + each.length for each in (place, *covering))
+    spans = [
+        (each.storage.data_ptr(), each.geometry.span) for each in (part, *covering)
+    ]
+    start = min(address + span[0] for address, span in spans)
+    end = max(address + span[1] for address, span in spans)
     marks = torch.zeros(end - start, dtype=torch.uint8, device=now.device)
+
+    def marks_of(each: Part) -> Tensor:
+        return each.bytes_on(marks.untyped_storage(), each.storage.data_ptr() - start)
+
     for other in covering:
-        other.bytes_in(marks.untyped_storage(), other.start - start).fill_(1)
-    covered = place.bytes_in(marks.untyped_storage(), place.start - start)
+        marks_of(other).fill_(1)
+    covered = marks_of(part)
     return bool(((now != before) & (covered == 0)).any())

@@ -25,7 +25,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from .interception import refuse_collectives
+from ..runtime.python.compat.bindings import _C
+from ..runtime.python.compat.registrations import register_kernel
 
 Result = TypeVar("Result")
 
@@ -81,7 +82,8 @@ def _serve(function: Callable[[], object], writer: int) -> NoReturn:
         try:
             torch.set_num_threads(1)
             collective = Aborted("it is a collective")
-            _kept = refuse_collectives(lambda *_, **__: finish(collective))
+            _fill_new_tensors()
+            _kept = _refuse_collectives(lambda *_, **__: finish(collective))
             sys.addaudithook(guard)
             finish(function())
         except BaseException as error:
@@ -100,6 +102,20 @@ def _serve(function: Callable[[], object], writer: int) -> NoReturn:
         worker.join(_LONGEST_WAIT)
         if time.process_time() - used < 0.002:
             finish(Aborted("it waits for another thread or process"))
+
+
+def _refuse_collectives(refuse: Callable[..., object]) -> object:
+    """Every process group's call is an operator of `c10d`. Lasts as long as the result."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    names = [n for n in _C._dispatch_get_all_op_names() if n.startswith("c10d::")]
+    return [register_kernel(name, "BackendSelect", refuse) for name in names]
+
+
+def _fill_new_tensors() -> None:
+    """With NaN or the largest integer. The public switch would import Inductor."""
+    _C._set_deterministic_algorithms(True, warn_only=True)
+    _C._set_deterministic_fill_uninitialized_memory(True)
 
 
 def _cut_off(kept: int) -> None:

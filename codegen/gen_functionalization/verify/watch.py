@@ -8,24 +8,33 @@ import sys
 import sysconfig
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from ..runtime.python.compat.bindings import Overload
-from ..runtime.python.compat.dispatch import NoTorchFunction
+from ..runtime.python.compat.dispatch import (
+    AUTOCAST_KEYS,
+    AUTOGRAD_KEYS,
+    PYTHON_KEYS,
+    VIEW_TRACKING_KEYS,
+    ForceKeys,
+    NoTorchFunction,
+    key_set,
+)
 from ..runtime.python.compat.operators import find, has_kernel, is_defined_as
 from ..runtime.python.core.arguments import as_list, tensors_in
 from ..runtime.python.core.library import signature_of
 from . import effects, records
 from .comparison import Comparer
 from .effects import Named
-from .interception import Interceptions, is_readable, unobserved
-from .memory import LARGEST_COPY, Snapshot, version_of
+from .interception import Interception
+from .memory import LARGEST_COPY, Snapshot, is_readable, version_of
 from .records import Called, Claim, Differed, Fact, Record, Unchecked, Wrote
+from .registrations import keep_in_front
 from .sampling import Sampler
 
 Result = TypeVar("Result")
@@ -36,6 +45,7 @@ _NOT_CALLERS = (
     str(Path(torch.__file__).parent) + os.sep,
 )
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+_QUIET_KEYS = PYTHON_KEYS | AUTOGRAD_KEYS | AUTOCAST_KEYS | VIEW_TRACKING_KEYS
 
 
 class _Calls(threading.local):
@@ -51,7 +61,7 @@ _inside = _Calls()
 def start(folder: Path) -> None:
     claims: list[Claim] = pickle.loads((folder / records.CLAIMS).read_bytes())
     comparer = Comparer(folder)
-    Interceptions({c.name: Watch(c, folder, comparer) for c in claims}).install()
+    keep_in_front([Interception(c.name, Watch(c, folder, comparer)) for c in claims])
 
 
 class Watch:
@@ -130,7 +140,7 @@ class Watch:
             if snapshots is None and signs <= self._signs:
                 return
             self._signs |= signs
-            with unobserved():
+            with _unobserved():
                 facts: list[Fact] = [*effects.writes(snapshots or [], allowed)]
                 facts += effects.counted_writes(counted, tensors, allowed)
                 facts += effects.results(as_list(op, result), arguments)
@@ -150,7 +160,7 @@ class Watch:
         self._op = op
 
     def _snapshots(self, tensors: list[Named]) -> list[Snapshot]:
-        with unobserved():
+        with _unobserved():
             snapshots = [Snapshot(*pair) for pair in tensors]
         self._sampler.spend(sum(each.nbytes for each in snapshots))
         self._record(
@@ -182,6 +192,13 @@ class Watch:
                 with suppress(FileNotFoundError):
                     record = Record(self._claim.name, fact, _caller())
                     records.append(self._folder, record)
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """No mode, subclass, transform, autocast or autograd of the program sees a call."""
+    with NoTorchFunction(), ForceKeys(key_set(["BackendSelect"]), _QUIET_KEYS):
+        yield
 
 
 def _caller() -> str:

@@ -91,6 +91,38 @@ def test_findings_outlast_a_failure_and_the_text_holds_a_rules_file(verify):
     assert "lib::bump_functional" in listed
 
 
+def test_kernels_may_come_and_go(verify):
+    program = """
+import gc, lib, torch
+
+x = torch.ones(2)
+for remove in (lambda other: other._destroy()), id:
+    for key in "Autograd", "AutogradCPU", "CompositeImplicitAutograd":
+        other = torch.library.Library("lib", "IMPL")
+        other.impl("bump", torch.zeros_like, key)
+        assert lib.bump(x).dim() == key.startswith("Autograd")
+        remove(other)
+        del other
+        gc.collect()
+        assert lib.bump(x).dim() == 0
+"""
+    assert kinds(verify(program, status=1)) == [("lib::bump", "undeclared-write")]
+
+
+def test_a_view_of_one_column_is_no_view_of_the_next(verify):
+    Path("ops.yaml").write_text("- func: two::tail(Tensor a, Tensor b) -> Tensor")
+    program = """
+import torch
+
+library = torch.library.Library("two", "DEF")
+library.define("tail(Tensor a, Tensor b) -> Tensor")
+library.impl("tail", lambda a, b: b[1:], "CPU")
+torch.ops.two.tail(*torch.ones(4, 2).unbind(1))
+"""
+    (finding,) = json.loads(verify(program, status=1).stdout)
+    assert finding["schema"] == "two::tail(Tensor a, Tensor(a) b) -> Tensor(a)"
+
+
 def test_the_programs_own_startup_file_still_runs(verify):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("mark = 7")

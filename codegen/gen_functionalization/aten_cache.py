@@ -38,7 +38,7 @@ def compiled_kernels() -> CodeType:
         if code := _read(entry):
             return code
     text = _generated_text()
-    code = compile(text, source, "exec", dont_inherit=True)
+    code = compile(text, source, "exec", dont_inherit=True, optimize=0)
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(folder.stat()):
@@ -71,7 +71,8 @@ def _generated_text() -> str:
     from .diagnostics import Diagnostics
     from .pipeline import make_plan, render_files
 
-    config = Config(aten=True, lang=["python"], runtime="import")
+    # An entry of a later PyTorch that we cannot read must not take the others with it.
+    config = Config(aten=True, lang=["python"], runtime="import", keep_going=True)
     diagnostics = Diagnostics()
     files = render_files(config, make_plan(config, diagnostics), diagnostics)
     return files[f"{config.name}.py"]

@@ -63,7 +63,7 @@ def export(
 
 def lift_state(program):
     """Return an ExportedProgram with no mutation, which takes and returns its state."""
-    return runtime.lift_state(program)
+    return runtime.lift_state(program, library)
 
 
 def backend(

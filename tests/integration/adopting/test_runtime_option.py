@@ -3,11 +3,12 @@
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from gen_functionalization import Config, GenerationError, generate, runtime
+from gen_functionalization import Config, GenerationError, aten, generate, runtime
 from harness.command import LIBRARY, ROOT, contents, gen, run
 from harness.isolation import isolated
 
@@ -41,10 +42,13 @@ def test_one_operator_takes_under_100_lines_and_runs():
     def child():
         library = torch.library.Library("lib", "FRAGMENT")
         library.impl(library.define(SCHEMA), torch.Tensor.mul_, "CPU")
-        runpy.run_path(str(module))["register"]()
-        return torch.func.functionalize(scale_a_row)(torch.ones(2, 1)).tolist()
+        kernels = SimpleNamespace(**runpy.run_path(str(module)))
+        ours = aten.functionalize(scale_a_row, libraries=[kernels])(torch.ones(2, 1))
+        kernels.register()
+        pytorchs = torch.func.functionalize(scale_a_row)(torch.ones(2, 1))
+        return ours.tolist(), pytorchs.tolist()
 
-    assert isolated(child) == [[4.0], [2.0]]
+    assert isolated(child) == ([[4.0], [2.0]], [[4.0], [2.0]])
 
 
 def test_changing_to_it_removes_the_copy():
@@ -68,7 +72,7 @@ def test_another_releases_runtime_refuses_by_name(monkeypatch, step, remedy):
 def test_without_the_package_it_says_what_to_install(monkeypatch):
     module = generate_importing()
     monkeypatch.setitem(sys.modules, "gen_functionalization.runtime", None)
-    with pytest.raises(ImportError, match="pip install 'gen-functionalization"):
+    with pytest.raises(ImportError, match="needs the package gen-functionalization"):
         runpy.run_path(str(module))
 
 

@@ -18,7 +18,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from traceback import walk_tb
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._python_dispatch as python_dispatch
@@ -48,6 +48,10 @@ tree_unflatten = pytree.tree_unflatten
 
 
 # Lazy devices, whose tensors have no memory, and what torch_xla 2.9 gets wrong.
+
+
+# Any other backend may rely on the pass to keep views and mutations away.
+DEVICES_WITH_VIEWS = ("cpu", "cuda", "meta", "mps", "xpu")
 
 
 def is_lazy_device(device: torch.device) -> bool:
@@ -219,13 +223,13 @@ VALUE_KEYS = key_set(["Functionalize", "Conjugate", "Negative", "ZeroTensor"])
 # torch.export records calls at this key, above autograd and above any mode.
 EXPORT_KEYS = key_set(["PreDispatch"])
 # A key above autograd that PyTorch leaves unused.
-AHEAD_KEY = "TESTING_ONLY_GenericMode"
-AHEAD = _C._dispatch_key_parse(AHEAD_KEY)
-AHEAD_KEYS = _C.DispatchKeySet(AHEAD)
+PRE_AUTOGRAD_NAME = "TESTING_ONLY_GenericMode"
+PRE_AUTOGRAD = _C._dispatch_key_parse(PRE_AUTOGRAD_NAME)
+PRE_AUTOGRAD_KEYS = _C.DispatchKeySet(PRE_AUTOGRAD)
 # What would come before a mode, and belongs below the pass. Each lazy tensor is a wrapper.
 BELOW_PASS_KEYS = EXPORT_KEYS | key_set(["Functionalize"])
 _TRACKING_KEYS = VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
-_OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | AHEAD_KEYS
+_OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | PRE_AUTOGRAD_KEYS
 
 
 def no_dispatch() -> Any:
@@ -263,18 +267,12 @@ def never_compile(function: Callable[..., Any]) -> None:
     )
 
 
-class SharedSwitch:
-    """A change to the whole process, in force while any thread holds it.
-
-    `turn(True)` and `turn(False)` must bear being repeated, or cut short.
-    """
-
-    all: ClassVar[list[SharedSwitch]] = []
+class Patch:
+    """A change to PyTorch, in force while any thread holds it. Get one from `patch`."""
 
     def __init__(self, turn: Callable[[bool], None]) -> None:
         self._turn, self._lock = turn, threading.RLock()
         self._holds: dict[int, int] = {}
-        self.all.append(self)
 
     def holds(self) -> int:
         return self._holds.get(threading.get_ident(), 0)
@@ -300,6 +298,16 @@ class SharedSwitch:
         self.set_holds(self.holds() - 1)
 
 
+# Each generated module has its own copy of this file. They share their patches through this
+# table, so that none undoes another's.
+patches: dict[str, Patch] = vars(sys).setdefault("_gen_functionalization_patches_1", {})
+
+
+def patch(name: str, turn: Callable[[bool], None]) -> Patch:
+    """`turn(True)` and `turn(False)` must bear being repeated, or cut short."""
+    return patches.setdefault(name, Patch(turn))
+
+
 # PyTorch's flags that say whether any thread is in a mode, and their values before ours.
 _mode_flags = vars(python_dispatch)
 _FLAGS_IN_A_MODE = {
@@ -323,7 +331,7 @@ def _turn_mode_flags(is_on: bool) -> None:
         _flags_before.clear()
 
 
-_in_a_mode = SharedSwitch(_turn_mode_flags)
+_in_a_mode = patch("mode flags", _turn_mode_flags)
 
 
 class DispatchMode(python_dispatch.TorchDispatchMode):
@@ -338,7 +346,6 @@ class DispatchMode(python_dispatch.TorchDispatchMode):
 
     def __enter__(self) -> Any:
         _in_a_mode.__enter__()
-        self.ignore_compile_internals()
         _C._push_on_torch_dispatch_stack(self)
         return self
 
@@ -364,6 +371,11 @@ def mode_pushed(mode: DispatchMode) -> Iterator[None]:
 
 def mode_stack() -> list[Any]:
     return [_C._get_dispatch_stack_at(i) for i in range(mode_count())]
+
+
+def running_passes() -> list[Any]:
+    """Those of any generated module that see this thread's next call, outermost first."""
+    return [mode.state for mode in mode_stack() if hasattr(mode, "is_functionalize")]
 
 
 @contextmanager
@@ -769,7 +781,7 @@ def base_of(view: torch.Tensor) -> Any:
     return view._base
 
 
-def is_ordinary_view(tensor: torch.Tensor) -> bool:
+def is_default_view(tensor: torch.Tensor) -> bool:
     """Not taken under no_grad, in a custom Function, or as one of several outputs."""
     kinds = _C._autograd.CreationMeta
     return (
@@ -1214,6 +1226,40 @@ def autograd_on() -> Iterator[None]:
         excluded = (excluded_keys() - needed) | FUNCTIONALIZE_KEYS
         with ForceKeys(included_keys(), excluded):
             yield
+
+
+def meets_autograd_fallback(op: Overload) -> bool:
+    """From a mode: whether autograd was on for this call, and had no kernel for it."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
+    if any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys):
+        return False
+    with torch.overrides.enable_reentrant_dispatch():
+        return not excluded_keys().has(DispatchKey.AutogradFunctionality)
+
+
+class _Saves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def with_grad_fn_of(tensor: Tensor, data: Tensor) -> Tensor:
+    """A tensor on the memory of `data` that is the same output of the same autograd node.
+
+    Only unpacking a saved tensor makes one, and a hook says what its data is.
+    """
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: data)
+    with no_dispatch(), torch.enable_grad(), hooks:
+        holder = _Saves.apply(tensor)  # type: ignore[no-untyped-call, unused-ignore]
+        return holder.grad_fn.saved_tensors[0]  # type: ignore[no-any-return]
+
+
+def is_replay_after_detach(error: BaseException) -> bool:
+    """Autograd asserts when it replays a subclass's view on a base that has no history."""
+    return type(error) is RuntimeError and "new_fn INTERNAL ASSERT" in str(error)
 
 
 # AOTAutograd and Inductor.

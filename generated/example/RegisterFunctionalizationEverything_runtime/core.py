@@ -897,61 +897,6 @@ def _footprint(geometry: Geometry) -> tuple[int, int, int]:
     return 0, start, end
 
 
-# What a generated kernel may ask of `ctx`, its first argument.
-
-
-class Context(Protocol):
-    """A *tensor* is what the program holds, and a *value* is its contents at one time.
-
-    Wherever a tensor is written, there may be a list of them, or None.
-    """
-
-    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        """Run an operator that mutates nothing, from tensors to tensors."""
-
-    def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
-        """`call` for results that only `write` will see: it returns values."""
-
-    def copy(
-        self, op: Overload, target: Tensor, source: Any, non_blocking: bool, /
-    ) -> Any:
-        """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
-
-    def check_overlap(
-        self, policy: str, targets: list[Any], inputs: list[Any], /
-    ) -> None:
-        """Raise where eager refuses to write to `targets`. It comes before the write."""
-
-    def items_overlap(self, targets: list[Any], inputs: list[Any], /) -> bool:
-        """Whether one index of some lists may write what another reads or writes."""
-
-    def write(self, target: Any, value: Any, dtype: str, /) -> None:
-        """Make `value` the contents of `target`. `dtype` is the policy if theirs differ."""
-
-    def assign(
-        self, target: Any, result: Any, dtype: str, /, resizes: bool = False
-    ) -> None:
-        """`write` for a result of `call`. With `resizes`, the target takes its shape."""
-
-    def view(self, record: View, /, *args: Any) -> Any:
-        """The outputs of a view, as tensors that alias its base."""
-
-    def view_in_place(self, record: View, /, *args: Any) -> Any:
-        """Make the base itself that view."""
-
-    def decompose(self, op: Overload, /, *args: Any) -> Any:
-        """Run the operator's CompositeImplicitAutograd kernel as part of the program."""
-
-    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run `function` as part of the program."""
-
-    def builtin(self, name: str, op: Overload, /, *args: Any) -> Any:
-        """Run the runtime's own kernel for an operator that acts on storage."""
-
-    def refuse(self, message: str, /) -> Any:
-        """Raise NotImplementedError."""
-
-
 # Which tensors share memory, and eager's refusals to write where they do.
 #
 # `overlapping_pairs` is the one test: it takes regions, each a geometry on some memory.
@@ -980,6 +925,8 @@ def check_regions(
     # Eager returns at once from a copy onto itself.
     if policy == "copy" and len(written) == 1 and any(s is written[0] for s in sources):
         return True
+    if policy == "store" and _is_scalar_from_elsewhere(sources, written):
+        policy = "fill"
     regions = [region for region in map(locate, written) if region is not None]
     count = len(regions)
     repeating = [geometry for _, geometry in regions if geometry.overlaps_itself]
@@ -995,6 +942,13 @@ def check_regions(
         if first < count:
             check_input(policy, regions[first].geometry, regions[second].geometry)
     return not repeating or policy in ("fill", "store", "copy")
+
+
+def _is_scalar_from_elsewhere(sources: list[Tensor], written: list[Tensor]) -> bool:
+    """Eager's `fill_` reads such a tensor as a number."""
+    if len(sources) != 1 or len(written) != 1:
+        return False
+    return not sources[0].dim() and sources[0].device != written[0].device
 
 
 def items_share_elements(targets: list[Any], inputs: list[Any], locate: Locate) -> bool:
@@ -1090,6 +1044,64 @@ def _address_of(tensor: Tensor) -> int:
         if storage.device.type != "meta" and storage.data_ptr():
             return storage.data_ptr()
     return -storage_key(storage)
+
+
+# What a generated kernel may ask of `ctx`, its first argument.
+
+
+class Context(Protocol):
+    """A *tensor* is what the program holds, and a *value* is its contents at one time.
+
+    Wherever a tensor is written, there may be a list of them, or None.
+    """
+
+    def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an operator that mutates nothing, from tensors to tensors."""
+
+    def compute(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
+        """`call` for results that only `write` will see: it returns values."""
+
+    def copy(
+        self, op: Overload, target: Tensor, source: Any, non_blocking: bool, /
+    ) -> Any:
+        """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
+
+    def check_overlap(
+        self, policy: str, targets: list[Any], inputs: list[Any], /
+    ) -> None:
+        """Raise where eager refuses to write to `targets`. It comes before the write."""
+
+    def items_overlap(self, targets: list[Any], inputs: list[Any], /) -> bool:
+        """Whether one index of some lists may write what another reads or writes."""
+
+    def regions_of(self, tensors: list[Tensor], /) -> list[Region | None]:
+        """Where each tensor lies in eager's memory."""
+
+    def write(self, target: Any, value: Any, dtype: str, /) -> None:
+        """Make `value` the contents of `target`. `dtype` is the policy if theirs differ."""
+
+    def assign(
+        self, target: Any, result: Any, dtype: str, /, resizes: bool = False
+    ) -> None:
+        """`write` for a result of `call`. With `resizes`, the target takes its shape."""
+
+    def view(self, record: View, /, *args: Any) -> Any:
+        """The outputs of a view, as tensors that alias its base."""
+
+    def view_in_place(self, record: View, /, *args: Any) -> Any:
+        """Make the base itself that view."""
+
+    def decompose(self, op: Overload, /, *args: Any) -> Any:
+        """Run the operator's CompositeImplicitAutograd kernel as part of the program."""
+
+    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run `function` as part of the program."""
+
+    def builtin(self, name: str, op: Overload, /, *args: Any) -> Any:
+        """Run the runtime's own kernel for an operator that acts on storage."""
+
+    def refuse(self, message: str, /) -> Any:
+        """Raise NotImplementedError."""
 
 
 # Small steps of generated functions that need no state of a pass.

@@ -99,3 +99,40 @@ def test_under_a_transform(functionalize):
         return functional(x * 2)
 
     assert torch.func.grad(inside)(torch.zeros(2)).tolist() == [2, 0]
+
+
+def test_the_frames_of_an_error_keep_their_locals(functionalize):
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(RuntimeError) as caught:
+        functionalize(layer)(torch.ones(3))
+    assert all(entry.frame.f_locals for entry in caught.traceback)
+
+
+def test_two_modules_leave_no_patch_in_any_order(functionalize):
+    from torch._dynamo.eval_frame import DynamoStance
+
+    from gen_functionalization.aten import functionalize as other
+
+    before = thread_state(), vars(DynamoStance)["stance"]
+    entered, left = threading.Event(), threading.Event()
+    seen = []
+
+    def stays(x):
+        entered.set()
+        left.wait(60)
+        seen.append((thread_state()[-2:], DynamoStance().stance))
+        return x
+
+    thread = threading.Thread(target=torch.vmap(other(stays)), args=[torch.ones(1)])
+
+    def leaves_first(x):
+        seen.append((thread_state()[-2:], "force_eager"))
+        thread.start()
+        entered.wait(60)
+        return x
+
+    torch.vmap(functionalize(leaves_first))(torch.ones(1))
+    left.set()
+    thread.join()
+    assert seen[0] == seen[1]
+    assert (thread_state(), vars(DynamoStance)["stance"]) == before

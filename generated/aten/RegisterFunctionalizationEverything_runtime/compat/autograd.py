@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .bindings import _C, DispatchKey, KeySet, _functorch
+from .bindings import _C, DispatchKey, KeySet, Overload, _functorch
 from .dispatch import (
     AUTOGRAD_KEYS,
     VALUE_KEYS,
@@ -19,6 +19,7 @@ from .dispatch import (
     excluded_keys,
     included_keys,
     key_set,
+    no_dispatch,
 )
 from .functorch import has_tangent, tracks_gradient
 from .wrapper import FUNCTIONALIZE_KEYS
@@ -86,3 +87,37 @@ def autograd_on() -> Iterator[None]:
         excluded = (excluded_keys() - needed) | FUNCTIONALIZE_KEYS
         with ForceKeys(included_keys(), excluded):
             yield
+
+
+def meets_autograd_fallback(op: Overload) -> bool:
+    """From a mode: whether autograd was on for this call, and had no kernel for it."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
+    if any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys):
+        return False
+    with torch.overrides.enable_reentrant_dispatch():
+        return not excluded_keys().has(DispatchKey.AutogradFunctionality)
+
+
+class _Saves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def with_grad_fn_of(tensor: Tensor, data: Tensor) -> Tensor:
+    """A tensor on the memory of `data` that is the same output of the same autograd node.
+
+    Only unpacking a saved tensor makes one, and a hook says what its data is.
+    """
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: data)
+    with no_dispatch(), torch.enable_grad(), hooks:
+        holder = _Saves.apply(tensor)  # type: ignore[no-untyped-call, unused-ignore]
+        return holder.grad_fn.saved_tensors[0]  # type: ignore[no-any-return]
+
+
+def is_replay_after_detach(error: BaseException) -> bool:
+    """Autograd asserts when it replays a subclass's view on a base that has no history."""
+    return type(error) is RuntimeError and "new_fn INTERNAL ASSERT" in str(error)

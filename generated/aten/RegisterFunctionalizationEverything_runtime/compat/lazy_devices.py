@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+# Any other backend may rely on the pass to keep views and mutations away.
+DEVICES_WITH_VIEWS = ("cpu", "cuda", "meta", "mps", "xpu")
+
 
 def is_lazy_device(device: torch.device) -> bool:
     return device.type in ("lazy", "xla")

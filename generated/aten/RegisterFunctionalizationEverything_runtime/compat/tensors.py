@@ -54,7 +54,7 @@ def base_of(view: torch.Tensor) -> Any:
     return view._base
 
 
-def is_ordinary_view(tensor: torch.Tensor) -> bool:
+def is_default_view(tensor: torch.Tensor) -> bool:
     """Not taken under no_grad, in a custom Function, or as one of several outputs."""
     kinds = _C._autograd.CreationMeta
     return (

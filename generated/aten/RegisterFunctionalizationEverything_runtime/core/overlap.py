@@ -42,6 +42,8 @@ def check_regions(
     # Eager returns at once from a copy onto itself.
     if policy == "copy" and len(written) == 1 and any(s is written[0] for s in sources):
         return True
+    if policy == "store" and _is_scalar_from_elsewhere(sources, written):
+        policy = "fill"
     regions = [region for region in map(locate, written) if region is not None]
     count = len(regions)
     repeating = [geometry for _, geometry in regions if geometry.overlaps_itself]
@@ -57,6 +59,13 @@ def check_regions(
         if first < count:
             check_input(policy, regions[first].geometry, regions[second].geometry)
     return not repeating or policy in ("fill", "store", "copy")
+
+
+def _is_scalar_from_elsewhere(sources: list[Tensor], written: list[Tensor]) -> bool:
+    """Eager's `fill_` reads such a tensor as a number."""
+    if len(sources) != 1 or len(written) != 1:
+        return False
+    return not sources[0].dim() and sources[0].device != written[0].device
 
 
 def items_share_elements(targets: list[Any], inputs: list[Any], locate: Locate) -> bool:

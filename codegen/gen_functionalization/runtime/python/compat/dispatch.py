@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.utils._python_dispatch as python_dispatch
@@ -50,13 +51,13 @@ VALUE_KEYS = key_set(["Functionalize", "Conjugate", "Negative", "ZeroTensor"])
 # torch.export records calls at this key, above autograd and above any mode.
 EXPORT_KEYS = key_set(["PreDispatch"])
 # A key above autograd that PyTorch leaves unused.
-AHEAD_KEY = "TESTING_ONLY_GenericMode"
-AHEAD = _C._dispatch_key_parse(AHEAD_KEY)
-AHEAD_KEYS = _C.DispatchKeySet(AHEAD)
+PRE_AUTOGRAD_NAME = "TESTING_ONLY_GenericMode"
+PRE_AUTOGRAD = _C._dispatch_key_parse(PRE_AUTOGRAD_NAME)
+PRE_AUTOGRAD_KEYS = _C.DispatchKeySet(PRE_AUTOGRAD)
 # What would come before a mode, and belongs below the pass. Each lazy tensor is a wrapper.
 BELOW_PASS_KEYS = EXPORT_KEYS | key_set(["Functionalize"])
 _TRACKING_KEYS = VIEW_TRACKING_KEYS | AUTOGRAD_KEYS | TRANSFORM_KEYS
-_OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | AHEAD_KEYS
+_OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | PRE_AUTOGRAD_KEYS
 
 
 def no_dispatch() -> Any:
@@ -94,18 +95,12 @@ def never_compile(function: Callable[..., Any]) -> None:
     )
 
 
-class SharedSwitch:
-    """A change to the whole process, in force while any thread holds it.
-
-    `turn(True)` and `turn(False)` must bear being repeated, or cut short.
-    """
-
-    all: ClassVar[list[SharedSwitch]] = []
+class Patch:
+    """A change to PyTorch, in force while any thread holds it. Get one from `patch`."""
 
     def __init__(self, turn: Callable[[bool], None]) -> None:
         self._turn, self._lock = turn, threading.RLock()
         self._holds: dict[int, int] = {}
-        self.all.append(self)
 
     def holds(self) -> int:
         return self._holds.get(threading.get_ident(), 0)
@@ -131,6 +126,16 @@ class SharedSwitch:
         self.set_holds(self.holds() - 1)
 
 
+# Each generated module has its own copy of this file. They share their patches through this
+# table, so that none undoes another's.
+patches: dict[str, Patch] = vars(sys).setdefault("_gen_functionalization_patches_1", {})
+
+
+def patch(name: str, turn: Callable[[bool], None]) -> Patch:
+    """`turn(True)` and `turn(False)` must bear being repeated, or cut short."""
+    return patches.setdefault(name, Patch(turn))
+
+
 # PyTorch's flags that say whether any thread is in a mode, and their values before ours.
 _mode_flags = vars(python_dispatch)
 _FLAGS_IN_A_MODE = {
@@ -154,7 +159,7 @@ def _turn_mode_flags(is_on: bool) -> None:
         _flags_before.clear()
 
 
-_in_a_mode = SharedSwitch(_turn_mode_flags)
+_in_a_mode = patch("mode flags", _turn_mode_flags)
 
 
 class DispatchMode(python_dispatch.TorchDispatchMode):
@@ -169,7 +174,6 @@ class DispatchMode(python_dispatch.TorchDispatchMode):
 
     def __enter__(self) -> Any:
         _in_a_mode.__enter__()
-        self.ignore_compile_internals()
         _C._push_on_torch_dispatch_stack(self)
         return self
 
@@ -195,6 +199,11 @@ def mode_pushed(mode: DispatchMode) -> Iterator[None]:
 
 def mode_stack() -> list[Any]:
     return [_C._get_dispatch_stack_at(i) for i in range(mode_count())]
+
+
+def running_passes() -> list[Any]:
+    """Those of any generated module that see this thread's next call, outermost first."""
+    return [mode.state for mode in mode_stack() if hasattr(mode, "is_functionalize")]
 
 
 @contextmanager

@@ -12,11 +12,11 @@ import torch
 
 from .bindings import _C, DispatchKey, KeySet, Overload
 from .dispatch import (
-    AHEAD,
-    AHEAD_KEY,
-    AHEAD_KEYS,
     AUTOCAST_KEYS,
     AUTOGRAD_KEYS,
+    PRE_AUTOGRAD,
+    PRE_AUTOGRAD_KEYS,
+    PRE_AUTOGRAD_NAME,
     VIEW_TRACKING_KEYS,
     ForceKeys,
     excluded_keys,
@@ -64,25 +64,25 @@ def indexing_by_scalars() -> Any:
     return TransformGetItemToIndex()
 
 
-def run_ahead_of_autograd(op: Overload, kernel: Callable[..., Any]) -> None:
-    """Call `kernel(keys, ...)` for `op`, in threads that include `AHEAD_KEYS`.
+def register_pre_autograd(op: Overload, kernel: Callable[..., Any]) -> None:
+    """Call `kernel(keys, ...)` for `op`, in threads that include `PRE_AUTOGRAD_KEYS`.
 
     No other thread meets it, so it stays: removing a kernel crashes those who are in it.
     """
     with _lock:
-        if not _C._dispatch_has_backend_fallback(AHEAD):
+        if not _C._dispatch_has_backend_fallback(PRE_AUTOGRAD):
             _libraries.append(torch.library.Library("_", "IMPL"))
-            _libraries[-1].fallback(torch.library.fallthrough_kernel, AHEAD_KEY)
-        if not has_kernel(op, AHEAD_KEY):
+            _libraries[-1].fallback(torch.library.fallthrough_kernel, PRE_AUTOGRAD_NAME)
+        if not has_kernel(op, PRE_AUTOGRAD_NAME):
             _libraries.append(torch.library.Library(op.namespace, "IMPL"))
             # Another module's runtime may have won the race. Its kernel serves all.
             with suppress(RuntimeError):
-                _libraries[-1].impl(op, kernel, AHEAD_KEY, with_keyset=True)
+                _libraries[-1].impl(op, kernel, PRE_AUTOGRAD_NAME, with_keyset=True)
 
 
-def go_on(op: Overload, keys: KeySet, args: Any, kwargs: Any) -> Any:
+def redispatch(op: Overload, keys: KeySet, args: Any, kwargs: Any) -> Any:
     """From a kernel ahead of autograd, as if there were none."""
-    return op.redispatch(keys - AHEAD_KEYS, *args, **kwargs)
+    return op.redispatch(keys - PRE_AUTOGRAD_KEYS, *args, **kwargs)
 
 
 def is_cast_next(op: Overload, keys: KeySet) -> bool:

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import repeat, starmap
 from typing import Any
 
 import torch
 
 from .bindings import _C, _functorch
-from .dispatch import ForceKeys, SharedSwitch, excluded_keys, included_keys, mode_stack
+from .dispatch import (
+    ExcludeKeys,
+    ForceKeys,
+    IncludeKey,
+    InferenceMode,
+    excluded_keys,
+    included_keys,
+    mode_stack,
+    patches,
+)
 from .functorch import set_transforms, transforms_depth
 
 _OURS = __name__.rpartition(".compat")[0]
@@ -48,7 +57,7 @@ class ThreadState:
             _C._is_fwd_grad_enabled(),
         )
         self._torch_function = _C._get_torch_function_state()
-        self._holds = [switch.holds() for switch in SharedSwitch.all]
+        self._holds = {each: each.holds() for each in list(patches.values())}
 
     def note_transforms(self) -> None:
         """They can only be read by taking them off, so `restore` must be at hand by now."""
@@ -57,7 +66,7 @@ class ThreadState:
         set_transforms(self._layers[::-1])
 
     def restore(self, error: BaseException) -> None:
-        _drop_guards(error)
+        _end_guards(error)
         pop_mode = _C._pop_torch_dispatch_stack
         _refill(
             mode_stack(),
@@ -77,8 +86,8 @@ class ThreadState:
         _C._set_grad_enabled(self._grad)
         _C._set_fwd_grad_enabled(self._forward_grad)
         _C._set_torch_function_state(self._torch_function)
-        for switch, holds in zip(SharedSwitch.all, self._holds, strict=False):
-            switch.reset(holds)
+        for each, holds in self._holds.items():
+            each.reset(holds)
 
     def _restore_keys(self) -> None:
         """There is no setter. The guard that ends last puts back what it found: these keys."""
@@ -101,14 +110,24 @@ def _refill(
             push(item)
 
 
-def _drop_guards(error: BaseException | None) -> None:
+def _end_guards(error: BaseException | None) -> None:
     """A half-entered guard lives in the traceback, and would act whenever that is freed."""
-    seen = set()
+    seen = {id(frame) for frame, _ in traceback.walk_stack(None)}
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
             module = frame.f_globals.get("__name__", "")
-            if module.startswith(("contextlib", "torch.", _OURS)):
-                with suppress(RuntimeError):  # It is still running.
-                    frame.clear()
+            if module.startswith(("contextlib", _OURS)) and id(frame) not in seen:
+                for local in reversed([*frame.f_locals.values()]):
+                    _end(local)
         error = error.__context__
+
+
+def _end(local: Any) -> None:
+    kind = type(local)
+    if kind is ExitStack and vars(local):
+        local.close()
+    elif kind.__module__ == "contextlib" and hasattr(local, "gen"):
+        local.gen.close()
+    elif kind in (ForceKeys, ExcludeKeys, IncludeKey, InferenceMode):
+        local.__exit__(None, None, None)

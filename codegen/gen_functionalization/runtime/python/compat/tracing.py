@@ -14,7 +14,14 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ..release import RUNNING
 from .bindings import _C, Overload
-from .dispatch import EXPORT_KEYS, ExcludeKeys, mode_stack, without_modes
+from .dispatch import (
+    EXPORT_KEYS,
+    ExcludeKeys,
+    mode_stack,
+    patch,
+    running_passes,
+    without_modes,
+)
 
 _MODE_KEYS = _C._TorchDispatchModeKey
 
@@ -101,28 +108,31 @@ def is_dynamo_loaded() -> bool:
     return hasattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance")
 
 
-def stay_eager_where(condition: Callable[[], bool]) -> None:
-    """Compiled functions run as written in threads where `condition()` holds.
+class _EagerUnderThePass:
+    """Stands in for `DynamoStance.stance`."""
 
-    Under a dispatch mode Dynamo gives up on their code for good, and its own switch holds
-    for all threads. This has no effect until Dynamo is loaded.
-    """
-    if not is_dynamo_loaded():
-        return
-    kind = sys.modules["torch._dynamo.eval_frame"].DynamoStance
-    before = vars(kind)["stance"]
-    if condition in getattr(getattr(before, "fget", None), "conditions", ()):
-        return
-    # Each generated module has its own runtime, and adds its own condition.
-    if not isinstance(before, property):
+    def __init__(self, default: Any) -> None:
+        self.default = default
 
-        def get(stance: Any) -> Any:
-            is_eager = any(holds() for holds in vars(get)["conditions"])
-            return "force_eager" if is_eager else vars(stance)["stance"]
+    def __get__(self, stance: Any, kind: Any) -> Any:
+        own = "default" if stance is None else vars(stance)["stance"]
+        return "force_eager" if running_passes() else own
 
-        vars(get)["conditions"] = []
-        kind.stance = property(get, lambda self, name: vars(self).update(stance=name))
-    vars(kind.stance.fget)["conditions"].append(condition)
+    def __set__(self, stance: Any, name: str) -> None:
+        vars(stance)["stance"] = name
+
+
+def _turn_stance(is_on: bool) -> None:
+    if is_dynamo_loaded():
+        kind = sys.modules["torch._dynamo.eval_frame"].DynamoStance
+        found = vars(kind)["stance"]
+        if is_on != isinstance(found, _EagerUnderThePass):
+            kind.stance = _EagerUnderThePass(found) if is_on else found.default
+
+
+# Compiled functions run as written under the pass. Under any dispatch mode Dynamo gives up on
+# their code for good, and its own switch would hold for all threads.
+eager_stance = patch("stance", _turn_stance)
 
 
 def forget_skipped_code() -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compat.bindings import Overload
 from .library import View
+from .overlap import Region
 
 
 class Context(Protocol):
@@ -35,6 +36,9 @@ class Context(Protocol):
 
     def items_overlap(self, targets: list[Any], inputs: list[Any], /) -> bool:
         """Whether one index of some lists may write what another reads or writes."""
+
+    def regions_of(self, tensors: list[Tensor], /) -> list[Region | None]:
+        """Where each tensor lies in eager's memory."""
 
     def write(self, target: Any, value: Any, dtype: str, /) -> None:
         """Make `value` the contents of `target`. `dtype` is the policy if theirs differ."""

@@ -16,7 +16,7 @@ from ..custom_ops.tracking import tracked
 from .engine.kernel_table import Handler, KernelTable
 from .engine.state import Settings
 from .transforms import collectives, higher_order, preserved
-from .transforms.decompositions import as_table, composites_in, meet_ahead_of_autograd
+from .transforms.decompositions import as_table, composites_in, intercept_composite
 from .transforms.transformed import run
 
 Function = Callable[..., Any]
@@ -31,7 +31,7 @@ def functionalize(
     decompositions: Mapping[Any, Function] | None,
     preserve: Iterable[Any] = (),
 ) -> Function:
-    settings = _settings(tuple(libraries), remove, decompositions, preserve)
+    settings = settings_for(tuple(libraries), remove, decompositions, preserve)
     custom = [library for library in libraries if library.has_custom_operators]
 
     # A module's attributes are not the wrapper's, so only the name and signature carry over.
@@ -41,14 +41,13 @@ def functionalize(
             return run(settings, fn, args, kwargs)
         with ExitStack() as stack:
             for library in custom:
-                # Not its own `tracked()`: that of the first release registers on each call.
                 stack.enter_context(tracked(library))
             return run(settings, fn, args, kwargs)
 
     return functionalized
 
 
-def _settings(
+def settings_for(
     libraries: tuple[ModuleLibrary, ...],
     remove: str,
     decompositions: Mapping[Any, Function] | None,
@@ -65,7 +64,7 @@ def _settings(
     composites = composites_in(table)
     composites |= {op: functools.partial(preserved.call, op) for op in whole}
     for op in composites:
-        meet_ahead_of_autograd(op)
+        intercept_composite(op)
     return Settings(_kernels(libraries, whole), _COPIES[remove], table, composites)
 
 

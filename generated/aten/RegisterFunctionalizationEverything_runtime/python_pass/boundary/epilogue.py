@@ -17,7 +17,7 @@ from ..engine.handle import Handle
 from ..engine.state import PassState
 from ..engine.subclasses import inner_tensors
 from . import escaped
-from .output_history import OutputHistories, has_history
+from .outputs import Outputs, has_history
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ def leave(state: PassState, outputs: list[Any]) -> list[Any]:
 def release(state: PassState) -> None:
     """Let go of the outside tensors. It may be repeated, if it was cut short."""
     for external in state.externals.by_id.values():
-        external.undisguise()
+        external.restore_metadata()
         if type(external.handle) is Handle:
             external.handle.external = None
     for storage in state.externals.storages.values():
@@ -64,7 +64,7 @@ class _Epilogue:
             elif external.handle is not None:
                 wanted.pop(id(external.handle), None)
         with state.in_kernel("functionalize"):
-            histories = OutputHistories(state, self._settle(list(wanted.values())))
+            histories = Outputs(state, self._settle(list(wanted.values())))
         state.is_active = False
 
         for external in externals:
@@ -78,9 +78,8 @@ class _Epilogue:
         results = [
             histories.of(item) if self._is_ours(item) else item for item in outputs
         ]
-        for reference in reversed(state.handles):
-            handle = reference()
-            if type(handle) is not Handle or not state.is_private(handle.place[0]):
+        for handle in reversed(state.handles.alive()):
+            if not state.has_real_views(handle.place[0]):
                 continue
             if not histories.replaces(handle) or handle.external is not None:
                 escaped.make_plain(handle)
@@ -90,7 +89,7 @@ class _Epilogue:
         state, externals = self._state, self._externals
         state.externals.check_independent()
         for external in externals:
-            external.undisguise()
+            external.restore_metadata()
         storages = list(state.externals.storages.values())
         updates = [
             u for s in storages if s.written for u in write_back.pending_updates(s)
@@ -116,6 +115,7 @@ class _Epilogue:
         for external in externals:
             source = reals[external.place] if external in moved else None
             write_back.write_metadata(external, source)
+        state.streams.finish()
         return [(h, state.output_of(h, reals[h.place])) for h in wanted]
 
     def _aliases(self, place: Place) -> bool:
@@ -130,7 +130,7 @@ class _Epilogue:
         """From now on the outside tensor's own memory stands for this root."""
         state, (storage, root), real = self._state, place, external.real
         changes = external.place != place
-        if state.is_private(storage):
+        if state.has_real_views(storage):
             # Outputs are views of the tensor itself, so that autograd knows. But holding one
             # with a history could close a cycle through its grad_fn.
             holders = [real] if external.handle is None else [real, external.handle]

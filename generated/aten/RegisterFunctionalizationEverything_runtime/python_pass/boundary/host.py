@@ -24,7 +24,7 @@ from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import PassState
 from ..engine.subclasses import unwraps_above
-from . import in_place_views, long_chains
+from . import copies, in_place_views, long_chains
 
 aten = torch.ops.aten
 
@@ -32,13 +32,13 @@ _GET_DATA, _SET_DATA = get_data, data_setter
 _READS = {
     Tensor.__array__,
     Tensor.__format__,
+    Tensor.__reduce_ex__,
     Tensor.__repr__,
     Tensor.numpy,
     Tensor.tolist,
 }
 _RAW_ACCESS = {
     Tensor.__dlpack__,
-    Tensor.__reduce_ex__,
     Tensor.data_ptr,
     Tensor.share_memory_,
     Tensor.untyped_storage,
@@ -84,13 +84,17 @@ class HostMode(TorchFunctionMode):
         state = self.state
         for argument in args:
             if type(argument) is not Handle and (
-                id(argument) in state.stand_ins or type(argument) is list
+                id(argument) in state.externals.stand_ins or type(argument) is list
             ):
                 # An input that the program also reaches as a captured tensor.
-                args = [_with_stand_ins(state.stand_ins, item) for item in args]
+                args = [
+                    _with_stand_ins(state.externals.stand_ins, item) for item in args
+                ]
                 break
         if kwargs:
-            kwargs = {k: state.stand_ins.get(id(a), a) for k, a in kwargs.items()}
+            kwargs = {
+                k: state.externals.stand_ins.get(id(a), a) for k, a in kwargs.items()
+            }
         if func not in _WATCHED:
             result = func(*args, **kwargs) if kwargs else func(*args)
             if state.deep_view is None:
@@ -98,7 +102,7 @@ class HostMode(TorchFunctionMode):
             return long_chains.shortened(state, result)
         kwargs = kwargs or {}
         if func in _HIGHER_ORDER:
-            return state.kernels[func](state, args, kwargs)
+            return state.settings.kernels[func](state, args, kwargs)
         if func in _FROM_LISTS or func in _FROM_INDICES:
             return self._with_snapshots(func, args, kwargs)
         if func in in_place_views.OUT_OF_PLACE:
@@ -134,7 +138,7 @@ class HostMode(TorchFunctionMode):
         if func in _RAW_ACCESS and not state.externals.knows_memory_of(tensor):
             return func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
-            return Handle.__deepcopy__(*args)
+            return state.deep_copy(*args)
         with state.in_kernel(func.__name__):
             storage = state.locate(tensor)[0]
             external = state.externals.by_id[id(tensor)]
@@ -209,6 +213,10 @@ def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
             "a tensor inside the pass has no address. Wrap the code that needs one in a custom"
             " operator"
         )
+    if method is Tensor.__reduce_ex__:
+        plain = copies.for_pickling(state, tensor)
+        if plain is not None:
+            return method(plain, *args, **kwargs)
     value = state.read(tensor)
     if type(value) is not Tensor or is_transformed(value):
         return method(value, *args, **kwargs)

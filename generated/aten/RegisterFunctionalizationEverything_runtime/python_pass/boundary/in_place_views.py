@@ -13,20 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import NoTorchFunction, no_dispatch
+from ...compat.dispatch import NoTorchFunction, no_dispatch, running_passes
 from ...compat.functorch import forward_ad_is_on, has_tangent
 from ...compat.operators import overloads_of
 from ...compat.tensors import (
     base_of,
     is_alias_of,
-    is_ordinary_view,
+    is_default_view,
     is_solitary,
     is_view,
     swap_contents,
 )
 from ...core.geometry import geometry_of
 from ..engine.handle import Handle
-from ..engine.mode import running_passes
 
 _NAMES = (
     "as_strided",
@@ -88,7 +87,7 @@ def _needs_moving(handle: Handle) -> bool:
         return False
     if not torch.is_grad_enabled():
         is_tracked = not torch.is_inference_mode_enabled() and forward_ad_is_on()
-        return is_tracked and is_ordinary_view(handle)
+        return is_tracked and is_default_view(handle)
     # Eager has its own way with a leaf.
     is_parameter = handle.requires_grad and handle.is_leaf
     return not (is_parameter or is_solitary(handle))
@@ -109,15 +108,13 @@ def _acts_as_a_view(func: Any, args: Any, kwargs: Any) -> bool:
 def window(func: Any, args: Any, kwargs: Any) -> Any:
     """`as_strided`. Replayed from its argument, it would lose the gradient of what lies outside."""
     view, given = func(*args, **kwargs), args[0] if args else kwargs["input"]
-    if type(view) is not Handle or not is_ordinary_view(view):
+    if type(view) is not Handle or not is_default_view(view):
         return view
     base, inner, outer = base_of(view), geometry_of(view), geometry_of(given)
     owner: Any = view.place[0].owner
     # A tracer would take a base that the program has not named for a constant.
     if not (
-        owner.runs_on_memory
-        or type(base) is Handle
-        or id(base) in owner.externals.by_id
+        owner.is_eager or type(base) is Handle or id(base) in owner.externals.by_id
     ):
         return view
     is_alike = geometry_of(base).key[3:] == inner.key[3:]

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...compat.bindings import Overload, tree_flatten, tree_unflatten
 from ...compat.dispatch import (
-    AHEAD,
     BELOW_PASS_KEYS,
+    PRE_AUTOGRAD,
     ExcludeKeys,
     IncludeKey,
     NoTorchFunction,
@@ -23,14 +23,14 @@ from ...compat.dispatch import (
 from ...compat.functorch import has_tangent
 from ...compat.tensors import is_solitary, set_data
 from ...compat.threads import ThreadState
-from ...compat.tracing import lacks_data
+from ...compat.tracing import eager_stance, lacks_data
 from ...core.checks import Unsupported
 from ..engine import calls, mutations, storage_kernels, views
 from ..engine.aliases import External, Place
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import PassState
-from . import escaped, host, in_place_views
+from . import autograd_fallback, copies, escaped, host, in_place_views
 from .containers import holds_no_tensors
 from .epilogue import leave
 
@@ -40,9 +40,14 @@ class RunningPass(PassState):
 
     call, compute, copy = calls.call, calls.compute, calls.copy
     decompose, decomposed = calls.decompose, calls.decomposed
-    run, run_aten, run_unknown = calls.run, calls.run_aten, calls.run_unknown
-    run_sized_by_data = calls.run_sized_by_data
+    run, run_aten, run_unknown = (
+        autograd_fallback.run,
+        calls.run_aten,
+        calls.run_unknown,
+    )
+    run_sized_by_data, run_transfer = calls.run_sized_by_data, calls.run_transfer
     check_overlap, items_overlap = mutations.check_overlap, mutations.items_overlap
+    regions_of = mutations.regions_of
     write, assign = mutations.write, mutations.assign
     view, view_in_place = views.view, views.view_in_place
     builtin = storage_kernels.builtin
@@ -54,10 +59,11 @@ class RunningPass(PassState):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        is_ahead = bool(self.settings.composites)
+        has_composites = bool(self.settings.composites)
         with (
-            IncludeKey(AHEAD) if is_ahead else nullcontext(),
+            IncludeKey(PRE_AUTOGRAD) if has_composites else nullcontext(),
             ExcludeKeys(BELOW_PASS_KEYS),
+            eager_stance,
             self.function_modes(),
             self.mode,
         ):
@@ -117,8 +123,8 @@ class RunningPass(PassState):
         if external.handle is None:
             external.handle = self.handle_like(tensor, external.place, shares=False)
             external.handle.external = external
-            self.stand_ins[id(tensor)] = external.handle
-        return self.stand_ins[id(tensor)]
+            self.externals.stand_ins[id(tensor)] = external.handle
+        return self.externals.stand_ins[id(tensor)]
 
     # Calls that do not come through the mode.
 
@@ -159,6 +165,11 @@ class RunningPass(PassState):
     def change_view(self, method: Any, args: Any, kwargs: Any) -> Any:
         return in_place_views.apply(method, args, kwargs)
 
+    def deep_copy(self, tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+        if self.is_active:
+            return copies.deep_copy(self, tensor, memo)
+        return escaped.deep_copy(tensor, memo)
+
     def real_of(self, place: Place) -> Tensor:
         with escaped.value_keys(), NoTorchFunction():
-            return escaped.real_at(place, self.is_private(place[0]))
+            return escaped.real_at(place, self.has_real_views(place[0]))

@@ -10,17 +10,19 @@ import torch
 
 from ...compat.dispatch import NoTorchFunction, has_python_key, without_modes
 from ...compat.functorch import is_functional_wrapper, layers_of, unwrap_if_dead
+from ...compat.lazy_devices import DEVICES_WITH_VIEWS
 from ...compat.sizes import guard_or_false
 from ...compat.tensors import storage_key
 from ...compat.wrapper import is_on_lazy_device, is_wrapped_below
 from ...core.checks import Unsupported
-from ...core.geometry import Geometry, geometry_of
-from . import positions, write_back
+from ...core.geometry import geometry_of
+from ...core.overlap import overlapping_tensors
+from . import positions
 from .aliases import External, Owner, Storage
 from .handle import Handle
 from .nodes import Node
 from .subclasses import UnwrapFirst, inner_tensors, unwraps_above
-from .write_back import SharedStorage
+from .write_through import LazyAlias, MemoryStorage
 
 aten = torch.ops.aten
 
@@ -33,6 +35,8 @@ class Externals:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
         self.by_id: dict[int, External] = {}
+        # The handles that the program holds in place of some, by the `id` of those.
+        self.stand_ins: dict[int, Handle] = {}
         self.storages: dict[Any, Storage] = {}
         # Storages that are one memory, though the pass cannot relate their elements.
         self._entangled: dict[Any, list[Storage]] = {}
@@ -54,15 +58,9 @@ class Externals:
         key = _memory_key(layers_of(real)[-1])
         storage = self.storages.get(key) if external.is_addressable else None
         if storage is None:
-            root = Node(external.geometry, real)
-            owner, is_foreign = self._owner, _is_foreign_memory(real)
-            is_shared = is_foreign and owner.runs_on_memory and not owner.is_observed
-            kind = SharedStorage if is_shared else Storage
-            storage = kind(owner, real.device, [root])
-            storage.external, storage.nbytes = external, external.nbytes
-            storage.sinks = {root: external}
-            if is_foreign and self._is_lent(real.data_ptr()):
-                storage.watchers = (_refuse_write_to_a_copy,)
+            is_foreign = _is_foreign_memory(layers_of(real)[-1])
+            storage = self._new_storage(external, is_foreign)
+            root = storage.roots[0]
             self.storages[key if external.is_addressable else id(tensor)] = storage
             group = _FOREIGN if is_foreign else key
             self._entangled.setdefault(group, []).append(storage)
@@ -70,12 +68,25 @@ class Externals:
             root = self._root_in(storage, external)
         external.origin = external.place = (storage, root)
         self.by_id[id(tensor)] = external
-        if is_on_lazy_device(real) and self._owner.runs_on_memory:
+        if is_on_lazy_device(real) and self._owner.is_eager:
             _leave_aliasing_to_the_wrapper(self._entangled.get(key, []))
         return external
 
+    def _new_storage(self, external: External, is_foreign: bool) -> Storage:
+        owner, real = self._owner, external.real
+        root = Node(external.geometry, real)
+        is_lent = is_foreign and self._is_lent(layers_of(real)[-1].data_ptr())
+        is_unseen = owner.is_eager and not owner.is_observed and external.is_addressable
+        is_direct = is_unseen and not is_lent and real.device.type in DEVICES_WITH_VIEWS
+        storage = (MemoryStorage if is_direct else Storage)(owner, real.device, [root])
+        if is_lent:
+            storage.watchers = (_refuse_write_to_a_copy,)
+        storage.external, storage.nbytes = external, external.nbytes
+        storage.sinks = {root: external}
+        return storage
+
     def keep_metadata(self, tensor: torch.Tensor) -> None:
-        """A pass inside this one is about to disguise it, and views are taken on first use."""
+        """A pass inside this one is about to show it otherwise, and views are taken on first use."""
         external = self.by_id.get(id(tensor))
         if external is None and type(tensor) is not Handle:
             external = self.add(tensor)
@@ -102,7 +113,7 @@ class Externals:
     def check_independent(self) -> None:
         """Refuse writes to inputs that alias each other behind a wrapper."""
         for group in self._entangled.values():
-            behind = [s for s in group if s.written or not s.follows_memory]
+            behind = [s for s in group if s.written or not s.writes_through]
             for lagging in behind if len(group) > 1 else ():
                 if any(_one_misses_a_write(lagging, other) for other in group):
                     raise NotImplementedError(
@@ -122,6 +133,7 @@ class Externals:
 
     def clear(self) -> None:
         self.by_id.clear()
+        self.stand_ins.clear()
         self.storages.clear()
         self._entangled.clear()
 
@@ -129,8 +141,8 @@ class Externals:
 def _leave_aliasing_to_the_wrapper(group: list[Storage]) -> None:
     """Lazy inputs that alias see one another's writes, if each is made at once."""
     for storage in group[-2:] if len(group) > 1 else ():
-        if not storage.follows_memory:
-            write_back.share(storage)
+        if not storage.writes_through:
+            LazyAlias.convert(storage)
 
 
 def is_opaque(tensor: torch.Tensor) -> bool:
@@ -171,14 +183,6 @@ def _is_foreign_memory(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
-def _addressed(tensor: torch.Tensor) -> Geometry:
-    """Its geometry, counted from address zero."""
-    geometry = geometry_of(tensor)
-    return geometry.reshaped(
-        geometry.size, geometry.stride, tensor.data_ptr() // geometry.dtype.itemsize
-    )
-
-
 def _one_misses_a_write(lagging: Storage, other: Storage) -> bool:
     is_written = lagging.written or other.written or other.has_written_through
     return other is not lagging and bool(is_written) and _share_memory(lagging, other)
@@ -187,8 +191,8 @@ def _one_misses_a_write(lagging: Storage, other: Storage) -> bool:
 def _share_memory(a: Storage, b: Storage) -> bool:
     assert a.external is not None and b.external is not None
     first, second = (layers_of(s.real)[-1] for s in (a.external, b.external))
-    if _is_foreign_memory(a.external.real):
-        return _addressed(first).shares_elements(_addressed(second))
     if is_functional_wrapper(first):
         return not guard_or_false(first.numel() == 0)
+    if _is_foreign_memory(first):
+        return any(overlapping_tensors([first, second]))
     return geometry_of(first).shares_elements(geometry_of(second))

@@ -44,26 +44,35 @@ class KernelTable(dict[Overload, Handler]):
         return handler
 
     def kernel_of(self, op: Overload) -> Kernel | None:
-        name = name_of(op)
+        library = self._library_of(name_of(op))
+        return None if library is None else library.kernels[name_of(op)]
+
+    def _library_of(self, name: str) -> Library | None:
         for library, foreign in self._libraries:
             if name in library.kernels and name not in foreign:
-                return library.kernels[name]
+                return library
         return None
 
     def _bind(self, op: Overload) -> Handler:
-        name, kernel = name_of(op), self.kernel_of(op)
-        if kernel is not None:
+        name = name_of(op)
+        if (library := self._library_of(name)) is not None:
+            kernel = library.kernels[name]
             if not is_defined_as(name, kernel.schema):
                 raise RuntimeError(
                     f"{name} was generated from `{kernel.schema}`, but is defined as"
                     f" `{op._schema}`. Correct the YAML and generate again."
                 )
             function, signature = _counting_writes(op, kernel.function), Signature(op)
-            if shortcut := shortcuts.for_kernel(kernel.function, signature):
+            if shortcut := shortcuts.for_view(op, library):
                 self.shortcuts[id(op)] = shortcut
             return _with_flat_arguments(function, signature)
         if name in _QUERIES:
             return lambda ctx, args, kwargs: _QUERIES[name](args[0])
+        if name == "aten::from_file":
+            # Its memory is the file's, so it is a tensor from outside.
+            return lambda ctx, args, kwargs: op(*args, **(kwargs or {}))
+        if name == "aten::_to_copy":
+            return lambda ctx, args, kwargs: ctx.run_transfer(op, args, kwargs)
         if has_aliases(op) or composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
         if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:

@@ -45,6 +45,7 @@ def _place(
         state.move(tensor, (storage, positions.node_at(storage, geometry)))
         return
     external = storage.external
+    storage.prepare_to_grow()
     if (
         guard_or_false(storage.nbytes == 0)
         and geometry.dense
@@ -144,7 +145,7 @@ def _set_storage(
         size = [storage.nbytes // own.dtype.itemsize]
     geometry = own.reshaped(size, stride or contiguous_strides(size), offset)
     _place(state, tensor, storage, geometry)
-    if type(tensor) is Handle and storage.external is not None and state.runs_on_memory:
+    if type(tensor) is Handle and storage.external is not None and state.is_eager:
         # torch.load takes the storage back from the tensor, and drops the tensor.
         set_data(tensor, state.handle_like(storage.external.tensor, tensor.place))
     return tensor
@@ -152,10 +153,10 @@ def _set_storage(
 
 def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
     key = storage_key(source)
-    holders: list[Any] = [ref() for ref in state.handles]
+    holders: list[Any] = state.handles.alive()
     holders += [external.tensor for external in state.externals.by_id.values()]
     for holder in holders:
-        if holder is None or is_transformed(holder):
+        if is_transformed(holder):
             continue
         if storage_key(holder.untyped_storage()) == key:
             return state.locate(holder)[0]
@@ -170,10 +171,11 @@ def _storage_behind(state: PassState, source: Any, like: Tensor) -> Storage:
 
 
 def _lift(state: PassState, op: Overload, tensor: Tensor) -> Tensor:
-    # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
-    is_foreign = state.runs_on_memory and not tensor.untyped_storage().resizable()
-    if is_foreign or hasattr(tensor, "place"):
+    if hasattr(tensor, "place"):
         return tensor
+    # A tensor over foreign memory, as from_numpy gives, goes on sharing it, except in a graph.
+    if not (state.below.is_traced or tensor.untyped_storage().resizable()):
+        return tensor if state.has_autograd_above else state.handle_of(op(tensor))
     return state.fresh(aten.lift_fresh_copy.default(tensor), geometry_of(tensor))
 
 

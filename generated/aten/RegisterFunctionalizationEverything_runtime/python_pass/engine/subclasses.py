@@ -48,6 +48,4 @@ def unwraps_above(tensor: Tensor, owner: Owner) -> bool:
     inner = [getattr(*slot) for slot in inner_tensors(tensor)]
     if any(type(t) is Handle and t.place[0].owner is owner for t in inner):
         return True
-    return (
-        bool(inner) and owner.runs_on_memory and hasattr(tensor, "__tensor_flatten__")
-    )
+    return bool(inner) and owner.is_eager and hasattr(tensor, "__tensor_flatten__")

@@ -3,8 +3,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
 from .aliases import External, Storage
 from .nodes import Node
-from .steps import IndexedStep, Step
+from .steps import IndexedStep
 
 aten = torch.ops.aten
 
@@ -79,48 +78,6 @@ def flush(storage: Storage, external: External) -> None:
         update.node.stamp += 1
     storage.written = frozenset()
     storage.generation += 1
-
-
-class SharedStorage(Storage):
-    """Memory that may also be an array, a buffer or a file, where nothing is observing.
-
-    Or a lazy tensor with aliases, which hide where they lie in it.
-    """
-
-    follows_memory = True
-
-    def read(self, node: Node) -> Tensor:
-        value = super().read(node)
-        self.forget_views()
-        return value
-
-    def child(self, parent: Node, step: Step, value: Tensor) -> Node:
-        node = super().child(parent, step, value)
-        self.forget_views()
-        return node
-
-    def write(self, path: list[Node], value: Tensor) -> None:
-        super().write(path, value)
-        self.write_through()
-
-    def write_through(self) -> None:
-        # A tensor with other metadata than its memory's has to wait for the end.
-        with suppress(Unsupported):
-            if self.external is not None:
-                flush(self, self.external)
-                self.has_written_through = True
-
-    def forget_views(self) -> None:
-        if not self.written:
-            self.generation += 1
-            for root in self.roots:
-                root.stamp += 1
-
-
-def share(storage: Any) -> None:
-    storage.__class__ = SharedStorage
-    storage.write_through()
-    storage.forget_views()
 
 
 def give_geometry(real: Tensor, geometry: Geometry) -> None:
@@ -188,7 +145,7 @@ def write_metadata(external: External, source: Tensor | None) -> None:
     elif external.is_addressable and not _is_replayed(external):
         give_geometry(real, node.geometry)
     elif node not in storage.sinks and not node.geometry.same_as(external.geometry):
-        if storage.owner.runs_on_memory and is_on_lazy_device(real):
+        if storage.owner.is_eager and is_on_lazy_device(real):
             set_data(real, _moved_lazy_tensor(external))
             return
         if external.replay is None:

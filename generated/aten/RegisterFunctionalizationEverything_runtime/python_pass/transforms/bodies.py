@@ -190,7 +190,7 @@ class _BodyPass(TransformedPass):
         if is_own or not isinstance(argument, Tensor):
             return argument
         # An input of the program is known there by its stand-in.
-        argument = self._closure.state.stand_ins.get(id(argument), argument)
+        argument = self._closure.state.externals.stand_ins.get(id(argument), argument)
         if id(argument) not in self._captured:
             if not self._is_dry:
                 raise Unsupported(

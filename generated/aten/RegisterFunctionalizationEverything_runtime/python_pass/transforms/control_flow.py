@@ -16,9 +16,8 @@ from ...compat.threads import with_others_functions
 from ...compat.tracing import trace_apart
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
-from ..boundary import escaped
+from ..boundary import escaped, recomputed
 from ..boundary.running import RunningPass
-from . import recomputed
 from .bodies import Body, Closure, ItemOf, Layout, layout_of
 
 Function = Callable[..., Any]

@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat.dispatch import SharedSwitch, mode_stack
+from ...compat.dispatch import patch, running_passes
 from ...compat.functorch import function_apply, hook_function_apply, transforms_depth
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ..boundary.running import RunningPass
-from ..engine.mode import Mode
 
-intercepted = SharedSwitch(lambda is_on: hook_function_apply(_apply if is_on else None))
+intercepted = patch(
+    "Function.apply", lambda is_on: hook_function_apply(_apply if is_on else None)
+)
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    states = [mode.state for mode in mode_stack() if isinstance(mode, Mode)]
+    states = running_passes()
     lower = getattr(states[-1], "lower_function", None) if states else None
     # A transform inside the program peels off its own level first, and then comes back.
     is_custom = issubclass(function, torch.autograd.Function)

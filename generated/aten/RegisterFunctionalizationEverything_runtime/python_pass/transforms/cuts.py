@@ -105,8 +105,14 @@ def keeping_history(old: Tensor, new: Tensor, keeps_tangent: bool) -> Tensor:
 
 
 def with_gradient_of(old: Tensor, new: Tensor, copies: bool) -> Tensor:
-    """`keeping_history` in aten operators. No gradient passes where `old` is not finite."""
+    """`keeping_history` in aten operators: `new` less a zero that was computed from `old`."""
     zero = aten.sub.Tensor(values.without_history(old, copies), old)
+    # That is NaN where `old` is not finite. Of several values that go to one place, scatter
+    # keeps one and gives the gradient to all. It stands among zeros, so that it loses.
+    choices = aten.constant_pad_nd.default(aten.stack.default([zero], -1), [1, 2])
+    first = aten.zeros_like.default(choices, dtype=torch.int64)
+    zero = aten.scatter.src(aten.zeros_like.default(choices), -1, first, choices)
+    zero = aten.sum.dim_IntList(zero, [-1])
     zero = aten.masked_fill.Scalar(zero, aten.ne.Scalar(zero, 0), 0)
     result: Tensor = aten.sub.Tensor(values.without_history(new, copies), zero)
     return result

@@ -98,7 +98,7 @@ def _is_kept(state: RunningPass, name: str, tensors: list[Tensor]) -> bool:
 def _has_kernel(state: RunningPass, mutation: Any) -> bool:
     """Whether the pass can do without PyTorch's wrapper around `mutation`."""
     is_higher_order = isinstance(mutation, HigherOrderOperator)
-    return is_higher_order or state.kernels.kernel_of(mutation) is not None
+    return is_higher_order or state.settings.kernels.kernel_of(mutation) is not None
 
 
 def _with_autocast(op: Any, state: RunningPass, args: Any, kwargs: Any) -> Any:
@@ -148,8 +148,7 @@ def _cond(
 ) -> Any:
     if not _differs_by_item(state, pred):
         return if_true(*operands) if pred else if_false(*operands)
-    handles = [reference() for reference in state.handles]
-    before = {h.place[0]: h.place[0].generation for h in handles if h is not None}
+    before = {h.place[0]: h.place[0].generation for h in state.handles.alive()}
     results = if_true(*operands), if_false(*operands)
     before = dict.fromkeys(state.externals.storages.values(), 0) | before
     if any(s.written and s.generation != g for s, g in before.items()):

@@ -18,9 +18,9 @@ from ...compat.bindings import (
     tree_unflatten,
 )
 from ...compat.dispatch import (
-    AHEAD_KEYS,
     AUTOCAST_KEYS,
     AUTOGRAD_KEYS,
+    PRE_AUTOGRAD_KEYS,
     DispatchMode,
     ExcludeKeys,
 )
@@ -32,11 +32,11 @@ from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, geometry_of
 from ...core.library import signature_of
-from ..boundary import escaped
+from ..boundary import escaped, recomputed
 from ..boundary.running import RunningPass
 from ..engine.kernel_table import KernelTable, has_aliases
+from ..engine.strides import draws_numbers
 from ..engine.subclasses import unwraps_above
-from . import recomputed
 
 _WAY_OUT = "Leave it out of preserve="
 # Calls that are known to neither alias nor write.
@@ -84,13 +84,13 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     if any(unwraps_above(tensor, state) for tensor in tensors):
         return NotImplemented
     is_differentiated = recomputed.needs_gradient(tensors)
-    is_random = is_differentiated and _draws_numbers(op, args, kwargs)
-    if any(map(has_tangent, tensors)) or (is_random and state.runs_on_memory):
+    is_random = is_differentiated and draws_numbers(op, args, kwargs)
+    if any(map(has_tangent, tensors)) or (is_random and state.is_eager):
         return NotImplemented
     _check_autocast(op, state, args, kwargs)
 
     def whole(*args: Any, **kwargs: Any) -> Any:
-        with ExcludeKeys(AUTOGRAD_KEYS | AHEAD_KEYS):
+        with ExcludeKeys(AUTOGRAD_KEYS | PRE_AUTOGRAD_KEYS):
             return op(*args, **kwargs)
 
     if not is_differentiated:
@@ -116,7 +116,9 @@ def call(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
             own = [_alias(t, state) if t.requires_grad else t for t in saved]
             composite: Any = composite_kernel(op)
             results = on(composite, *own)
-            return recomputed.gradients_of(results, own, gradients, create_graph)
+            return recomputed.gradients_of(
+                results, own, gradients, create_graph=create_graph
+            )
 
     held = [_kept_for_backward(state, tensor) for tensor in tensors]
     results = recomputed.apply(partial(on, whole), backward, held)
@@ -154,15 +156,6 @@ class _Alias(torch.autograd.Function):
         return gradients[0], None
 
 
-def _draws_numbers(op: Overload, args: Any, kwargs: Any) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    names = [argument.name for argument in op._schema.arguments]
-    given = zip(names, signature_of(op).flatten(tuple(args), kwargs), strict=True)
-    switches = ("dropout", "dropout_p", "train", "training")
-    return all(value for name, value in given if name in switches)
-
-
 class _Pieces(DispatchMode):
     """Lists the operators that a composite calls, and the tensors that they write."""
 
@@ -196,7 +189,7 @@ def _dry_run(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
 
     with transforms_cleared(), dry_run(), torch.no_grad():
         args, kwargs = tree_map(blank, (args, kwargs))
-        with _Pieces(state.kernels) as pieces:
+        with _Pieces(state.settings.kernels) as pieces:
             try:
                 results = tensors_in(tree_leaves(composite(*args, **kwargs)))
             except Exception:

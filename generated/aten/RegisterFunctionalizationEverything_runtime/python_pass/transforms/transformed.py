@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat.autograd import is_replay_after_detach
 from ...compat.bindings import tree_flatten, tree_leaves, tree_unflatten
-from ...compat.dispatch import key_set, mode_stack, never_compile
+from ...compat.dispatch import never_compile, running_passes
 from ...compat.functorch import (
     forward_ad_is_on,
     has_tangent,
@@ -45,7 +46,6 @@ from ..engine import positions, values, views
 from ..engine.aliases import Node, Storage
 from ..engine.externals import is_opaque
 from ..engine.handle import Handle
-from ..engine.mode import Mode
 from ..engine.state import Settings
 from ..engine.steps import SELECT, Step, put_by_index
 from ..engine.subclasses import unwraps_above
@@ -81,6 +81,12 @@ def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> A
         name_needed_release(error)
         if state is not None:
             release(state)
+        if is_replay_after_detach(error):
+            raise NotImplementedError(
+                "functionalize: a view is used after its base had detach_() and a write, and"
+                " autograd cannot take it again. Use `base = base.detach()`, or take the view"
+                " after detach_()."
+            ) from error
         raise
     finally:
         # Loaded by the program, it has only met code under the pass, and given up on that.
@@ -102,17 +108,15 @@ def _kind_for(inputs: list[Any]) -> type[RunningPass]:
 
 
 def _enclosing_pass() -> TransformedPass | None:
-    states = [mode.state for mode in mode_stack() if isinstance(mode, Mode)]
-    return next((s for s in states[::-1] if isinstance(s, TransformedPass)), None)
+    states = running_passes()[::-1]
+    return next((s for s in states if isinstance(s, TransformedPass)), None)
 
 
 class TransformedPass(DifferentiatedPass):
     has_autograd_above = False
-    _off_below = key_set([])
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.runs_on_memory = False
         self._had_forward_ad = forward_ad_is_on()
         self._stack: list[Any] = []
         self._differentiated: set[Storage] = set()
@@ -196,7 +200,7 @@ class TransformedPass(DifferentiatedPass):
                 argument = self._enclosing.stand_in(argument)
         return self.handle_of(argument)
 
-    def is_private(self, storage: Storage) -> bool:
+    def has_real_views(self, storage: Storage) -> bool:
         return False
 
     def outputs_alias(self, storage: Storage) -> bool:
@@ -242,9 +246,9 @@ class TransformedPass(DifferentiatedPass):
         """From here on, the history of a detached base is that of all its views."""
         base = self._detached.pop(storage)
         cut = base.cut
-        for handle in (reference() for reference in self.handles):
-            if getattr(handle, "cut", None) is cut:
-                handle.cut = None  # type: ignore[union-attr]
+        for handle in self.handles.alive():
+            if handle.cut is cut:
+                handle.cut = None
         for root in storage.roots:
             storage.write([root], self.without_history(storage.read(root), True))
         self._differentiated.add(storage)

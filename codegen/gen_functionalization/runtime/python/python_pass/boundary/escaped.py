@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -133,7 +134,7 @@ def dispatch(op: Overload, args: Any, kwargs: Any) -> Any:
     if not op._schema.is_mutable:
         return result
     for handle, real in pairs:
-        handle.place[0].drop_mirror()
+        handle.place[0].leave_memory()
         if not geometry_of(real).same_as(geometry_of(handle)):
             _take_geometry(handle, real)
     handles = {id(real): handle for handle, real in pairs}
@@ -161,6 +162,22 @@ def on_host(handle: Tensor, method: Any, args: Any, kwargs: Any) -> Any:
     return method(real, *args, **kwargs)
 
 
+def deep_copy(handle: Tensor, memo: dict[Any, Any]) -> Tensor:
+    if not handle.is_leaf:
+        raise RuntimeError("Only leaves of the autograd graph support deepcopy")
+    return copy.deepcopy(_plain(handle), memo)
+
+
+def _plain(handle: Tensor) -> Tensor:
+    """For a leaf: a tensor on the same memory, with all that the program left on it."""
+    plain, attributes = detached(settled(handle)), attributes_of(handle)
+    if attributes.pop("_is_param", False):
+        plain = torch.nn.Parameter(plain, requires_grad=False)
+    plain.requires_grad_(handle.requires_grad).grad = settled(handle.grad)
+    vars(plain).update(attributes)
+    return plain
+
+
 def make_plain(handle: Handle) -> None:
     """Turn a handle that only Python holds into its plain tensor, in place."""
     if not handle.is_leaf or has_tangent(handle) or handle.is_root_of_another:
@@ -172,10 +189,7 @@ def make_plain(handle: Handle) -> None:
         is_functional_wrapper(real) and not is_on_lazy_device(real)
     ):
         return
-    plain, attributes = detached(real), attributes_of(handle)
-    if attributes.pop("_is_param", False):
-        plain = torch.nn.Parameter(plain, requires_grad=False)
-    plain.requires_grad_(handle.requires_grad).grad = settled(handle.grad)
+    plain = _plain(handle)
     swap_contents(handle, plain)
     vars(handle).clear()
-    vars(handle).update(attributes)
+    vars(handle).update(vars(plain))

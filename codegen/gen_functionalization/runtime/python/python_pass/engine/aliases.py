@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import pairwise, takewhile
 from typing import Any, Protocol
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...compat.bindings import Overload
-from ...compat.dispatch import no_dispatch, without_modes
+from ...compat.dispatch import without_modes
 from ...compat.sizes import guard_or_false
 from ...compat.tensors import set_data
 from ...compat.wrapper import is_only_lazy_alias, is_wrapped_below
@@ -31,14 +33,10 @@ class Owner(Protocol):
     copies: bool
     is_active: bool
     is_observed: bool
-    runs_on_memory: bool
+    is_eager: bool
     has_autograd_above: bool
     has_sizes_from_data: bool
     serial: int
-    lock: Any
-    silence: Any
-
-    def tracked(self, handle: Any) -> Any: ...
 
     def stop_shortcuts(self) -> None: ...
 
@@ -60,6 +58,8 @@ class Owner(Protocol):
 
     def assign_data(self, tensor: Tensor, source: Tensor) -> None: ...
 
+    def deep_copy(self, tensor: Tensor, memo: dict[Any, Any]) -> Tensor: ...
+
     def real_of(self, place: Place) -> Tensor: ...
 
 
@@ -72,7 +72,7 @@ class Storage:
 
     generation = 0
     # Whether it is kept equal to real memory throughout, and whether it has written to that.
-    follows_memory = has_written_through = False
+    writes_through = has_written_through = False
     _nbytes: int | None = None
     # The roots that have been written to, and the nodes whose values are behind.
     written: Set[Node] = frozenset()
@@ -89,10 +89,12 @@ class Storage:
     # The tensors within a flat root, to be written back in its place while no write has gone
     # between them. Writing to a gap would take the gradient from what lies there.
     parts: dict[Node, External] | None = None
-    # Real memory behind an unwritten index tensor, which kernels read and fill on the host.
-    mirror: torch.Tensor | None = None
+    # For an unwritten index tensor: the handles that lie on its value's memory.
+    on_memory: Any = None
     # Called after each write, by those who hold a copy in real memory.
     watchers: tuple[Callable[[], object], ...] = ()
+    # The generation at which it was last pickled, and the copy that was made for that.
+    snapshot: tuple[int, weakref.ref[Any]] | None = None
     # Once the pass has ended: the plain tensors that stand for nodes, and their version.
     reals: dict[Node, torch.Tensor] | None = None
     version: int | None = None
@@ -108,17 +110,21 @@ class Storage:
     def nbytes(self, nbytes: int) -> None:
         self._nbytes = nbytes
 
+    @cached_property
+    def taken(self) -> weakref.WeakValueDictionary[tuple[Node, Step], Node]:
+        """In a graph, a view that is taken twice is one node."""
+        return weakref.WeakValueDictionary()
+
+    def prepare_to_grow(self) -> None:
+        """Before its size changes."""
+
     def read(self, node: Node) -> torch.Tensor:
         if node.seen != self.generation:
             if node.parent is not None:
                 self._refresh(node.path())
             if node in self.pending:
                 self._fold(node)
-            if self.mirror is None:
-                node.seen = self.generation
-            elif self.external is None and self.owner.is_active:
-                with no_dispatch():
-                    self.roots[0].value.copy_(self.mirror)
+            node.seen = self.generation
         return node.value
 
     def child(self, parent: Node, step: Step, value: torch.Tensor) -> Node:
@@ -131,7 +137,7 @@ class Storage:
         """The parent's value, current at least where that view of it lies."""
         newer = self.pending.get(parent)
         # A graph stays easier to put in place again if each new view has the latest base.
-        if newer and self.owner.runs_on_memory and newer.leave_alone(step):
+        if newer and self.owner.is_eager and newer.leave_alone(step):
             return parent.value
         return self.read(parent)
 
@@ -161,15 +167,15 @@ class Storage:
         node.writes += 1
         if path[0] not in self.written:
             self.mark_written(path[0], True)
-        if self.mirror is not None:
-            self.drop_mirror()
+        if self.on_memory is not None:
+            self.leave_memory()
         for watcher in self.watchers:
             watcher()
 
     def _saves_memory(self, node: Node) -> bool:
         """Whether to drop values that can be made again, which nobody below would see."""
         owner, geometry = self.owner, node.geometry
-        return owner.runs_on_memory and not owner.is_observed and geometry.is_large
+        return owner.is_eager and not owner.is_observed and geometry.is_large
 
     def forget(self, views: list[Node]) -> None:
         """Free their values. Autograd keeps every tensor of a chain of views alive."""
@@ -186,11 +192,11 @@ class Storage:
             self.written = set(self.written)
         (self.written.add if is_written else self.written.discard)(root)
 
-    def drop_mirror(self) -> None:
-        """Without memory, a kernel that reads it raises instead of seeing old values."""
-        if self.mirror is not None:
-            self.mirror.untyped_storage().resize_(0)
-            self.mirror = None
+    def leave_memory(self) -> None:
+        """Then a kernel that reads a handle's memory raises, and sees no old values."""
+        if self.on_memory is not None:
+            handles, self.on_memory = self.on_memory, None
+            handles.take_memory_away(self)
 
     def _refresh(self, path: list[Node]) -> None:
         """Make the last node current, but for what is pending below it."""
@@ -259,40 +265,43 @@ class External:
         self.handle: Any = None
         # In-place views so far, for a tensor that cannot be given strides directly.
         self.replay: list[Step] | None = []
-        self._undisguised: torch.Tensor | None = None
+        self._original: torch.Tensor | None = None
 
-    def disguise(self, geometry: Geometry) -> None:
+    def show_metadata(self, geometry: Geometry) -> None:
         """Show the program other metadata on the real tensor, unseen by any tracer."""
         if geometry.same_as(geometry_of(self.tensor)):
             return
         root = self.origin[1]
-        if self._undisguised is None and root.value is self.real:
+        is_value = self._original is None and root.value is self.real
+        if is_value and not (self.origin[0].writes_through and self.is_addressable):
             root.value = values.restrided(values.repacked(self.real), root.geometry)
         with without_modes():
-            if self._undisguised is None:
-                self._undisguised = self.tensor.data
+            if self._original is None:
+                self._original = self.tensor.data
+            if is_value and root.value is self.real:
+                root.value = self._original
             size = geometry.offset + geometry.extent
             flat = self.tensor.new_empty(size, dtype=geometry.dtype)
             shaped = flat.as_strided(geometry.size, geometry.stride, geometry.offset)
             set_data(self.tensor, geometry.with_bits(shaped))
 
-    def undisguise(self) -> None:
-        if self._undisguised is not None:
-            set_data(self.tensor, self._undisguised)
-            self._undisguised = None
+    def restore_metadata(self) -> None:
+        if self._original is not None:
+            set_data(self.tensor, self._original)
+            self._original = None
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:
-        if self._undisguised is None:
+        if self._original is None:
             yield
             return
         with without_modes():
-            disguise = self.tensor.data
-        set_data(self.tensor, self._undisguised)
+            shown = self.tensor.data
+        set_data(self.tensor, self._original)
         try:
             yield
         finally:
-            set_data(self.tensor, disguise)
+            set_data(self.tensor, shown)
 
     def flat_storage(self, offset: int, count: int) -> Any:
         """`count` elements of its storage, or as many as there are."""

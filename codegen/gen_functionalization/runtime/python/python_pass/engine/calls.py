@@ -28,6 +28,7 @@ from .externals import is_opaque
 from .handle import Handle
 from .kernel_table import has_aliases
 from .state import PassState, map_items
+from .strides import draws_numbers
 
 aten = torch.ops.aten
 
@@ -37,7 +38,7 @@ _MAY_HOLD_TENSORS = (Tensor, list)
 
 def call(state: PassState, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
     """Run an operator that mutates nothing. Takes and returns tensors of the program."""
-    if op in state.decompositions:
+    if op in state.settings.decompositions:
         result = decomposed(state, op, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -47,8 +48,10 @@ def call(state: PassState, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
 def compute(state: PassState, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
     """`call` for a result that only `write` will see: it returns bare values."""
     read = state.read
-    if state.decompositions and op in state.decompositions:
+    if state.settings.decompositions and op in state.settings.decompositions:
         return read(call(state, op, *args, **kwargs))
+    if strides.may_matter(op) and _needs_strides(state, op, args, kwargs):
+        read = state.read_restrided
     for name, argument in kwargs.items():
         if isinstance(argument, _MAY_HOLD_TENSORS):
             kwargs[name] = read(argument)
@@ -79,6 +82,13 @@ def run_aten(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
             )
             argument = state.read(argument)
         operands.append(argument)
+    if (
+        not is_plain
+        and strides.may_matter(op)
+        and _needs_strides(state, op, args, kwargs)
+    ):
+        restrided, keywords = state.read_restrided((args, kwargs or {}))
+        return _wrap(state, op(*restrided, **keywords), None)
     has_format = not is_plain and _follows_memory_format(state, op, args, kwargs)
     has_format = has_format and not _is_batched(operands)
     if has_format:
@@ -96,7 +106,7 @@ def run_aten(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
 def run_sized_by_data(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
     """An operator whose results may have sizes that depend on its arguments' values."""
     result = run_aten(state, op, args, kwargs)
-    if not (state.runs_on_memory or state.has_sizes_from_data):
+    if not (state.is_eager or state.has_sizes_from_data):
         # A list of indices decides sizes only if it holds a mask.
         indices = [t for a in args if type(a) is list for t in tensors_in(a)]
         is_decided = not indices or any(t.dtype.itemsize == 1 for t in indices)
@@ -105,8 +115,22 @@ def run_sized_by_data(state: PassState, op: Overload, args: Any, kwargs: Any) ->
     return result
 
 
+def run_transfer(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
+    """`_to_copy`. A copy of a view is taken before the program waits for a transfer's end."""
+    if state.copies and kwargs and kwargs.get("non_blocking") and not args[0].is_cpu:
+        device = kwargs.get("device")
+        kwargs = {**kwargs, "non_blocking": device is None or device.type != "cpu"}
+    return run_aten(state, op, args, kwargs)
+
+
 def _geometries(state: PassState, argument: Any) -> list[Geometry]:
     return [state.geometry_of(t) for t in tensors_in(argument) if not is_opaque(t)]
+
+
+def _needs_strides(state: PassState, op: Overload, args: Any, kwargs: Any) -> bool:
+    if not strides.always_matter(op) and not draws_numbers(op, args, kwargs):
+        return False
+    return not _is_batched(state.read(tensors_in(args)))
 
 
 def _follows_memory_format(
@@ -180,7 +204,7 @@ def decomposed(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     state.decomposing.add(op)
     try:
-        result = state.inline(state.decompositions[op], *args, **kwargs)
+        result = state.inline(state.settings.decompositions[op], *args, **kwargs)
     finally:
         state.decomposing.remove(op)
     if result is NotImplemented or has_aliases(op) or composite_kernel(op):

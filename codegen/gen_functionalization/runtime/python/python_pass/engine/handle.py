@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import operator
+import weakref
 from typing import Any
 
 import torch
 
 from ...compat.bindings import tree_leaves
 from ...compat.dispatch import disabled_torch_function, never_compile, no_dispatch
-from ...compat.functorch import is_transformed
 from ...compat.sizes import depends_on_data, guard_or_false
 from ...compat.tensors import (
     ZERO_KEYS,
@@ -21,11 +20,11 @@ from ...compat.tensors import (
     python_key_is_off,
     set_conj,
     set_neg,
+    tensor_ref,
 )
+from ...compat.wrapper import is_wrapped_below
 from .aliases import External, Place, Storage
 from .nodes import Node
-
-_MIRROR_LIMIT = 1 << 16
 
 
 class Handle(torch.Tensor):
@@ -106,12 +105,7 @@ class Handle(torch.Tensor):
         return self._on_host(torch.Tensor.__reduce_ex__, protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        if not self.is_leaf:
-            raise RuntimeError("Only leaves of the autograd graph support deepcopy")
-        clone = self.detach().clone().requires_grad_(self.requires_grad)
-        clone.grad = copy.deepcopy(self.grad, memo)
-        vars(clone).update(copy.deepcopy(attributes_of(self), memo))
-        return clone
+        return self.place[0].owner.deep_copy(self, memo)
 
     def as_subclass(self, cls: Any) -> Any:
         """PyTorch calls this on the results for a subclass. One that is only a type loses it."""
@@ -133,6 +127,31 @@ class Handle(torch.Tensor):
 
 
 never_compile(Handle.__torch_dispatch__.__func__)  # type: ignore[attr-defined]
+
+
+class Handles(list[weakref.ref[Handle]]):
+    """Those that one pass has made, held weakly."""
+
+    prune_at = 1024
+
+    def add(self, handle: Handle) -> Handle:
+        self.append(tensor_ref(handle))
+        if len(self) > self.prune_at:
+            self[:] = [reference for reference in self if reference() is not None]
+            self.prune_at = 1024 + 2 * len(self)
+        others = handle.place[0].on_memory
+        if others is not None and others is not self:
+            others.add(handle)
+        return handle
+
+    def alive(self) -> list[Handle]:
+        return [h for reference in self if type(h := reference()) is Handle]
+
+    def take_memory_away(self, storage: Storage) -> None:
+        blank = make_handle(storage, storage.roots[0], storage.nbytes).untyped_storage()
+        for handle in self.alive():
+            if handle.place[0] is storage:
+                put_on_storage(handle, blank)
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -174,7 +193,7 @@ def make_handle(storage: Storage, node: Node, nbytes: int | None = None) -> Hand
 
 
 def make_alias_handle(
-    base: torch.Tensor, storage: Storage, node: Node, silence: Any
+    base: torch.Tensor, storage: Storage, node: Node, guard: Any
 ) -> Handle:
     """On the storage object of `base`, as `is_alias_of` expects, unless that has grown."""
     geometry = node.geometry
@@ -182,7 +201,7 @@ def make_alias_handle(
     is_concrete = geometry.is_concrete and type(storage.nbytes) is int
     if base.is_cpu and is_concrete and base.dtype is geometry.dtype:
         try:
-            with silence:
+            with guard:
                 view = base.as_strided(geometry.size, geometry.stride, geometry.offset)
                 handle: Handle = make_subclass(Handle, view)
         except RuntimeError:
@@ -220,30 +239,26 @@ def make_own_handle(storage: Storage, node: Node) -> Handle:
 
 
 def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
-    """A handle with a real copy of its data, if it looks like a list of lengths or indices.
+    """A handle on its value's memory, if it looks like a list of lengths or indices.
 
-    Composite kernels read those straight from memory: tensor_split, packed sequences.
+    Composite kernels read and fill those on the host: tensor_split, packed sequences. A copy
+    would not do, since a transfer to the host may not have ended yet.
     """
     value, geometry = node.value, node.geometry
-    if (
-        geometry.dtype is not torch.int64
-        or storage.generation
-        or node.parent is not None
-    ):
+    is_new = (
+        not storage.generation and storage.on_memory is None and storage.roots == [node]
+    )
+    if geometry.dtype is not torch.int64 or not is_new or not geometry.is_concrete:
         return None
-    is_plain = type(value) is torch.Tensor and value.is_cpu and geometry.is_concrete
-    if not is_plain or geometry.stride not in ((), (1,)) or geometry.offset:
+    if type(value) is not torch.Tensor or not value.is_cpu or is_wrapped_below(value):
         return None
-    if (
-        geometry.span[1] != storage.nbytes
-        or len(storage.roots) > 1
-        or storage.mirror is not None
-    ):
-        return None
-    if geometry.numel > _MIRROR_LIMIT or is_transformed(value):
+    if geometry.stride not in ((), (1,)) or geometry.span != (0, storage.nbytes):
         return None
     with no_dispatch():
-        storage.mirror = value.clone()
-        handle: Handle = make_subclass(Handle, storage.mirror)
-    node.seen = -1
+        start = value.storage_offset() * 8
+        memory: Any = value.untyped_storage()
+        own = memory[start : start + storage.nbytes]
+        plain = value.new_empty(0).set_(own, 0, *geometry.key[:2])
+        handle: Handle = make_subclass(Handle, plain)
+    storage.on_memory = Handles()
     return _placed(handle, storage, node)

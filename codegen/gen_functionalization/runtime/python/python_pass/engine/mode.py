@@ -7,19 +7,19 @@ from typing import Any
 from ...compat.bindings import Overload
 from ...compat.dispatch import (
     DispatchMode,
+    NoTorchFunction,
     function_mode_count,
     mode_count,
-    mode_stack,
     never_compile,
 )
 from ...compat.operators import name_of
-from ...compat.tracing import stay_eager_where
+from ...compat.tracing import eager_stance
 from ...core.checks import Unsupported
 from .subclasses import UnwrapFirst
 
 
 class Mode(DispatchMode):
-    supports_higher_order_operators = True
+    supports_higher_order_operators = is_functionalize = True
 
     def __init__(self, state: Any) -> None:
         super().__init__()
@@ -27,8 +27,8 @@ class Mode(DispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Asked when the mode is entered, and by a Dynamo that was loaded after that."""
-        stay_eager_where(_is_in_program)
+        """Asked by a Dynamo that the program has only just loaded."""
+        eager_stance.set_holds(eager_stance.holds())
         return False
 
     def __torch_dispatch__(
@@ -44,36 +44,28 @@ class Mode(DispatchMode):
             if result is not None:
                 return result
         with state.lock:
-            # Making guards takes a tenth of a call, so the usual ones serve again.
-            guards = state.idle_guards
-            is_usual = guards is not None and not mode_count()
-            keys, no_functions = guards if guards and is_usual else state.new_guards()
+            below, decompositions = state.below, state.settings.decompositions
+            is_alone = state.has_autograd_above and not mode_count()
+            idle = below.idle_keys if is_alone else []
+            keys = idle.pop() if idle else state.kernel_keys()
             try:
-                state.idle_guards = None
-                with keys, no_functions:
-                    if state.decompositions and func in state.decompositions:
+                with keys, NoTorchFunction():
+                    if state.streams:
+                        state.streams.follow()
+                    if decompositions and func in decompositions:
                         result = state.decomposed(func, args, kwargs or {})
                         if result is not NotImplemented:
                             return result
-                    kernel = state.kernels[func]
-                    if not is_usual and state.fake_mode and func.namespace == "aten":
-                        return state.fake_mode.call(kernel, state, args, kwargs)
+                    kernel = state.settings.kernels[func]
+                    if below.fake_mode and func.namespace == "aten":
+                        return below.fake_mode.call(kernel, state, args, kwargs)
                     return kernel(state, args, kwargs)
             except UnwrapFirst:
                 return NotImplemented
             except Unsupported as why:
                 raise why.naming(name_of(func)) from None
             finally:
-                state.idle_guards = guards
+                idle.append(keys)
 
 
 never_compile(Mode.__torch_dispatch__)
-
-
-def running_passes() -> list[Any]:
-    """Those that see this thread's next call, outermost first."""
-    return [mode.state for mode in mode_stack() if isinstance(mode, Mode)]
-
-
-def _is_in_program() -> bool:
-    return bool(running_passes())

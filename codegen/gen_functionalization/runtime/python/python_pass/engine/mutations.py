@@ -52,6 +52,10 @@ def items_overlap(state: PassState, targets: list[Any], inputs: list[Any]) -> bo
     return items_share_elements(targets, inputs, _regions_in(state))
 
 
+def regions_of(state: PassState, tensors: list[Tensor]) -> list[Region | None]:
+    return [*map(_regions_in(state), tensors)]
+
+
 def _regions_in(state: PassState) -> Any:
     def region_of(tensor: Tensor) -> Region | None:
         if is_opaque(tensor):

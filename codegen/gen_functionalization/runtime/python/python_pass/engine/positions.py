@@ -18,6 +18,7 @@ from . import steps
 from .aliases import Storage
 from .nodes import Node
 from .view_plans import plan_steps
+from .write_through import MemoryStorage
 
 aten = torch.ops.aten
 
@@ -32,12 +33,17 @@ def write(
 
     `is_uniform` says that all elements of `value` are equal.
     """
+    if type(storage) is MemoryStorage:
+        is_uniform = is_uniform and not node.geometry.is_broadcast
+        if is_uniform or not node.geometry.overlaps_itself:
+            storage.write([node], value)
+            return
     if len(storage.roots) > 1:
         _join_overlapping_roots(storage, node.path()[0])
     path, geometry = [node] if node.parent is None else node.path(), node.geometry
     # A size that is 0 now may be another when a graph runs.
     is_empty = guard_or_false(geometry.numel == 0)
-    if is_empty and storage.owner.runs_on_memory:
+    if is_empty and storage.owner.is_eager:
         return
     if storage.parts and not _is_within(storage.parts, path):
         storage.parts = None
@@ -83,7 +89,7 @@ def _is_within(parts: Collection[Node], path: list[Node]) -> bool:
 def _shortened(storage: Storage, path: list[Node]) -> list[Node]:
     """Views that overlap and are written in turn would go down and up their chains each time."""
     node = path[-1]
-    is_wanted = node.geometry.is_concrete and not storage.owner.runs_on_memory
+    is_wanted = node.geometry.is_concrete and not storage.owner.is_eager
     is_settled = node not in storage.pending and node.parent not in storage.pending
     if is_wanted and is_settled and _hang_by_index(storage, node):
         return node.path()
@@ -113,7 +119,7 @@ def _indexed(storage: Storage, geometry: Geometry) -> Node | None:
 
 def is_being_written(storage: Storage) -> bool:
     """Whether a graph's last write to it went by position, as the next is likely to."""
-    is_traced = not storage.owner.runs_on_memory
+    is_traced = not storage.owner.is_eager
     return is_traced and storage.flat is not None and storage.flat in storage.pending
 
 
@@ -176,7 +182,7 @@ def _overlapping_roots(storage: Storage, geometry: Geometry) -> list[Node]:
 def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
     """In bytes. A graph's input may lie elsewhere when it runs, in a storage of another size."""
     external, roots = storage.external, storage.roots
-    if external is None or not external.is_addressable or storage.owner.runs_on_memory:
+    if external is None or not external.is_addressable or storage.owner.is_eager:
         return 0, storage.nbytes
     own = external.geometry
     is_alone = roots == [external.origin[1]] and wanted.dtype is own.dtype
@@ -192,7 +198,7 @@ def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
 
 def flatten(storage: Storage, start: int, end: int) -> Node:
     """Put one flat root over those bytes of the storage, which hold all other roots."""
-    storage.drop_mirror()
+    storage.leave_memory()
     external = storage.external
     reads_memory = external is not None and external.is_addressable
     like = external.geometry if external else storage.roots[0].geometry
@@ -346,7 +352,7 @@ def _window(
         node = view(node, steps.CONJ) if node.geometry.conj != conj else node
         return view(node, steps.NEG) if node.geometry.neg != neg else node
 
-    has_memory = storage.owner.runs_on_memory and not is_lazy_device(storage.device)
+    has_memory = storage.owner.is_eager and not is_lazy_device(storage.device)
     is_direct = has_memory and host.geometry.contiguous and not as_slice
     is_direct = is_direct and host.geometry.key[3:] == geometry.key[3:]
     # Reshaping and permuting all of the host costs less, unless each of them copies.

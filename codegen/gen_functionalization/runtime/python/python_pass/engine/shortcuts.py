@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, is_inference_mode_enabled
 
 from ...compat.bindings import Overload
-from ...compat.operators import quickest_call
+from ...compat.operators import name_of, quickest_call
 from ...compat.tensors import forbid_raw_access, make_subclass, make_wrapper
 from ...core.geometry import CACHE_LIMIT, Geometry, contiguous_strides, make_geometry
-from ...core.library import Signature, View
+from ...core.library import Library, Signature, View
 from .aliases import Storage
 from .handle import Handle
 from .nodes import Node
@@ -61,11 +61,13 @@ def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:
                 return None
         if storage is None:
             return None
+        if state.streams and not node.value.is_cpu:
+            state.streams.follow()
         if is_pointwise:
             value = call(*operands)
         else:
             # A guard serves one call at a time, and costs more to make than to enter.
-            idle = state.idle_keys
+            idle = state.below.idle_keys
             try:
                 keys = idle.pop()
             except IndexError:
@@ -92,7 +94,7 @@ def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:
         )
         forbid_raw_access(handle)
         handle.place = Storage(state, device, [node]), node
-        return state.tracked(handle)
+        return state.handles.add(handle)
 
     return shortcut
 
@@ -114,13 +116,14 @@ def _row_major(value: Tensor) -> Geometry | None:
     return geometry
 
 
-def for_kernel(kernel: Callable[..., Any], signature: Signature) -> Shortcut | None:
-    """If it does nothing but take a simple view. A user's template may do more."""
-    names = kernel.__code__.co_names
-    if len(names) != 2 or names[0] != "view" or signature.keywords:
-        return None
-    record = kernel.__globals__[names[1]]
-    return _view(record, signature) if is_simple(record) else None
+def for_view(op: Overload, library: Library) -> Shortcut | None:
+    """If its kernel does nothing but take a simple view. A user's template may do more."""
+    name, signature = name_of(op), Signature(op)
+    record = library.views.get("aten::view" if name == "aten::_unsafe_view" else name)
+    is_known = library.has_standard_kernels and not signature.keywords
+    if is_known and record and is_simple(record) and not record.in_place:
+        return _view(record, signature)
+    return None
 
 
 def _view(record: View, signature: Signature) -> Shortcut:
@@ -147,13 +150,13 @@ def _view(record: View, signature: Signature) -> Shortcut:
             return None
         geometry = step.geometry
         try:
-            with state.lock, state.silence:
+            with state.lock, state.below.no_dispatch:
                 alias = base.as_strided(geometry.size, geometry.stride, geometry.offset)
         except RuntimeError:
             return None  # The storage has grown since the base was made.
         handle = make_subclass(Handle, alias)
         handle.place = storage, Node(geometry, None, parent, step)
         handle.depth = base.depth + 1
-        return state.tracked(handle)
+        return state.handles.add(handle)
 
     return shortcut

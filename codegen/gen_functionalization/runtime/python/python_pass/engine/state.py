@@ -1,10 +1,15 @@
-"""All that one running pass knows: its settings, its tensors, and what lies below it."""
+"""One running pass: the way between the program's tensors and their values.
+
+The program holds *handles* (handle.py), which have eager's metadata and no data, and tensors
+from outside (externals.py). Each has a *place*: a storage, and a node in that storage's tree
+of views (aliases.py). A node's *value* is a tensor below the pass. Kernels `read` values, call
+functional operators on them, and make the results `fresh` handles or `store` them in a node.
+"""
 
 from __future__ import annotations
 
 import itertools
 import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -15,50 +20,40 @@ from torch import Tensor
 
 from ...compat.bindings import Overload
 from ...compat.dispatch import (
-    AHEAD_KEYS,
-    AUTOCAST_KEYS,
-    AUTOGRAD_KEYS,
-    EXPORT_KEYS,
-    PYTHON_KEYS,
-    TRANSFORM_KEYS,
-    VIEW_TRACKING_KEYS,
-    ForceKeys,
     InferenceMode,
     NoTorchFunction,
     below_mode,
-    excluded_keys,
-    included_keys,
-    mode_count,
     mode_pushed,
-    mode_stack,
-    no_dispatch,
+    running_passes,
 )
-from ...compat.functorch import is_exporting, is_functional_wrapper, is_tracing
-from ...compat.tensors import is_zero_tensor, set_data, tensor_ref
-from ...compat.tracing import SharedFakeMode
+from ...compat.functorch import is_functional_wrapper
+from ...compat.lazy_devices import DEVICES_WITH_VIEWS
+from ...compat.tensors import is_zero_tensor, set_data
 from ...compat.wrapper import is_on_lazy_device
 from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of
 from . import positions, putting_back, values
 from .aliases import Owner, Place, Storage
+from .below import Below
 from .externals import Externals, check_supported, is_opaque
 from .handle import (
     Handle,
+    Handles,
     make_alias_handle,
     make_handle,
     make_own_handle,
     make_zero_handle,
 )
 from .kernel_table import KernelTable
-from .mode import Mode, running_passes
+from .mode import Mode
 from .nodes import Node
 from .steps import Step
+from .streams import Streams
 
 aten = torch.ops.aten
 
 
 _ON_PLAIN_STORAGE = (Handle, Tensor, torch.nn.Parameter)
-_DEVICES_WITH_VIEWS = ("cpu", "cuda", "meta", "mps", "xpu")
 
 _serials = itertools.count()
 
@@ -79,80 +74,38 @@ class PassState(Owner):
     has_autograd_above = True
     # Whether autograd may run on a traced graph. It does not on one that holds its backward.
     is_differentiated_later = True
-    _off_below = AUTOGRAD_KEYS | VIEW_TRACKING_KEYS
+    # Whether a graph of real tensors has a size that it may not have when it runs.
+    has_sizes_from_data = False
+    has_hooks = False
+    # A view that was just taken, at the end of a long chain of them.
+    deep_view: Handle | None = None
+    # Set by `check_overlap` for the `write` that follows, so eager's errors come first.
+    write_is_defined, write_is_uniform = True, False
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.kernels, self.copies = settings.kernels, settings.copies
-        self.decompositions = settings.decompositions
+        self.settings, self.copies = settings, settings.copies
         self.is_active, self.serial = True, next(_serials)
-        self.lock = threading.RLock()
-        self.mode = Mode(self)
-
-        # What lies below the pass.
-        self._modes_below = mode_count()
-        self._is_traced = is_tracing() or is_exporting()
-        # Whether that is a dispatch mode or a tensor subclass.
-        self.is_observed = self._modes_below > 0 or self._is_traced
+        self.lock, self.mode = threading.RLock(), Mode(self)
+        below = self.below = Below(self.has_autograd_above)
+        # Whether a tracer, a dispatch mode or a tensor subclass sees the calls.
+        self.is_observed = below.modes > 0 or below.is_traced
         # Whether operators are simply run: not recorded in a graph, nor transformed.
-        is_borrowing = any(getattr(m, "moves_values", False) for m in mode_stack())
-        self.runs_on_memory = not (self._is_traced or is_borrowing)
-        self._included = included_keys() - PYTHON_KEYS - AHEAD_KEYS
-        self._included_with_modes = self._included | PYTHON_KEYS
-        self._excluded = excluded_keys() | AUTOCAST_KEYS
-        self._excluded_below = self._excluded | self._off_below
-
-        is_direct = self.runs_on_memory and not (
-            self.is_observed or self.decompositions
+        self.is_eager = self.has_autograd_above and not (
+            below.is_traced or below.moves_values
         )
-        is_direct = is_direct and self.has_autograd_above
-        self.shortcuts = self.kernels.shortcuts if is_direct else {}
-        self.idle_keys: list[Any] = []
-
-        self.idle_guards: tuple[Any, Any] | None = None
-        if self.has_autograd_above:
-            keys = ForceKeys(self._included, self._excluded_below)
-            self.idle_guards = keys, NoTorchFunction()
-        is_shared = self._is_traced and SharedFakeMode.is_useful()
-        self.fake_mode = SharedFakeMode() if is_shared else None
-        self.silence = no_dispatch()
-        # Whether a graph of real tensors has a size that it may not have when it runs.
-        self.has_sizes_from_data = False
-
-        # The program's tensors.
-        self.externals = Externals(self)
-        self.stand_ins: dict[int, Handle] = {}
-        self.handles: list[weakref.ref[Handle]] = []
-        self._prune_at = 1024
-        # In a graph, a view that is taken twice is one node.
-        self.taken: weakref.WeakValueDictionary[tuple[Node, Step], Node]
-        self.taken = weakref.WeakValueDictionary()
-        self.has_hooks = False
-        # A view that was just taken, at the end of a long chain of them.
-        self.deep_view: Handle | None = None
-
-        # The kernel that is running.
+        is_direct = self.is_eager and not (self.is_observed or settings.decompositions)
+        self.shortcuts = settings.kernels.shortcuts if is_direct else {}
+        self.externals, self.handles, self.streams = (
+            Externals(self),
+            Handles(),
+            Streams(),
+        )
         self.decomposing: set[Overload] = set()
-        # Set by `check_overlap` for the `write` that follows, so eager's errors come first.
-        self.write_is_defined = True
-        self.write_is_uniform = False
 
     # Dispatch states.
 
     def kernel_keys(self) -> Any:
-        """The caller's keys, which PyTorch switches off inside a mode."""
-        modes = mode_count()
-        if not modes:
-            return ForceKeys(self._included, self._excluded_below)
-        if modes > self._modes_below and is_tracing() and not self._is_traced:
-            raise NotImplementedError(
-                "functionalize: make_fx inside the function would record below the pass, and"
-                " miss its inputs. Call make_fx on the functionalized function instead."
-            )
-        return ForceKeys(self._included_with_modes, self._excluded_below)
-
-    def new_guards(self) -> tuple[Any, Any]:
-        return self.kernel_keys(), NoTorchFunction()
+        return self.below.kernel_keys()
 
     @contextmanager
     def in_kernel(self, what: str) -> Iterator[None]:
@@ -164,6 +117,7 @@ class PassState(Owner):
             NoTorchFunction(),
         ):
             try:
+                self.streams.follow()
                 yield
             except Unsupported as why:
                 raise why.naming(what) from None
@@ -171,16 +125,15 @@ class PassState(Owner):
     @contextmanager
     def in_program(self, tracks_views: bool = False) -> Iterator[None]:
         """The program's state from within a kernel. Autograd has seen the call already."""
-        included = self._included_with_modes - TRANSFORM_KEYS
-        excluded = self._excluded | AUTOGRAD_KEYS | EXPORT_KEYS
-        if not tracks_views:
-            excluded = excluded | VIEW_TRACKING_KEYS
-        with mode_pushed(self.mode), ForceKeys(included, excluded):
+        with mode_pushed(self.mode), self.below.program_keys(tracks_views):
             yield
 
     def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.in_program():
             return function(*args, **kwargs)
+
+    @abstractmethod
+    def handle_of(self, tensor: Tensor) -> Handle: ...
 
     @abstractmethod
     def decomposed(self, op: Overload, args: Any, kwargs: Any) -> Any: ...
@@ -197,12 +150,12 @@ class PassState(Owner):
     def read_restrided(self, argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return map_items(self.read_restrided, argument)
-        value = self.read(argument)
-        return (
-            value
-            if is_opaque(value)
-            else values.restrided(value, self.geometry_of(argument))
-        )
+        value, geometry = self.read(argument), self.geometry_of(argument)
+        if is_opaque(value):
+            return value
+        if self.below.moves_values and not geometry.contiguous:
+            value = values.repacked(value)
+        return values.restrided(value, geometry)
 
     def locate(self, tensor: Tensor) -> Place:
         if type(tensor) is Handle and tensor.place[0].owner is self:
@@ -245,21 +198,14 @@ class PassState(Owner):
             node.value = aten.zeros.default(
                 value.shape, dtype=value.dtype, device=value.device
             )
-            return self.tracked(make_zero_handle(storage, node))
+            return self.handles.add(make_zero_handle(storage, node))
         if geometry.dtype is torch.int64:
-            return self.tracked(make_own_handle(storage, node))
-        return self.tracked(make_handle(storage, node))
+            return self.handles.add(make_own_handle(storage, node))
+        return self.handles.add(make_handle(storage, node))
 
     def stop_shortcuts(self) -> None:
         """For a value that is not plain: any other may come to be computed from it."""
         self.shortcuts = {}
-
-    def tracked(self, handle: Handle) -> Handle:
-        self.handles.append(tensor_ref(handle))
-        if len(self.handles) > self._prune_at:
-            self.handles = [ref for ref in self.handles if ref() is not None]
-            self._prune_at = 1024 + 2 * len(self.handles)
-        return handle
 
     def handle_like(self, base: Tensor, place: Place, shares: bool = True) -> Handle:
         """An inference tensor exactly if `base` is, and on its storage if it `shares`."""
@@ -267,8 +213,10 @@ class PassState(Owner):
             with InferenceMode(base.is_inference()):
                 return self.handle_like(base, place, shares)
         if shares and type(base) in _ON_PLAIN_STORAGE:
-            return self.tracked(make_alias_handle(base, *place, self.silence))
-        return self.tracked(make_own_handle(*place))
+            return self.handles.add(
+                make_alias_handle(base, *place, self.below.no_dispatch)
+            )
+        return self.handles.add(make_own_handle(*place))
 
     def move(self, tensor: Tensor, place: Place, step: Step | None = None) -> None:
         """Point an existing tensor at other elements; `step` is the view that led there."""
@@ -278,12 +226,14 @@ class PassState(Owner):
             shares = storage is tensor.place[0]
             set_data(tensor, self.handle_like(tensor, place, shares))
             tensor.place = place
+            if storage.on_memory is not None:
+                storage.on_memory.add(tensor)
         else:
             external = self.externals.by_id[id(tensor)]
             for outer in running_passes():
                 if outer.has_autograd_above and not outer.is_observed:
                     outer.externals.keep_metadata(tensor)
-            external.disguise(node.geometry)
+            external.show_metadata(node.geometry)
         if external is not None:
             external.place = place
             if step is None:
@@ -319,18 +269,18 @@ class PassState(Owner):
             for view in views:
                 base = self.put_back(view.step, base, view.value)
             return base
-        return putting_back.put_back_all(
-            self.put_back, base, views, self.runs_on_memory
-        )
+        return putting_back.put_back_all(self.put_back, base, views, self.is_eager)
 
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
+        if self.is_eager and storage.device not in self.streams:
+            self.streams.watch(storage.device)
         positions.write(storage, node, value, self.write_is_uniform)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
         """A graph traced from tensors that require grad is likely to be trained."""
-        return not self.runs_on_memory and any(t.requires_grad for t in tensors)
+        return not self.is_eager and any(t.requires_grad for t in tensors)
 
     def is_differentiated_below(self, value: Tensor) -> bool:
         return False
@@ -339,13 +289,13 @@ class PassState(Owner):
         """Whether a graph will be asked for the gradient of this outside tensor."""
         return False
 
-    def is_private(self, storage: Storage) -> bool:
+    def has_real_views(self, storage: Storage) -> bool:
         """Whether real views can stand for the program's, with no tracer or backend to see."""
-        has_views = not self.copies or storage.device.type in _DEVICES_WITH_VIEWS
+        has_views = not self.copies or storage.device.type in DEVICES_WITH_VIEWS
         return has_views and not self.is_observed
 
     def outputs_alias(self, storage: Storage) -> bool:
-        return not self.copies or self.is_private(storage)
+        return not self.copies or self.has_real_views(storage)
 
     def output_of(self, handle: Handle, value: Tensor) -> Tensor:
         return value
@@ -356,8 +306,7 @@ class PassState(Owner):
     def close(self) -> None:
         self.is_active = False
         self.externals.clear()
-        self.stand_ins.clear()
-        self.handles, self.deep_view = [], None
+        self.handles, self.deep_view = Handles(), None
 
 
 def map_items(function: Callable[[Any], Any], container: Any) -> Any:

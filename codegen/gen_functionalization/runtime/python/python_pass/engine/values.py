@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...compat.sizes import guard_or_false
 from ...compat.tracing import tracer_drops_detach
 from ...core.geometry import Geometry, contiguous_strides, geometry_of, same_sizes
 
@@ -65,14 +66,30 @@ def restrided(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """With eager's strides, unless those overlap."""
     if has_strides(value, geometry):
         return value
-    if geometry.overlaps_itself:
+    stride = _without_repeats(geometry) if geometry.overlaps_itself else geometry.stride
+    if stride is None:
         return contiguous(value)
     blank = aten.empty_strided.default(
-        geometry.size, geometry.stride, dtype=value.dtype, device=value.device
+        geometry.size, stride, dtype=value.dtype, device=value.device
     )
     # Unlike aten.copy, this has derivatives. It keeps the strides of its first argument.
     result: torch.Tensor = aten.slice_scatter.default(blank, value)
     return result
+
+
+def _without_repeats(geometry: Geometry) -> list[int] | None:
+    """Strides that keep the padding of an expanded tensor's rows. None if it has none."""
+    repeated = [guard_or_false(stride == 0) for stride in geometry.stride]
+    size = [1 if each else n for each, n in zip(repeated, geometry.size, strict=True)]
+    rest = geometry.reshaped(size, geometry.stride, 0)
+    if rest.dense or rest.overlaps_itself:
+        return None
+    strides = list(geometry.stride)
+    reach = strides[rest.order[0]] * size[rest.order[0]]
+    for dim in reversed(range(len(size))):
+        if repeated[dim]:
+            strides[dim], reach = reach, reach * geometry.size[dim]
+    return strides
 
 
 def in_format(value: torch.Tensor, geometry: Geometry) -> torch.Tensor:

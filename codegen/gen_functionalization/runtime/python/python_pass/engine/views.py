@@ -113,16 +113,16 @@ def _child(state: PassState, storage: Storage, parent: Node, step: Step) -> Node
         storage.read(node)
         storage.forget(parent.path()[1:])
         return node
-    if state.runs_on_memory and not state.is_observed:
+    if state.is_eager and not state.is_observed:
         return Node(step.geometry, None, parent, step)  # taken if it is ever read
-    if not state.runs_on_memory and (node := state.taken.get((parent, step))):
+    if not state.is_eager and (node := storage.taken.get((parent, step))):
         return node
     value = state.take(step, storage.read_for(parent, step))
     if step.geometry.depends_on_data:
         step = step.with_sizes_of(value)
     node = storage.child(parent, step, value)
-    if not state.runs_on_memory:
-        state.taken[parent, step] = node
+    if not state.is_eager:
+        storage.taken[parent, step] = node
     return node
 
 

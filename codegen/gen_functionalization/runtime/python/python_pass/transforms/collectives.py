@@ -90,7 +90,7 @@ def _wait_for(tensor: Tensor) -> Any:
 def _functional(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     """The program may take views before it waits, and those may be copies here."""
     results = state.run(op, args, kwargs)
-    if state.runs_on_memory:
+    if state.is_eager:
         for result in tensors_in(results):
             _wait_for(state.read(result))
     return results
@@ -101,9 +101,9 @@ def _wait(op: Overload, state: RunningPass, args: Any, kwargs: Any) -> Any:
     (tensor,) = args
     waited = op(state.read(tensor))
     storage, node = state.locate(tensor)
-    if not state.runs_on_memory and storage.external is None:
+    if not state.is_eager and storage.external is None:
         _fill(state, tensor, waited)
-    elif not state.runs_on_memory:
+    elif not state.is_eager:
         node.value = waited
     return tensor
 

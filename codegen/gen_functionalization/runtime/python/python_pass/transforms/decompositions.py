@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from ...compat.bindings import Overload
-from ...compat.dispatch import mode_stack
+from ...compat.dispatch import running_passes
 from ...compat.functorch import transforms_depth
-from ...compat.higher_order import go_on, is_cast_next, run_ahead_of_autograd
+from ...compat.higher_order import is_cast_next, redispatch, register_pre_autograd
 from ...compat.operators import composite_kernel, has_backend_kernel, overloads_of
 from ...core.arguments import tensors_in
 
@@ -55,21 +55,19 @@ def _decompose(op: Overload, function: Any, state: Any, args: Any, kwargs: Any) 
         calling.discard(op)
 
 
-def meet_ahead_of_autograd(op: Overload) -> None:
+def intercept_composite(op: Overload) -> None:
     """Autograd runs a composite's own kernel before any mode sees the call."""
 
     def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # The innermost pass, which may be another module's.
-        states = [getattr(mode, "state", None) for mode in mode_stack()]
-        state: Any = next((s for s in states[::-1] if hasattr(s, "settings")), None)
+        state: Any = (running_passes() or [None])[-1]
         serve = state and state.settings.composites.get(op)
         if serve and _is_taken_apart_next(op, keys, args):
             result = serve(state, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return go_on(op, keys, args, kwargs)
+        return redispatch(op, keys, args, kwargs)
 
-    run_ahead_of_autograd(op, kernel)
+    register_pre_autograd(op, kernel)
 
 
 def _is_taken_apart_next(op: Overload, keys: Any, args: Any) -> bool:

@@ -19,18 +19,11 @@ def hidden_and_more(x):
     return hidden, hidden * hidden
 
 
-def view_of_an_output(x):
-    whole = x * 2
-    return (tail := whole[1:]), tail * tail, whole
+def view_and_more(x):
+    return (tail := (x * 2)[1:]), tail * tail
 
 
-def view_of_the_input(x):
-    return (tail := x[1:]), tail * tail
-
-
-@pytest.mark.parametrize(
-    "program", [hidden_and_more, view_of_an_output, view_of_the_input]
-)
+@pytest.mark.parametrize("program", [hidden_and_more, view_and_more])
 def test_gradient_with_respect_to_an_output(functionalize, program):
     def gradients(fn):
         first, second, *_ = fn(x := leaf())

@@ -26,7 +26,7 @@ from ...compat.tensors import (
 from ...compat.wrapper import is_wrapped_below
 from ...core.geometry import geometry_of
 from ..engine import values
-from ..engine.aliases import External, Storage
+from ..engine.aliases import External
 from ..engine.handle import Handle, attributes_of
 from ..engine.state import PassState
 from . import escaped
@@ -61,27 +61,6 @@ class Outputs:
         self._reals = {id(handle): real for handle, real in reals}
         self._uses = Counter(handle.place[0] for handle, _ in reals)
         self._done: dict[int, Tensor] = {}
-        self._kept = self._with_used_views([h for h, _ in reals if h.requires_grad])
-
-    def _with_used_views(self, handles: list[Handle]) -> set[Storage]:
-        """Storages with a view among the outputs, from which another output was computed.
-
-        No plain tensor can be both a view and that very node, so their handles stay.
-        """
-        if len(handles) < 2 or not self._state.is_eager:
-            return set()
-        views = {
-            h.grad_fn: h.place[0] for h in handles if is_view(h) and self._is_alias(h)
-        }
-        nodes = [h.grad_fn for h in handles] if views else []
-        reached = set()
-        for node in nodes:
-            for below, _ in node.next_functions if node else ():
-                if below is not None and below not in reached:
-                    reached.add(below)
-                    nodes.append(below)
-        found = {storage for node, storage in views.items() if node in reached}
-        return {s for s in found if s.external is None or s.external.handle is None}
 
     def replaces(self, handle: Handle) -> bool:
         return self._done.get(id(handle), handle) is not handle
@@ -111,8 +90,6 @@ class Outputs:
         if not has_history(handle) and not handle.requires_grad:
             return self._data(handle)
         if self._state.has_real_views(handle.place[0]):
-            if handle.place[0] in self._kept:
-                return handle
             if is_view_without_grad(handle):
                 return self._taken_again(handle, with_grad=False)
             if handle.is_leaf and not has_tangent(handle):

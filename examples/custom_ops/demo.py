@@ -48,7 +48,7 @@ def main():
     except RuntimeError as error:
         print(f"Before register(): {str(error).partition('. ')[0]}")
 
-    generated.register(export_variants=False)
+    generated.register()
     compare(functional)
     compare(torch.compile(decode, backend="aot_eager", fullgraph=True))
     print("After register(), it agrees with eager:")

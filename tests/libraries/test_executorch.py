@@ -39,7 +39,7 @@ def test_lowering(module_from, tmp_path):
     schemas.write_text(f"- func: lowered::{UPDATE}\n- func: lowered::{UPDATE_OUT}\n")
     module = module_from("lowered_kernels", schemas)
     wanted = lowered()
-    with module.register(export_variants=False):
+    with module.register():
         found = lowered()
     operators = found.executorch_program.execution_plan[0].operators
     assert "lowered::update" in [op.name for op in operators]

@@ -33,5 +33,5 @@ def test_a_training_step(module_from, tmp_path):
     assert "fbgemm::bounds_check_indices" in module.library.kernels
     wanted = trained()
     assert not torch.equal(wanted[0], wanted[1])
-    with module.register(export_variants=False):
+    with module.register():
         torch.testing.assert_close(trained(), wanted, rtol=0, atol=0)

@@ -6,6 +6,7 @@ Other rooms use `op._schema` and `tensor._version`, and nothing else that is pri
 
 from __future__ import annotations
 
+import gc
 import inspect
 import keyword
 import re
@@ -17,8 +18,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from traceback import walk_tb
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
 
 import torch
 import torch.utils._python_dispatch as python_dispatch
@@ -561,14 +562,19 @@ def overloads_of(op: Any) -> list[Overload]:
 parse_schema: Callable[[str], Any] = _C.parse_schema
 
 
+def plain_type(item: Any, alias: Any = None) -> str:
+    """The type of an argument or a result as schema text, without its own annotation."""
+    plain = _C.Argument("x", item.real_type, None, None, False, alias)
+    return str(_C.FunctionSchema("f", "", [plain], [], False, False))[2:-9]
+
+
 def numbered_arguments(schema: Any, written: Collection[int] = ()) -> list[str]:
     """The arguments as schema text: positional, without defaults, and named by number."""
 
     def text(index: int, argument: Any) -> str:
         sets = {f"alias::w{index}"}
         alias = _C._AliasInfo(True, sets, sets) if index in written else None
-        plain = _C.Argument(f"arg{index}", argument.real_type, None, None, False, alias)
-        return str(_C.FunctionSchema("f", "", [plain], [], False, False))[2:-7]
+        return f"{plain_type(argument, alias)} arg{index}"
 
     return [text(*item) for item in enumerate(schema.arguments)]
 
@@ -616,6 +622,12 @@ def composite_schemas(namespace: str) -> dict[str, Any]:
             with suppress(RuntimeError):  # a kernel may come before its operator
                 found[name] = _C._get_schema(base, overload)
     return found
+
+
+def functionalized_names(namespace: str) -> set[str]:
+    """The operators that have a Functionalize kernel."""
+    names = _C._dispatch_get_registrations_for_dispatch_key("Functionalize")
+    return {name for name in names if name.startswith(f"{namespace}::")}
 
 
 def has_dispatch_rule(name: str, mode: type) -> bool:
@@ -953,11 +965,16 @@ def is_differentiating_transform() -> bool:
     return _functorch.peek_interpreter_stack().key() in (kinds.Grad, kinds.Jvp)
 
 
+def is_under_gradient_transform() -> bool:
+    kinds, stack = _functorch.TransformType, _functorch.get_interpreter_stack() or ()
+    return any(layer.key() in (kinds.Grad, kinds.Jvp) for layer in stack)
+
+
 def inside_transform(
     function: Callable[[list[torch.Tensor]], list[torch.Tensor]],
     tensors: list[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """At `TRANSFORMS_KEY`: run `function` where a Functionalize or Autograd kernel would.
+    """At `TRANSFORMS_KEY`: run `function` where an Autograd kernel would.
 
     Only the dispatcher can enter a transform, so this passes through an operator.
     """
@@ -966,6 +983,7 @@ def inside_transform(
         if not hasattr(shared, "entry"):
             library = _marked_library("FRAGMENT", name)
             library.define(f"{name}(Tensor[] tensors) -> Tensor[]")
+            # The outputs of earlier releases also enter `functionalize` through it.
             for key in DispatchKey.Functionalize, DispatchKey.Autograd:
                 library.impl(name, key, lambda t: shared.local.function(t), False)
             shared.entry = library, torch.ops.gen_functionalization.inside_transform
@@ -991,6 +1009,10 @@ BACKEND_KEYS = tuple(
 
 def to_functional_wrapper(tensor: torch.Tensor) -> torch.Tensor:
     return torch._to_functional_tensor(tensor)
+
+
+# What a wrapper holds, which a write to one of its aliases may have outdated.
+last_value: Callable[[Tensor], Tensor] = torch._from_functional_tensor
 
 
 def from_functional_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
@@ -1080,46 +1102,51 @@ def innermost_value(tensor: Tensor) -> Tensor:
     return layers_of(value)[-1]
 
 
-class ViewStep(NamedTuple):
-    """One of the views from a wrapper's base to it.
-
-    `cut` is a dimension, a start, a stop and a step. Without a stop it runs to the end.
-    """
-
-    key: tuple[Any, ...]
-    cut: tuple[int, int, int | None, int] | None
-    may_repeat: bool
+def base_key(wrapper: Tensor) -> int:
+    """Equal for the wrappers of one base."""
+    return storage_key(wrapper.untyped_storage())
 
 
-# PyTorch has a class for each view's step, and only its name tells what the fields mean.
-_CUTS: dict[str, Callable[..., Any]] = {
-    "slice_Tensor": lambda dim, start, stop, step: (dim, start or 0, stop, step),
-    "select_int": lambda dim, i: (dim, i, i + 1 or None, 1),
-    "unbind_int": lambda i, dim: (dim, i, i + 1, 1),
-    "split_Tensor": lambda i, size, dim: (dim, i * size, (i + 1) * size, 1),
-    "split_with_sizes": lambda i, n, dim: (dim, sum(n[:i]), sum(n[: i + 1]), 1),
-}
-_REPEATING = ("expand", "unfold")
-_ON_STORAGE = (
-    "as_strided",
-    "as_strided_",
-    "_reshape_alias",
-    "resize_",
-    "slice_inverse",
-)
+write_count: Callable[[Tensor], int] = vars(torch)["_functionalize_mutation_counter"]
 
 
-def view_steps(wrapper: Tensor) -> list[ViewStep] | None:
-    """None if some view is not one of PyTorch's own, or may reach outside its parent."""
-    steps, flags = [], bool | _C._functionalization.InverseReturnMode
-    for view in _C._functionalization.get_view_meta_sequence(wrapper):
-        name = type(view).__name__.removesuffix("_ViewMeta")
-        if not hasattr(view, "as_tuple") or name in _ON_STORAGE:
-            return None
-        fields = [field for field in view.as_tuple() if not isinstance(field, flags)]
-        cut = _CUTS[name](*fields) if name in _CUTS else None
-        steps.append(ViewStep((name, *fields), cut, name in _REPEATING))
-    return steps
+def base_value(wrapper: Tensor) -> Tensor:
+    """A wrapper with no views, put on its storage, reads the base if it is out of date."""
+    value = from_functional_wrapper(wrapper)
+    for is_written in False, True:
+        probe = to_functional_wrapper(value)
+        if is_written:
+            torch._functionalize_commit_update(probe)
+            from_functional_wrapper(probe)
+        vars(torch)["_functionalize_unsafe_set"](probe, wrapper)
+        if (base := from_functional_wrapper(probe)) is not value:
+            break
+    return base
+
+
+def replay_views(wrapper: Tensor, base: Tensor) -> Tensor:
+    """The views that lead from the wrapper's base to it, taken of `base`."""
+    views = _C._functionalization.get_view_meta_sequence(wrapper)
+    return _C._functionalization.apply_view_meta_sequence(base, views)  # type: ignore[no-any-return]
+
+
+def call_on_wrappers(
+    function: Callable[..., Any], tensors: list[Tensor]
+) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    """Its results under PyTorch's pass, and each tensor that it wrote to with the new value."""
+    pairs = [(to_functional_wrapper(tensor), tensor) for tensor in tensors]
+
+    def unwrapped(result: Any) -> Any:
+        if not (isinstance(result, Tensor) and is_functional_wrapper(result)):
+            return result
+        own = (tensor for wrapper, tensor in pairs if wrapper is result)
+        return next(own, from_functional_wrapper(result))
+
+    with ForceKeys(included_keys(), excluded_keys() - FUNCTIONALIZE_KEYS):
+        results = tree_map(unwrapped, function(*(wrapper for wrapper, _ in pairs)))
+    return results, [
+        (t, from_functional_wrapper(w)) for w, t in pairs if write_count(w)
+    ]
 
 
 def is_strided_view(wrapper: Tensor) -> bool:
@@ -1158,6 +1185,70 @@ def is_only_lazy_alias(tensor: Tensor) -> bool:
 def is_wrapped_below(tensor: torch.Tensor) -> bool:
     """Whether functorch or PyTorch's own pass hides its storage, and needs its own keys."""
     return is_transformed(tensor) or is_functional_wrapper(tensor)
+
+
+# The two changes to PyTorch's Python that `register()` holds. Each returns its undoing.
+
+
+def hide_functionalize_kernels(is_hidden: Callable[[str], bool]) -> Callable[[], None]:
+    """Compile and export stop using `auto_functionalized` for an operator that has one."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+
+    def has_visible_kernel(name: str, key: Any) -> bool:
+        is_asked = key in ("Functionalize", DispatchKey.Functionalize)
+        return bool(has_kernel(name, key)) and not (is_asked and is_hidden(name))
+
+    _C._dispatch_has_kernel_for_dispatch_key = has_visible_kernel
+    return lambda: setattr(_C, "_dispatch_has_kernel_for_dispatch_key", has_kernel)
+
+
+def replace_func_functionalize(replacement: Callable[..., Any]) -> Callable[[], None]:
+    """`torch.func.functionalize(fn, remove=...)` becomes `replacement(original, fn, remove)`.
+
+    Its code changes, and not its name, so this reaches names that were imported earlier.
+    The same is done to the functions that it has returned so far.
+    """
+    function: Any = torch.func.functionalize
+    original = FunctionType(function.__code__, function.__globals__)
+
+    def wrap(fn: Any, remove: str) -> Any:
+        # PyTorch's own graph passes rely on its wrappers.
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if caller.startswith(("torch._higher_order_ops", "torch._subclasses")):
+            return original(fn, remove=remove)
+        return replacement(original, fn, remove)
+
+    process_wide().wrap = wrap
+    changes = [(function, function.__code__, _functionalize.__code__)]
+    new = _returned_earlier(None, False).__code__
+    for old in function.__code__.co_consts:
+        if isinstance(old, CodeType) and old.co_freevars == new.co_freevars:
+            # The search takes a while, so it is made only if something else holds the code.
+            holders = gc.get_referrers(old) if sys.getrefcount(old) > 3 else ()
+            changes += [(f, old, new) for f in holders if type(f) is FunctionType]
+    for each, _, code in changes:
+        each.__code__ = code
+
+    def undo() -> None:
+        for each, code, _ in changes:
+            each.__code__ = code
+
+    return undo
+
+
+# The code of these two runs with PyTorch's globals, where only `torch` is ours too.
+
+
+def _functionalize(func: Any, *, remove: str = "mutations") -> Any:
+    return vars(torch.library)["_gen_functionalization_1"].wrap(func, remove)
+
+
+def _returned_earlier(func: Any, reapply_views: bool) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        remove = "mutations" if reapply_views else "mutations_and_views"
+        return torch.func.functionalize(func, remove=remove)(*args, **kwargs)
+
+    return wrapped
 
 
 # Histories, tangents and version counters.

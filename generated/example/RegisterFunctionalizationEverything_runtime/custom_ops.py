@@ -3,15 +3,17 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakSet
@@ -55,6 +57,7 @@ from .compat import (
     find,
     find_or_none,
     forward_ad_enabled,
+    functionalized_names,
     guard_or_false,
     has_authors_autograd,
     has_derivative,
@@ -63,6 +66,7 @@ from .compat import (
     has_python_key,
     has_symbolic_start,
     has_tangent_at_this_level,
+    hide_functionalize_kernels,
     hints,
     innermost_value,
     inside_transform,
@@ -77,6 +81,7 @@ from .compat import (
     is_permanent,
     is_tracing_for_inductor,
     is_transformed,
+    is_under_gradient_transform,
     is_view,
     keep_copy_between,
     kernel_owner,
@@ -88,14 +93,16 @@ from .compat import (
     numbered_arguments,
     owner_of,
     parse_schema,
+    plain_type,
     process_wide,
     register_kernel,
     remove_operator,
+    replace_func_functionalize,
     share_memory,
     share_version,
     takes_numbers_as_tensors,
     transforms_cleared,
-    under_func_functionalize,
+    tree_leaves,
     untraced,
     unwrap_batched,
     versions_kept,
@@ -107,12 +114,12 @@ from .core import (
     PROTOCOL,
     Context,
     Function,
+    Geometry,
     Kernel,
     Library,
     Op,
     Unsupported,
     Variant,
-    View,
     as_list,
     as_result,
     check_write,
@@ -120,14 +127,16 @@ from .core import (
     contiguous_clone,
     geometry_of,
     is_differentiable,
+    is_strided,
     map_tensors,
     name_in,
+    overlapping_pairs,
     paired,
     returned_arguments,
     tensors_in,
     with_tensors,
 )
-from .wrapper import WrapperContext, check_overlap, substituted
+from .wrapper import WrapperContext, overlapping_inputs, substituted, with_shared_inputs
 
 # Operators that the runtime defines: variants, their derivatives, and in-place forms.
 
@@ -266,6 +275,134 @@ def _numbers_in(result: Any) -> Any:
     return map_tensors(lambda _: None, result)
 
 
+# Calls in which an argument overlaps one that the operator writes to, as in `op(x, x)`.
+#
+# In eager the kernel then reads what it has just written, but a functional form takes values,
+# which overlap nothing. So such a call gets a form that also takes a *layout*, and that puts
+# its tensors on one buffer again. For each of those tensors the layout lists its number among
+# the call's tensors, the number of its buffer, its offset and its strides.
+
+
+# The widest element. A buffer starts and ends at a multiple of it.
+_ALIGNMENT = 16
+
+
+def overlap_layout(
+    ctx: Context, tensors: list[Tensor], are_written: list[bool]
+) -> list[int]:
+    """It is empty for the usual call."""
+    regions = {
+        number: region
+        for number, region in enumerate(ctx.regions_of(tensors))
+        # The dispatcher hands a kernel a copy in place of a conjugate or negative view.
+        if region is not None and not (region.geometry.conj or region.geometry.neg)
+    }
+    numbers, listed = list(regions), set[int]()
+    for pair in overlapping_pairs(list(regions.values())):
+        both = [numbers[index] for index in pair]
+        if any(are_written[number] for number in both):
+            listed.update(both)
+    layout: list[int] = []
+    buffers: dict[Hashable, int] = {}
+    for number in sorted(listed):
+        memory, geometry = regions[number]
+        buffer = buffers.setdefault(memory, len(buffers))
+        layout += [number, buffer, geometry.offset, *geometry.stride]
+    return layout
+
+
+def listed_in(layout: list[int], tensors: list[Tensor]) -> Iterator[list[int]]:
+    items = iter(layout)
+    for number in items:
+        yield [number, *islice(items, 2 + tensors[number].dim())]
+
+
+def laid_out(tensors: list[Tensor], layout: list[int]) -> list[Tensor]:
+    """`tensors`, with copies on new buffers in place of those that the layout lists."""
+    buffers: dict[int, dict[int, Geometry]] = {}
+    for number, buffer, offset, *strides in listed_in(layout, tensors):
+        geometry = geometry_of(tensors[number])
+        placed = geometry.reshaped(geometry.size, strides, offset)
+        buffers.setdefault(buffer, {})[number] = placed
+    results = list(tensors)
+    for members in buffers.values():
+        start = min(g.span[0] for g in members.values()) // _ALIGNMENT * _ALIGNMENT
+        end = -(-max(g.span[1] for g in members.values()) // _ALIGNMENT) * _ALIGNMENT
+        # Gradients pass only through the buffer's own dtype.
+        like = max((tensors[n] for n in members), key=lambda t: t.requires_grad)
+        flat = like.new_zeros((end - start) // like.element_size())
+        # A detached alias must not cut the history of the others, so it goes first.
+        for number in sorted(members, key=lambda n: tensors[n].requires_grad):
+            view = results[number] = members[number].view_of(flat, -start)
+            once = tuple(slice(None if s else 1) for s in view.stride())
+            view[once].copy_(tensors[number][once])
+    return results
+
+
+# What the registered modules of a process do together, whichever output each is from.
+#
+# They stand in one shared list. While it is not empty, `torch.func.functionalize` comes
+# here: a module that holds aten runs the function under the Python pass, with the kernels
+# of them all, and otherwise it runs on PyTorch's wrappers.
+
+
+class Member(NamedTuple):
+    """`hidden` names the operators whose Functionalize kernel compilers are not to see.
+
+    `hand_over(fn, remove, libraries, inputs)` gives `fn` under the pass, or else None.
+    """
+
+    library: Library
+    hidden: frozenset[str]
+    hand_over: Function | None
+
+
+def join(member: Member) -> Callable[[], None]:
+    """Returns the way to leave."""
+    shared = process_wide()
+
+    def leave() -> None:
+        with shared.lock:
+            shared.members = [each for each in shared.members if each is not member]
+            while shared.patches and not shared.members:
+                shared.patches.pop()()
+
+    with shared.lock:
+        shared.members = [*vars(shared).get("members", ()), member]
+        if len(shared.members) == 1:
+            shared.patches = [
+                hide_functionalize_kernels(_is_hidden),
+                replace_func_functionalize(_functionalized),
+            ]
+    return leave
+
+
+def _is_hidden(name: str) -> bool:
+    is_listed = any(name in member.hidden for member in process_wide().members)
+    return is_listed and kernel_owner(name, "Functionalize") == "python"
+
+
+def _functionalized(pytorchs: Function, fn: Function, remove: str) -> Function:
+    @functools.wraps(fn, updated=())
+    def functionalized(*args: Any, **kwargs: Any) -> Any:
+        members = process_wide().members
+        inputs = tree_leaves((args, kwargs)) if members else []
+        hand_over = next((m.hand_over for m in members[::-1] if m.hand_over), None)
+        pairs = overlapping_inputs(inputs)
+        pure, program = None, fn
+        # The aten C++ mends PyTorch's wrappers themselves.
+        if (hand_over or pairs) and kernel_owner("aten::t_", "Functionalize") != "cpp":
+            libraries = [member.library for member in members]
+            pure = hand_over and hand_over(fn, remove, libraries, inputs)
+            program = with_shared_inputs(fn, inputs, pairs) if pairs else fn
+        return (pure or pytorchs(program, remove=remove))(*args, **kwargs)
+
+    never_compile(functionalized)
+    # This also checks `remove`.
+    vars(functionalized).update(vars(pytorchs(fn, remove=remove)))
+    return functionalized
+
+
 # Derivatives of variants, found by running the author's operator again under autograd.
 #
 # That happens inside an operator of its own, on real tensors. So it holds under every
@@ -340,7 +477,7 @@ class Derivative:
         inputs = tensors_in(values)
         # Whatever is written to later, the backward pass needs as it is now.
         kept = [t if t.is_leaf and t.requires_grad else t.clone() for t in inputs]
-        call = _Call(self, map_tensors(lambda _: _SLOT, values), run)
+        call = _Call(self, values, run)
         outputs = apply_at_this_level(_Recorded, call, *inputs, *kept)
         return with_tensors(call.results, outputs)
 
@@ -386,7 +523,10 @@ class Derivative:
             raise no_derivative(self._source, " here, as an argument holds state")
         devices = {tensor.device for tensor in tensors_in(arguments)}
         before = _random_states(devices)
-        results = self._compute(arguments)
+        with ExitStack() as stack:
+            for kind, dtype in getattr(process_wide().local, "autocast", ()):
+                stack.enter_context(torch.autocast(kind, dtype))
+            results = self._compute(arguments)
         if not all(map(torch.equal, before, _random_states(devices))):
             raise no_derivative(self._source, " here, as it draws random numbers")
         return results
@@ -426,9 +566,15 @@ class _Call:
     def __init__(
         self, derivative: Derivative, values: list[Any], run: Callable[[], Any]
     ) -> None:
-        self.derivative, self.values = derivative, values
+        self.derivative, self.values = derivative, map_tensors(lambda _: _SLOT, values)
+        devices = {tensor.device.type for tensor in tensors_in(values)}
         self.results: Any = None
         self._run = [run]
+        self.autocast = [
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in devices
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        ]
         self._modes = torch.is_grad_enabled(), is_forward_ad_enabled()
 
     def run(self) -> list[Tensor]:
@@ -463,7 +609,12 @@ class _Recorded(SingleLevelFunction):  # type: ignore[misc]
         found: dict[int, Tensor] = {}
         if any(gradient is not None for gradient in gradients):
             values = with_tensors(ctx.call.values, kept)
-            results = ctx.call.derivative.apply(gradients, needed, values)
+            # The dispatcher's own state of autocast does not reach the derivative's kernel.
+            process_wide().local.autocast = ctx.call.autocast
+            try:
+                results = ctx.call.derivative.apply(gradients, needed, values)
+            finally:
+                process_wide().local.autocast = ()
             found = dict(zip(needed, results, strict=True))
         return None, *(found.get(index) for index in range(2 * len(kept)))
 
@@ -638,9 +789,18 @@ _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 Call = Callable[[list[Any]], Any]
 
 
-def ensure_defined(variant: Variant) -> Overload:
-    define_variant(variant)
-    return find(variant.name)
+class LazyVariant(Variant):
+    """Defined on first use, if the process lacks it."""
+
+    _checked: Overload | None = None
+
+    @property
+    def overload(self) -> Overload:
+        op = find_or_none(self.name)
+        if op is None or (op is not self._checked and not is_permanent(op)):
+            define_variant(self)
+            op = self._checked = find(self.name)
+        return op
 
 
 def define_variant(variant: Variant) -> bool:
@@ -662,7 +822,12 @@ def define_variant(variant: Variant) -> bool:
 
 @cache
 def implementation_of(variant: Variant) -> Implementation:
-    roles = {"functional": Functional, "copy": Copy, "scatter": Scatter}
+    roles = {
+        "functional": Functional,
+        "with_layout": WithLayout,
+        "copy": Copy,
+        "scatter": Scatter,
+    }
     return roles[variant.role](variant)
 
 
@@ -739,6 +904,19 @@ class Functional(Implementation):
         others = [at for at in self.mutated if at not in self.returned]
         return [*self.returned_in(arguments), *others]
 
+    def with_layout(self) -> Functional:
+        """The same form, for calls whose tensors overlap."""
+        own, schema = self.variant, self.schema
+        others = [
+            schema.arguments[at] for at in self.mutated if at not in self.returned
+        ]
+        arguments = ", ".join([*numbered_arguments(schema), "SymInt[] layout"])
+        returns = ", ".join(map(plain_type, [*schema.returns, *others]))
+        name = derived_name(name_in(own.source), "with_layout")
+        text = f"{name}({arguments}) -> ({returns})"
+        fields = own.source, own.mutated, False, own.returns
+        return WithLayout(LazyVariant("with_layout", text, *fields))
+
     def fake(self, values: list[Any]) -> Any:
         targets = tensors_in([values[position] for position in self.mutated])
         is_empty = any(guard_or_false(target.numel() == 0) for target in targets)
@@ -770,6 +948,28 @@ class Functional(Implementation):
             tensors_in(arguments),
             tensors_in([arguments[position] for position in self.mutated]),
         )
+
+
+class WithLayout(Functional):
+    """Its last argument says how the others overlap: see `overlap_layout`."""
+
+    def fake(self, values: list[Any]) -> Any:
+        return super().fake([*values[:-1], []])
+
+    def _results(self, values: list[Any], call: Call) -> Any:
+        def on_shared_memory(arguments: list[Any]) -> Any:
+            tensors = tensors_in(arguments)
+            shared = laid_out(tensors, values[-1])
+            given = with_tensors(arguments, shared)
+            returns = call(given)
+            for at in self.mutated:
+                for own, view in paired(arguments[at], given[at]):
+                    if view is not own:
+                        own.copy_(view)
+            originals = dict(zip(map(id, shared), tensors, strict=True))
+            return map_tensors(lambda t: originals.get(id(t), t), returns)
+
+        return super()._results(values[:-1], on_shared_memory)
 
 
 class _OfView(Implementation):
@@ -902,12 +1102,14 @@ def needs_fake_call(op: Overload, returned: list[int | None], is_empty: bool) ->
 
 
 class DeclaredOp(Op):
-    """The operator need not be defined before it is called. `view` is its record, if any."""
+    """The operator need not be defined before it is called."""
 
-    def __init__(self, name: str, kernel: Kernel, view: View | None = None) -> None:
-        super().__init__(name)
-        self.kernel, self.view = kernel, view
-        self.hides_results = kernel.hides_results
+    def __init__(self, kernel: Kernel, library: Library | None = None) -> None:
+        super().__init__(name_in(kernel.schema))
+        self.kernel, self._library = kernel, library
+        self.view = library.views.get(self.name) if library else None
+        self.is_custom = not self.name.startswith("aten::")
+        self.is_mutation = not self.view and kernel.kind in ("mutation", "decomposed")
         self._matching: Overload | None = None
 
     def matches(self) -> bool:
@@ -950,178 +1152,352 @@ class DeclaredOp(Op):
     def values(self, args: Any, kwargs: Any) -> list[Any]:
         return list(self.signature.flatten(tuple(args), kwargs))
 
-    def targets(self, values: list[Any]) -> list[Tensor]:
-        """The tensors that this call mutates."""
+    def written_in(self, values: list[Any]) -> list[int]:
+        """The positions of the arguments that this call mutates."""
         when = self.kernel.when
         is_quiet = when and not values[self._positions[when]]
-        positions = self.declared_writes if is_quiet else self.writes
-        return tensors_in([values[position] for position in positions])
+        return self.declared_writes if is_quiet else self.writes
+
+    def targets(self, values: list[Any]) -> list[Tensor]:
+        return tensors_in([values[at] for at in self.written_in(values)])
+
+    def are_written(self, values: list[Any]) -> list[bool]:
+        """For each tensor of the call."""
+        written = self.written_in(values)
+        return [at in written for at, v in enumerate(values) for _ in tensors_in(v)]
 
     def hides_writes(self, values: list[Any]) -> bool:
         """Whether this call mutates a tensor that the schema does not mark."""
         declared = tensors_in([values[at] for at in self.declared_writes])
         return len(self.targets(values)) > len(declared)
 
+    @property
+    def is_as_its_schema_says(self) -> bool:
+        """Whether it is a mutation whose results are what the schema marks."""
+        is_marked = "!" in self.kernel.schema and self.kernel.kind != "composite"
+        return is_marked and self.view is None and not self.kernel.hides_results
+
     def is_auto_functionalized(self) -> bool:
-        """Whether compile and export can do without us, which a Functionalize kernel ends."""
-        is_mutation = self.view is None and not self.hides_results
-        return is_mutation and is_auto_functionalized(self.overload)
+        """Whether compile and export can do without us."""
+        return self.is_as_its_schema_says and is_auto_functionalized(self.overload)
 
-    def lacks_functionalize_kernel(self) -> bool:
-        """Without one, PyTorch refuses a mutation on its wrappers."""
-        op = self.overload
-        return op._schema.is_mutable and not has_kernel(op, "Functionalize")
+    @cached_property
+    def derived(self) -> Variant | None:
+        """Its derived functional form, unless the author has declared one."""
+        return self._library.derived_from.get(self.name) if self._library else None
 
-    def functionalize(self, values: list[Any]) -> Any:
-        """Run the kernel on PyTorch's wrappers, as a Functionalize kernel does."""
-        op, tensors, context = self.overload, tensors_in(values), WrapperContext()
-        wrappers = [t for t in tensors if is_functional_wrapper(t)]
-        if not self.matches():
-            require_schema(op, self.kernel.schema)
-        values = self._numbers_as_tensors(values, tensors)
-        if tensors and not wrappers:
-            with below_functionalization():
-                return self(*values)
-        if _writes_to_host(self.targets(values), wrappers):
-            args, kwargs = self.signature.split(values)
-            return context.compute(op, *args, **kwargs)
-        if self.kernel.kind == "view" and composite_kernel(op):
-            return context.decompose(op, *values)
-        return self.run_kernel(context, values)
+    @cached_property
+    def functional(self) -> Functional:
+        names = [self.schema.arguments[at].name for at in self.writes]
+        schema = self.kernel.schema
+        return Functional(self.derived or Variant("functional", schema, schema, names))
 
-    def run_kernel(self, context: WrapperContext, values: list[Any]) -> Any:
-        try:
-            return self.kernel.function(context, *values)
-        except Unsupported as why:
-            raise why.naming(self.name) from None
+    @cached_property
+    def with_layout(self) -> Functional:
+        return self.functional.with_layout()
 
-    def below_autograd(self, values: list[Any]) -> Any:
-        """A lazy tensor would meet PyTorch's refusal next, so it gets the kernel here."""
-        with below_autograd():
-            if has_lazy_wrapper(values) and self.lacks_functionalize_kernel():
-                return self.functionalize(values)
-            return self(*values)
+    @property
+    def may_overlap(self) -> bool:
+        """Whether a call can have two tensors."""
+        types = "".join(str(argument.type) for argument in self.schema.arguments)
+        return types.count("Tensor") > 1 or "List[" in types
 
-    def _numbers_as_tensors(
-        self, values: list[Any], tensors: list[Tensor]
-    ) -> list[Any]:
-        """A number that C++ wrapped reaches Python bare, and few operators take it back."""
-        if not tensors or takes_numbers_as_tensors(self.overload):
-            return values
-
-        def restored(value: Any, argument: Any) -> Any:
-            is_number = isinstance(value, int | float | complex)
-            if not is_number or str(argument.type) != "Tensor":
-                return value
-            with below_functionalization():
-                dtype = torch.result_type(tensors[0], value)
-                return torch.scalar_tensor(value, dtype=dtype)
-
-        return list(map(restored, values, self.schema.arguments))
+    def layout(
+        self, ctx: Context, values: list[Any], always: bool = False
+    ) -> list[int]:
+        """That of `overlap_layout`, if this call needs one. `overlap` rules say it does not."""
+        is_wanted = (
+            self.is_custom and self.is_mutation and not self.kernel.decomposition
+        )
+        if not (always or (is_wanted and self.kernel.overlap == "unchecked")):
+            return []
+        flags = self.are_written(values)
+        return overlap_layout(ctx, tensors_in(values), flags) if len(flags) > 1 else []
 
 
 def custom_operators(library: Library) -> Iterator[DeclaredOp]:
     """Those that are not defined yet, and those that are as the module says."""
     for name, kernel in library.kernels.items():
         if not name.startswith("aten::"):
-            op = DeclaredOp(name, kernel, library.views.get(name))
+            op = DeclaredOp(kernel, library)
             if op.matches() or find_or_none(name) is None:
                 yield op
 
 
-def has_lazy_wrapper(values: list[Any]) -> bool:
-    return any(
-        is_on_lazy_device(tensor) and is_functional_wrapper(tensor)
-        for tensor in tensors_in(values)
-    )
+# What eager's autograd would see of a kernel, found by running it on fake tensors.
+#
+# A Python kernel that asks for a tensor's memory gets that of a tensor of zeros, and runs on:
+# it may do the rest of its work with PyTorch's operators.
 
 
-def in_transform(function: Callable[[list[Any]], Any], values: list[Any]) -> Any:
-    """`function(values)`, as the kernel of the transform that comes next."""
-    results: Any = NotImplemented
-
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        nonlocal results
-        results = function(with_tensors(values, tensors))
-        return tensors_in(results)
-
-    inside_transform(run, tensors_in(values))
-    return results
+_NEEDS_MEMORY = re.compile("storage|data pointer|UnsupportedOperator", re.I)
+_GIVE_MEMORY = Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.untyped_storage
 
 
-def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
-    """Copying out of a lazy device is how its values reach ordinary tensors."""
-    if not targets or any(map(is_functional_wrapper, targets)):
+class Habits(NamedTuple):
+    """`written` has the numbers of the targets that get a new history.
+
+    It is None if neither they nor the results get any.
+    """
+
+    written: frozenset[int] | None
+    asks_for_memory: bool = False
+    detaches: bool = False
+
+
+class _Blank(NamedTuple):
+    size: list[int]
+    stride: list[int]
+    dtype: torch.dtype
+    device: torch.device
+    has_history: bool
+
+
+_known: dict[tuple[Any, str], Habits] = {}
+
+
+def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
+    return _habits(op, values, [needs_history([t]) for t in tensors_in(values)]).written
+
+
+def works_on_memory(op: DeclaredOp, values: list[Any]) -> bool:
+    return _habits(op, values, [False for _ in tensors_in(values)]).asks_for_memory
+
+
+def detaches(op: DeclaredOp, values: list[Any]) -> bool:
+    """Whether a view's kernel cuts it off from its base, in a call where that matters."""
+    tensors = tensors_in(values)
+    layers = [layer for tensor in tensors for layer in layers_of(tensor)]
+    if op.declared_writes or not (
+        needs_history(layers) or is_under_gradient_transform()
+    ):
         return False
-    return all(map(is_on_lazy_device, wrappers))
+    return _habits(op, values, [*map(is_differentiable, tensors)]).detaches
 
 
-# The `library` of a generated module: the table of kernels, and variants to define.
+def _habits(op: DeclaredOp, values: list[Any], have_history: list[bool]) -> Habits:
+    # A kernel may call its own operator, so the thread's name lists those that are running.
+    running = threading.current_thread().name
+    if holds_state(values) or f"<{op.name}>" in running:
+        return Habits(None)
+    tensors = tensors_in(values)
+    unknown = Habits(frozenset(range(len(op.targets(values)))))
+    if not all(map(is_strided, tensors)):
+        return unknown
+    blanks, plain = list(map(_blank_of, tensors, have_history)), hints(values)
+    kinds = with_tensors(plain, [(len(blank.size), *blank[2:]) for blank in blanks])
+    key = op.overload, repr([None if type(v) is float else v for v in kinds])
+    if key not in _known:
+        if len(_known) > 1024:
+            _known.clear()
+        # A new thread is outside every mode, transform and guard of this one.
+        with ThreadPoolExecutor(1, f"{running}<{op.name}>") as thread:
+            _known[key] = thread.submit(_run, op, plain, blanks).result() or unknown
+    return _known[key]
 
 
-class LazyVariant(Variant):
-    """Defined on first use, if the process lacks it."""
-
-    _checked: Overload | None = None
-
-    @property
-    def overload(self) -> Overload:
-        op = find_or_none(self.name)
-        if op is None or op is not self._checked:
-            if op is None or not is_permanent(op):
-                op = ensure_defined(self)
-            self._checked = op
-        return op
+def _blank_of(tensor: Tensor, has_history: bool) -> _Blank:
+    size, stride = hints((tensor.shape, tensor.stride()))
+    # A lazy backend falls back on the CPU's kernel.
+    device = torch.device("cpu") if is_on_lazy_device(tensor) else tensor.device
+    return _Blank(size, stride, tensor.dtype, device, has_history)
 
 
-class ModuleLibrary(Library):
-    def variant(
-        self,
-        role: str,
-        schema: str,
-        source: str,
-        mutated: Sequence[str] = (),
-        reshapes: bool = False,
-        returns: Sequence[str] = (),
-    ) -> Variant:
-        variant = LazyVariant(role, schema, source, mutated, reshapes, returns)
-        self.variants[variant.name] = variant
-        return variant
+class _ZerosForMemory(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.given: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in _GIVE_MEMORY:
+            return func(*args, **(kwargs or {}))
+        fake = args[0]
+        layout, dtype, device = (fake.shape, fake.stride()), fake.dtype, fake.device
+        self.given.append(fake)
+        with without_modes(), transforms_cleared():
+            self.given[-1] = torch.empty_strided(*layout, dtype=dtype, device=device)
+            self.given[-1].untyped_storage().fill_(0)
+            return func(self.given[-1], *args[1:], **(kwargs or {}))
 
 
-def checked_libraries(library: Library, modules: Any) -> list[ModuleLibrary]:
-    """A module's own library, and then those of its `libraries=` argument."""
-    listed = [modules] if hasattr(modules, "library") else list(modules)
-    for module in listed:
-        if not hasattr(getattr(module, "library", None), "kernels"):
-            raise TypeError(
-                "libraries= takes imported modules that gen-functionalization wrote,"
-                f" not {module!r}"
+def _run(op: DeclaredOp, values: list[Any], blanks: list[_Blank]) -> Habits | None:
+    """A fake tensor gives C++ a null pointer. Inside a transform, asking for it raises."""
+    found: list[Habits] = []
+    memory = _ZerosForMemory()
+
+    def made(blank: _Blank, seed: Tensor) -> Tensor:
+        size, stride, dtype, device, has_history = blank
+        tensor = torch.empty_strided(size, stride, dtype=dtype, device=device)
+        return tensor + seed.to(device, dtype) if has_history else tensor
+
+    def call(seed: Tensor) -> Tensor:
+        arguments = with_tensors(values, [made(blank, seed) for blank in blanks])
+        inputs, targets = tensors_in(arguments), op.targets(arguments)
+        before = [target.grad_fn for target in targets]
+        args, kwargs = op.signature.split(arguments)
+        with memory:
+            returned = device_kernel(op.overload, blanks[0].device)(*args, **kwargs)
+        written = {i for i, t in enumerate(targets) if t.grad_fn is not before[i]}
+        results, asked = tensors_in(returned), bool(memory.given)
+        fresh = [t for t in results if not any(t is each for each in inputs)]
+        recorded = frozenset(written) if written or needs_history(fresh) else None
+        is_cut = any(map(is_differentiable, results)) and not needs_history(results)
+        found.append(Habits(recorded, asked, is_cut and not asked))
+        return seed
+
+    try:
+        with fake_tensors():
+            torch.func.vjp(call, torch.zeros(()))
+    except Exception as error:
+        # Otherwise it has most likely asked for a value, and may do anything after that.
+        is_opaque = memory.given or _NEEDS_MEMORY.search(repr(error))
+        return Habits(None, asks_for_memory=True) if is_opaque else None
+    return found[0]
+
+
+# One place on the dispatcher, shared by all the modules that have a kernel for it.
+
+
+# Takes the dispatch keys or the compiler's mode, the arguments, and the keyword arguments.
+# NotImplemented leaves the call to an earlier module, and in the end to PyTorch.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Undo = Callable[[], None]
+
+COMPILER_MODE = "FunctionalTensorMode"
+
+
+class _Slot:
+    """PyTorch remembers one Python kernel for a key, and one rule for a mode."""
+
+    def __init__(self, op: DeclaredOp, key: str) -> None:
+        self.op, self.place = op, (op.name, key)
+        self.handlers: tuple[Handler, ...] = ()
+        if key == COMPILER_MODE:
+            library = torch.library.Library(op.name.partition("::")[0], "IMPL")
+            mode = CompilerMode
+            torch.library.register_torch_dispatch(
+                op.name, mode, self._rule, lib=library
             )
-    return [for_the_pass(each) for each in (library, *(m.library for m in listed))]
+            self._unregister: Undo = partial(destroy, library)
+            return
+        schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
+        with defined_meanwhile(op.name, schema):
+            self._earlier = current_kernel(op.name, key)
+            self._unregister = register_kernel(op.name, key, self._kernel)
+
+    def _kernel(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        for handler in self.handlers:
+            if (result := handler(keys, args, kwargs)) is not NotImplemented:
+                return result
+        if self.place[1] in LAZY_AUTOGRAD_KEYS:
+            # The author may have registered a kernel since, or our C++ been loaded.
+            return autograd_kernel(self.op.overload)(keys, *args, **kwargs)
+        return self._earlier(keys, *args, **kwargs)
+
+    def _rule(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if all(kind is CompilerTensor for kind in types):
+            for handler in self.handlers:
+                if (result := handler(mode, args, kwargs)) is not NotImplemented:
+                    return result
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+
+    def remove(self, handler: Handler) -> None:
+        shared = process_wide()
+        with shared.lock:
+            self.handlers = tuple(h for h in self.handlers if h is not handler)
+            if not self.handlers:
+                del shared.slots[self.place]
+                self._unregister()
 
 
-@cache
-def for_the_pass(other: Any) -> ModuleLibrary:
-    """The library of any output, with the fields that this release knows."""
-    if getattr(other, "protocol", 1) > PROTOCOL:
-        own = __name__.partition("_runtime")[0]
-        raise RuntimeError(
-            f"{own} cannot use a module from a later release of gen-functionalization."
-            f" Generate {own} again with that release."
-        )
-    if type(other) is ModuleLibrary and not other.has_custom_operators:
-        return other
-    # Protocol 1 may lack these. Its kernels hold their records, so they cannot be copied.
-    for view in other.views.values():
-        vars(view).setdefault("is_undeclared", False)
-    for variant in other.variants.values():
-        vars(variant).setdefault("returns", ())
-    library = ModuleLibrary(getattr(other, "has_standard_kernels", False))
-    library.views, library.variants = other.views, other.variants
-    library.partners = other.partners
-    library.kernels = {name: Kernel(*each) for name, each in other.kernels.items()}
-    return library
+def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) -> Undo:
+    """It is asked first, or `last`. The author's kernels and our C++ are never replaced."""
+    shared = process_wide()
+    with shared.lock:
+        slot = shared.slots.get((op.name, key))
+        if slot is None:
+            if _is_taken(op.name, key):
+                return lambda: None
+            slot = shared.slots[op.name, key] = _Slot(op, key)
+        slot.handlers = (*slot.handlers, handler) if last else (handler, *slot.handlers)
+    return partial(slot.remove, handler)
+
+
+def _is_taken(name: str, key: str) -> bool:
+    if key == COMPILER_MODE:
+        return has_dispatch_rule(name, CompilerMode)
+    return kernel_owner(name, key) in ("author", "cpp")
+
+
+# Running a generated kernel, with the care that a schema cannot ask for.
+
+
+def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
+    arguments = list(values)
+    try:
+        if layout := op.layout(ctx, arguments):
+            return _run_on_copies(op, ctx, arguments, layout)
+        result = op.kernel.function(ctx, *values)
+    except Unsupported as why:
+        raise why.naming(op.name) from None
+    if op.view is not None and detaches(op, arguments):
+        return ctx.inline(map_tensors, Tensor.detach, result)
+    return result
+
+
+def _run_on_copies(
+    op: DeclaredOp, ctx: Context, values: list[Any], layout: list[int]
+) -> Any:
+    form = op.with_layout
+    overload = form.variant.overload
+    results = as_list(overload, ctx.call(overload, *values, layout))
+    for at, result in zip(form.places_in(values), results, strict=True):
+        if at in op.written_in(values):
+            ctx.assign(values[at], result, "cast", resizes=True)
+    pairs = zip(form.returned_in(values), results, strict=False)
+    return as_result([result if at is None else values[at] for at, result in pairs])
+
+
+def run_on_wrappers(op: DeclaredOp, values: list[Any]) -> Any:
+    """What a Functionalize kernel does."""
+    overload, tensors, ctx = op.overload, tensors_in(values), WrapperContext()
+    if not op.matches():
+        require_schema(overload, op.kernel.schema)
+    values = _numbers_as_tensors(op, values, tensors)
+    wrappers, targets = [*filter(is_functional_wrapper, tensors)], op.targets(values)
+    if tensors and not wrappers:
+        with below_functionalization():
+            return op(*values)
+    # Copying out of a lazy device is how its values reach ordinary tensors.
+    is_to_host = targets and not any(map(is_functional_wrapper, targets))
+    if is_to_host and all(map(is_on_lazy_device, wrappers)):
+        args, kwargs = op.signature.split(values)
+        return ctx.compute(overload, *args, **kwargs)
+    if op.kernel.kind == "view" and composite_kernel(overload):
+        return ctx.decompose(overload, *values)
+    is_decomposed = op.is_custom and op.kernel.kind == "composite"
+    if is_decomposed and targets and works_on_memory(op, values):
+        return _run_on_copies(op, ctx, values, op.layout(ctx, values, always=True))
+    return run_kernel(op, ctx, *values)
+
+
+def _numbers_as_tensors(
+    op: DeclaredOp, values: list[Any], tensors: list[Tensor]
+) -> list[Any]:
+    """A number that C++ wrapped reaches Python bare, and few operators take it back."""
+    if not tensors or takes_numbers_as_tensors(op.overload):
+        return values
+
+    def restored(value: Any, argument: Any) -> Any:
+        is_number = isinstance(value, int | float | complex)
+        if not is_number or str(argument.type) != "Tensor":
+            return value
+        with below_functionalization():
+            dtype = torch.result_type(tensors[0], value)
+            return torch.scalar_tensor(value, dtype=dtype)
+
+    return list(map(restored, values, op.schema.arguments))
 
 
 # Custom mutations under torch.compile and export.
@@ -1209,8 +1585,8 @@ class InPlaceForm(Op):
 class CompileRule:
     """What the compiler's FunctionalTensorMode does with one operator."""
 
-    def __init__(self, op: DeclaredOp, export_variants: bool) -> None:
-        self.op, self.export_variants = op, export_variants
+    def __init__(self, op: DeclaredOp) -> None:
+        self.op, self.export_variants = op, False
         self.in_place_form = InPlaceForm(op)
 
     def __call__(self, mode: Any, args: Any, kwargs: Any) -> Any:
@@ -1226,25 +1602,36 @@ class CompileRule:
         for_inductor = is_tracing_for_inductor()
         # AOTInductor traces as export does, and nobody sees that graph.
         for_export = torch.compiler.is_exporting() and not for_inductor
-        is_misleading = for_inductor and self._misleads_inductor(values)
+        ctx = WrapperContext(mode)
+        layout = op.layout(ctx, values)
+        needs_variant = self._reads_a_target(values, layout) or (
+            for_inductor and self._misleads_inductor(values)
+        )
         if for_inductor:
             _keep_copies(targets, tensors_in(values))
-        wants_variant = for_export and self.export_variants and _can_be_written(targets)
-        if not (is_misleading or wants_variant) and self._pytorch_can_wrap(values):
+        # Libraries pass one tensor in several slots that they seldom write to.
+        wants_variant = for_export and self.export_variants and not layout
+        if not (needs_variant or wants_variant) and self._pytorch_can_wrap(values):
             result = self._wrapped_by_pytorch(mode, args, kwargs)
         elif op.kernel.decomposition is not None:
             with mode:
                 result = op.kernel.decomposition(*values)
-        elif not (is_misleading or for_export) and self._form_can_stand_in(values):
+        elif not (needs_variant or for_export) and self._form_can_stand_in(values):
             result = self.in_place_form.call_in(mode, values)
         else:
-            result = op.run_kernel(WrapperContext(mode), values)
+            result = run_kernel(op, ctx, *values)
         # The compiler would take the write for one under no_grad, and drop its gradient.
         if is_inside_function_forward():
             for target in targets:
                 if not is_parameter(target):
                     count_recorded_write(target)
         return result
+
+    def _reads_a_target(self, values: list[Any], layout: list[int]) -> bool:
+        """`auto_functionalized` keeps an overlap only between the arguments that it writes."""
+        are_written = self.op.are_written(values)
+        listed = listed_in(layout, tensors_in(values))
+        return not all(are_written[number] for number, *_ in listed)
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
         op = self.op
@@ -1300,15 +1687,6 @@ class CompileRule:
         )
 
 
-def _can_be_written(targets: list[Tensor]) -> bool:
-    """Libraries pass one tensor in several slots that they seldom write to."""
-    try:
-        check_overlap("unchecked", targets, [])
-    except RuntimeError:
-        return False
-    return True
-
-
 def _keep_copies(targets: list[Tensor], tensors: list[Tensor]) -> None:
     """Inductor would drop the clone in `op(x.clone(), x)`, and let the kernel write to x."""
     others = [t for t in tensors if not any(t is target for target in targets)]
@@ -1316,178 +1694,56 @@ def _keep_copies(targets: list[Tensor], tensors: list[Tensor]) -> None:
         keep_copy_between(target, other)
 
 
-# What eager's autograd would see of a kernel, found by running it on tensors without memory.
+# The `library` of a generated module: the table of kernels, and variants to define.
 
 
-_NEEDS_MEMORY = re.compile("storage|data pointer|UnsupportedOperator", re.I)
-
-_known: dict[tuple[Any, str], frozenset[int] | None] = {}
-
-
-class _Blank(NamedTuple):
-    size: list[int]
-    stride: list[int]
-    dtype: torch.dtype
-    device: torch.device
-    has_history: bool
+class ModuleLibrary(Library):
+    def variant(self, *fields: Any, **named: Any) -> Variant:
+        variant = LazyVariant(*fields, **named)
+        self.variants[variant.name] = variant
+        return variant
 
 
-class _BlankArrays(TorchFunctionMode):
-    """A kernel may do part of its work in NumPy, and the rest where autograd sees it."""
-
-    was_asked = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func not in (Tensor.numpy, Tensor.__array__):
-            return func(*args, **(kwargs or {}))
-        self.was_asked = True
-        with without_modes(), transforms_cleared():
-            return torch.zeros(args[0].shape, dtype=args[0].dtype).numpy()
-
-
-def recorded_writes(op: DeclaredOp, values: list[Any]) -> frozenset[int] | None:
-    """Which of the call's targets get a new history, by number.
-
-    None if neither they nor the results get any, as from a kernel that works on memory.
-    """
-    # A kernel may call its own operator, so the thread's name lists those that are running.
-    running = threading.current_thread().name
-    if holds_state(values) or f"<{op.name}>" in running:
-        return None
-    tensors, everything = tensors_in(values), frozenset(range(len(op.targets(values))))
-    if any(
-        tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors
-    ):
-        return everything
-    blanks = list(map(_blank_of, tensors))
-    plain = hints(values)
-    kinds = with_tensors(plain, [(len(blank.size), *blank[2:]) for blank in blanks])
-    key = op.overload, repr([None if type(v) is float else v for v in kinds])
-    if key not in _known:
-        if len(_known) > 1024:
-            _known.clear()
-        # A new thread is outside every mode, transform and guard of this one.
-        with ThreadPoolExecutor(1, f"{running}<{op.name}>") as thread:
-            _known[key] = thread.submit(_run, op, plain, blanks, everything).result()
-    return _known[key]
-
-
-def _blank_of(tensor: Tensor) -> _Blank:
-    size, stride = hints((tensor.shape, tensor.stride()))
-    # A lazy backend falls back on the CPU's kernel.
-    device = torch.device("cpu") if is_on_lazy_device(tensor) else tensor.device
-    return _Blank(size, stride, tensor.dtype, device, needs_history([tensor]))
-
-
-def _run(
-    op: DeclaredOp, values: list[Any], blanks: list[_Blank], unknown: frozenset[int]
-) -> frozenset[int] | None:
-    """A fake tensor gives C++ a null pointer. Inside a transform, asking for it raises."""
-    found: list[frozenset[int]] = []
-    arrays = _BlankArrays()
-
-    def made(blank: _Blank, seed: Tensor) -> Tensor:
-        size, stride, dtype, device, has_history = blank
-        tensor = torch.empty_strided(size, stride, dtype=dtype, device=device)
-        return tensor + seed.to(device, dtype) if has_history else tensor
-
-    def call(seed: Tensor) -> Tensor:
-        arguments = with_tensors(values, [made(blank, seed) for blank in blanks])
-        inputs, targets = tensors_in(arguments), op.targets(arguments)
-        before = [target.grad_fn for target in targets]
-        args, kwargs = op.signature.split(arguments)
-        with arrays:
-            results = device_kernel(op.overload, blanks[0].device)(*args, **kwargs)
-        written = {i for i, t in enumerate(targets) if t.grad_fn is not before[i]}
-        fresh = [t for t in tensors_in(results) if not any(t is i for i in inputs)]
-        if written or needs_history(fresh):
-            found.append(frozenset(written))
-        return seed
-
-    try:
-        with fake_tensors():
-            torch.func.vjp(call, torch.zeros(()))
-    except Exception as error:
-        # Otherwise it has most likely asked for a value, and may do anything after that.
-        is_opaque = arrays.was_asked or _NEEDS_MEMORY.search(repr(error))
-        return None if is_opaque else unknown
-    return found[0] if found else None
-
-
-# One place on the dispatcher, shared by all the modules that have a kernel for it.
-
-
-# Takes the dispatch keys or the compiler's mode, the arguments, and the keyword arguments.
-# NotImplemented leaves the call to an earlier module, and in the end to PyTorch.
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-Undo = Callable[[], None]
-
-COMPILER_MODE = "FunctionalTensorMode"
-
-
-class _Slot:
-    """PyTorch remembers one Python kernel for a key, and one rule for a mode."""
-
-    def __init__(self, op: DeclaredOp, key: str) -> None:
-        self.op, self.place = op, (op.name, key)
-        self.handlers: tuple[Handler, ...] = ()
-        if key == COMPILER_MODE:
-            library = torch.library.Library(op.name.partition("::")[0], "IMPL")
-            mode = CompilerMode
-            torch.library.register_torch_dispatch(
-                op.name, mode, self._rule, lib=library
+def checked_libraries(library: Library, modules: Any) -> list[ModuleLibrary]:
+    """A module's own library, and then those of its `libraries=` argument."""
+    listed = [modules] if hasattr(modules, "library") else list(modules)
+    for module in listed:
+        if not hasattr(getattr(module, "library", None), "kernels"):
+            raise TypeError(
+                "libraries= takes imported modules that gen-functionalization wrote,"
+                f" not {module!r}"
             )
-            self._unregister: Undo = partial(destroy, library)
-            return
-        schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
-        with defined_meanwhile(op.name, schema):
-            self._earlier = current_kernel(op.name, key)
-            self._unregister = register_kernel(op.name, key, self._kernel)
-
-    def _kernel(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        for handler in self.handlers:
-            if (result := handler(keys, args, kwargs)) is not NotImplemented:
-                return result
-        if self.place[1] in LAZY_AUTOGRAD_KEYS:
-            # The author may have registered a kernel since, or our C++ been loaded.
-            return autograd_kernel(self.op.overload)(keys, *args, **kwargs)
-        return self._earlier(keys, *args, **kwargs)
-
-    def _rule(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if all(kind is CompilerTensor for kind in types):
-            for handler in self.handlers:
-                if (result := handler(mode, args, kwargs)) is not NotImplemented:
-                    return result
-        return mode.__torch_dispatch__(op, types, args, kwargs)
-
-    def remove(self, handler: Handler) -> None:
-        shared = process_wide()
-        with shared.lock:
-            self.handlers = tuple(h for h in self.handlers if h is not handler)
-            if not self.handlers:
-                del shared.slots[self.place]
-                self._unregister()
+    return [for_the_pass(each) for each in (library, *(m.library for m in listed))]
 
 
-def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) -> Undo:
-    """It is asked first, or `last`. The author's kernels and our C++ are never replaced."""
-    shared = process_wide()
-    with shared.lock:
-        slot = shared.slots.get((op.name, key))
-        if slot is None:
-            if _is_taken(op.name, key):
-                return lambda: None
-            slot = shared.slots[op.name, key] = _Slot(op, key)
-        slot.handlers = (*slot.handlers, handler) if last else (handler, *slot.handlers)
-    return partial(slot.remove, handler)
+@cache
+def for_the_pass(other: Any) -> ModuleLibrary:
+    """The library of any output, with the fields that this release knows."""
+    if getattr(other, "protocol", 1) > PROTOCOL:
+        own = __name__.partition("_runtime")[0]
+        raise RuntimeError(
+            f"{own} cannot use a module from a later release of gen-functionalization."
+            f" Generate {own} again with that release."
+        )
+    if type(other) is ModuleLibrary and not other.has_custom_operators:
+        return other
+    # Protocol 1 may lack these. Its kernels hold their records, so they cannot be copied.
+    for view in other.views.values():
+        vars(view).setdefault("is_undeclared", False)
+    for variant in other.variants.values():
+        vars(variant).setdefault("returns", ())
+    library = ModuleLibrary(getattr(other, "has_standard_kernels", False))
+    library.views, library.variants = other.views, other.variants
+    library.partners = other.partners
+    library.kernels = {name: Kernel(*each) for name, each in other.kernels.items()}
+    for op in [DeclaredOp(kernel, library) for kernel in library.kernels.values()]:
+        if op.is_custom:
+            library.kernels[op.name] = op.kernel._replace(function=_kernel_of(op))
+    return library
 
 
-def _is_taken(name: str, key: str) -> bool:
-    if key == COMPILER_MODE:
-        return has_dispatch_rule(name, CompilerMode)
-    return kernel_owner(name, key) in ("author", "cpp")
+def _kernel_of(op: DeclaredOp) -> Function:
+    return lambda ctx, *values: run_kernel(op, ctx, *values)
 
 
 # Gradients of custom operators that write or alias, and have no Autograd kernel.
@@ -1505,29 +1761,29 @@ class Tracker:
     def install(self, is_on: Callable[[], object] = lambda: True) -> list[Undo]:
         op = self.op
 
-        def under_mode(keys: KeySet, args: Any, kwargs: Any) -> Any:
-            if not (is_on() and is_autograd_next(keys) and op.matches()):
-                return NotImplemented
-            values = op.values(args, kwargs)
-            return NotImplemented if has_lazy_wrapper(values) else self.track(values)
+        def under_mode(keys: KeySet, values: list[Any]) -> Any:
+            is_next = is_autograd_next(keys) and not _has_lazy_wrapper(values)
+            return self.track(values) if is_next else NotImplemented
 
-        def under_transform(keys: KeySet, args: Any, kwargs: Any) -> Any:
-            if not (is_on() and is_differentiating_transform() and op.matches()):
-                return NotImplemented
-            values = op.values(args, kwargs)
-            return (
-                in_transform(self.track, values)
-                if tensors_in(values)
-                else NotImplemented
-            )
+        def under_transform(keys: KeySet, values: list[Any]) -> Any:
+            is_next = is_differentiating_transform() and tensors_in(values)
+            return _in_transform(self.track, values) if is_next else NotImplemented
+
+        def on_lazy_device(keys: KeySet, values: list[Any]) -> Any:
+            return self.track(values) if _has_lazy_wrapper(values) else NotImplemented
+
+        def handle(step: Any, keys: KeySet, args: Any, kwargs: Any) -> Any:
+            is_ours = is_on() and op.matches()
+            return step(keys, op.values(args, kwargs)) if is_ours else NotImplemented
 
         if kernel_owner(op.name, "Autograd") == "author":
             return []
-        handlers = {TRANSFORMS_KEY: under_transform}
+        steps = dict.fromkeys(LAZY_AUTOGRAD_KEYS, on_lazy_device)
+        steps[TRANSFORMS_KEY] = under_transform
         # With a fake of a custom class, PyTorch refuses an operator that has this kernel.
         if "__torch__" not in op.kernel.schema:
-            handlers[MODES_KEY] = under_mode
-        return [add_handler(op, key, handler) for key, handler in handlers.items()]
+            steps[MODES_KEY] = under_mode
+        return [add_handler(op, key, partial(handle, f)) for key, f in steps.items()]
 
     def track(self, values: list[Any]) -> Any:
         raise NotImplementedError
@@ -1536,10 +1792,11 @@ class Tracker:
         op = self.op.overload
         if not inputs or composite_kernel(op):
             return True
-        # Below the author's kernel, a lazy tensor would meet PyTorch's refusal.
-        if has_lazy_wrapper(inputs) and self.op.lacks_functionalize_kernel():
-            return False
         return has_authors_autograd(op, inputs[0].device)
+
+    def run(self, values: list[Any]) -> Any:
+        with below_autograd():
+            return self.op(*values)
 
 
 class ViewTracker(Tracker):
@@ -1547,21 +1804,23 @@ class ViewTracker(Tracker):
         op, inputs = self.op, tensors_in(values)
         if self.has_own_autograd(inputs):
             return NotImplemented
+        if detaches(op, values):
+            return map_tensors(Tensor.detach, self.run(values))
         # Of the in-place views, the Python pass can follow only `as_strided_` from here.
         can_follow = not (op.declared_writes and any(map(_is_of_the_pass, inputs)))
         is_needed = _has_wrapper(inputs) or needs_history(inputs)
         if op.kernel.decomposition and can_follow and is_needed:
             return op.kernel.decomposition(*values)
-        if has_lazy_wrapper(inputs):
+        if _has_lazy_wrapper(inputs):
             return NotImplemented  # only the C++ can take this view, and it tracks it
         if not op.declared_writes:
-            return call_view(op.name, lambda: op.below_autograd(values), inputs)
+            return call_view(op.name, lambda: self.run(values), inputs)
         at = op.declared_writes[0]
         if not (needs_history([values[at]]) or _may_be_replayed(values[at])):
             return NotImplemented
         geometry = geometry_after(
             op.name,
-            lambda base: op.below_autograd([*values[:at], base, *values[at + 1 :]]),
+            lambda base: self.run([*values[:at], base, *values[at + 1 :]]),
             values[at],
         )
         values[at].as_strided_(*geometry)
@@ -1569,23 +1828,6 @@ class ViewTracker(Tracker):
 
 
 class MutationTracker(Tracker):
-    """`variant` is the derived functional form, if the author has declared none."""
-
-    def __init__(self, op: DeclaredOp, variant: Variant | None) -> None:
-        super().__init__(op)
-        self._variant = variant
-
-    @cached_property
-    def functional(self) -> Functional:
-        op, variant = self.op, self._variant
-        if variant is None:
-            names = [op.schema.arguments[at].name for at in op.writes]
-            schema = op.kernel.schema
-            variant = Variant("functional", schema, schema, names, False)
-        implementation = implementation_of(variant)
-        assert isinstance(implementation, Functional)
-        return implementation
-
     def track(self, values: list[Any]) -> Any:
         op, inputs = self.op, tensors_in(values)
         is_ours, is_differentiated = self._needs_us(values), needs_history(inputs)
@@ -1595,48 +1837,53 @@ class MutationTracker(Tracker):
             return NotImplemented
         if op.kernel.decomposition and (is_differentiated or _has_wrapper(inputs)):
             return op.kernel.decomposition(*values)
-        targets, run = op.targets(values), partial(op.below_autograd, values)
+        targets, run = op.targets(values), partial(self.run, values)
         if not is_differentiated:
             return counting_writes(run, targets)
-        if self._variant is None and not any(map(is_parameter, targets)):
-            try:
-                return op.run_kernel(_FormulaContext(), values)
-            except _NoFormula:
-                pass
+        layout = op.layout(WrapperContext(), values)
+        if op.derived is None and not (layout or any(map(is_parameter, targets))):
+            with suppress(_NoFormula):
+                return run_kernel(op, _FormulaContext(), *values)
         written = recorded_writes(op, values)
+        if written is None and not is_ours:
+            return NotImplemented
         seen = [targets[index] for index in written or ()]
         if not is_ours:
-            return (
-                NotImplemented if written is None else self._recorded(run, values, seen)
-            )
+            return self._recorded(run, values, layout, seen)
         # A change that autograd does not see would make these histories wrong. They raise.
         seen += [target for target in targets if needs_history([target])]
         if written is not None:
-            return self._recorded(partial(counting_writes, run, targets), values, seen)
+            run = partial(counting_writes, run, targets)
+            return self._recorded(run, values, layout, seen)
         with versions_kept(tuple(t for t in targets if not t.is_inference())):
-            return self._recorded(run, values, seen)
+            return self._recorded(run, values, layout, seen)
 
     def _needs_us(self, values: list[Any]) -> bool:
         """Whether PyTorch alone cannot run this call. If it can, its gradient stays."""
         op, inputs = self.op, tensors_in(values)
-        if has_lazy_wrapper(inputs) or any(map(_holds_one_of_the_pass, inputs)):
+        if _has_lazy_wrapper(inputs) or any(map(_holds_one_of_the_pass, inputs)):
             return True
         if not any(isinstance(tensor, CompilerTensor) for tensor in inputs):
             return False
         is_refused = op.schema.is_mutable and not op.is_auto_functionalized()
-        return is_refused or op.hides_results or op.hides_writes(values)
+        return is_refused or op.kernel.hides_results or op.hides_writes(values)
 
     def _recorded(
-        self, run: Callable[[], Any], values: list[Any], targets: list[Tensor]
+        self,
+        run: Callable[[], Any],
+        values: list[Any],
+        layout: list[int],
+        targets: list[Tensor],
     ) -> Any:
         """Run in place, then write to each of `targets` again, now with its history."""
-        functional = self.functional
+        functional = self.op.with_layout if layout else self.op.functional
 
         def results() -> list[Any]:
             returns = run()
             return functional.results_of(map_tensors(Tensor.detach, values), returns)
 
-        recorded = functional.derivative.record(values, results)
+        arguments = [*values, layout] if layout else values
+        recorded = functional.derivative.record(arguments, results)
         written = {id(t) for t in targets if can_record(t)}
         for at, item in zip(functional.places_in(values), recorded, strict=True):
             for target, new in paired(None if at is None else values[at], item):
@@ -1647,18 +1894,15 @@ class MutationTracker(Tracker):
 
 
 def trackers_of(library: Library) -> Iterator[Tracker]:
-    derived = {name_in(v.source): v for v in library.variants.values()}
     for op in custom_operators(library):
-        if op.view is not None:
-            if op.view.inverse != "detach":
-                yield ViewTracker(op)
-        elif op.kernel.kind in ("mutation", "decomposed"):
-            yield MutationTracker(op, derived.get(op.name))
+        if op.is_mutation:
+            yield MutationTracker(op)
+        elif op.view is not None and op.view.inverse != "detach":
+            yield ViewTracker(op)
     # The author's own variants are differentiated in place of the operator.
     for schema in library.partners:
-        if (name := name_in(schema)) not in library.kernels:
-            kernel = Kernel("plain", schema, _has_no_formula, None, (), "")
-            yield MutationTracker(DeclaredOp(name, kernel), None)
+        if name_in(schema) not in library.kernels:
+            yield MutationTracker(DeclaredOp(Kernel("plain", schema, _has_no_formula)))
 
 
 class tracked:
@@ -1712,6 +1956,24 @@ class _FormulaContext(WrapperContext):
             target.copy_(result)
 
 
+def _in_transform(function: Callable[[list[Any]], Any], values: list[Any]) -> Any:
+    """`function(values)`, as the kernel of the transform that comes next."""
+    results: Any = NotImplemented
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        nonlocal results
+        results = function(with_tensors(values, tensors))
+        return tensors_in(results)
+
+    inside_transform(run, tensors_in(values))
+    return results
+
+
+def _has_lazy_wrapper(values: list[Any]) -> bool:
+    tensors = tensors_in(values)
+    return any(is_on_lazy_device(t) and is_functional_wrapper(t) for t in tensors)
+
+
 def _has_wrapper(tensors: list[Tensor]) -> bool:
     return any(wrapper_in(tensor) is not None for tensor in tensors)
 
@@ -1755,53 +2017,50 @@ class Registration:
     def __exit__(self, *error: object) -> None:
         self.undo()
 
-    def _install(self) -> None:
+    def _install(self, hand_over: Function | None) -> None:
         library = self._library
         custom = {op.name: op for op in custom_operators(library)}
         _warn_of_other_schemas(library, custom)
+        hidden = frozenset(n for n, op in custom.items() if op.is_as_its_schema_says)
+        hand_over = hand_over if _holds_all_of_aten(library) else None
+        self._undo.callback(join(Member(library, hidden, hand_over)))
         self._define_variants(custom)
-        trackers = {tracker.op.name: tracker for tracker in trackers_of(library)}
-        for tracker in trackers.values():
+        for tracker in trackers_of(library):
             for undo in tracker.install():
                 self._undo.callback(undo)
             if isinstance(tracker, MutationTracker) and tracker.op.has_known_types:
-                derivative = tracker.functional.derivative
-                self._define(derivative.op.name, derivative.ensure_defined)
+                self._define_derivative(tracker.op.functional)
         for op in custom.values():
-            self._add_custom(op, trackers.pop(op.name, None))
-        for partner in trackers.values():
-            self._add_lazy(partner.op, partner)
+            self._add_custom(op)
         for op in _aten_mutations(library):
-            self._add(op, "Functionalize", partial(_on_functionalize_key, op))
+            self._add_kernel(op)
         self._tag_compile_caches()
 
-    def _add(self, op: DeclaredOp, key: str, handler: Handler) -> None:
+    def _add_kernel(self, op: DeclaredOp) -> None:
+        def kernel(keys: KeySet, args: Any, kwargs: Any) -> Any:
+            return run_on_wrappers(op, op.values(args, kwargs))
+
         # A module that can only refuse an operator gives way to one that can do more.
         is_refusal = op.kernel.kind in ("view", "refusal")
-        self._undo.callback(add_handler(op, key, handler, last=is_refusal))
+        self._undo.callback(add_handler(op, "Functionalize", kernel, last=is_refusal))
 
-    def _add_custom(self, op: DeclaredOp, tracker: Tracker | None) -> None:
+    def _add_custom(self, op: DeclaredOp) -> None:
         kind = op.kernel.kind
-        owners = {kernel_owner(op.name, k) for k in ("Functionalize", "Autograd")}
-        if owners == {"author"}:
+        owners = {kernel_owner(op.name, key) for key in ("Functionalize", "Autograd")}
+        # A composite without aliases runs on current values, and export may keep it.
+        is_pure = kind == "composite" and op.has_known_types
+        is_pure = is_pure and not any(a.alias_info for a in op.schema.arguments)
+        if is_pure or owners == {"author"}:
             return
-        if _wants_functionalize_key(op):
-            self._add(op, "Functionalize", partial(_on_functionalize_key, op))
-        elif kind != "composite":
-            self._add(op, TRANSFORMS_KEY, partial(_under_transform, op))
-        if kind != "composite":
-            self._add_lazy(op, tracker)
+        self._add_kernel(op)
         # `auto_functionalized` and the form that stands in for it go by the schema.
-        if kind in ("mutation", "decomposed") and not op.hides_results:
-            rule = CompileRule(op, export_variants=True)
-            self._rules.append(rule)
-            self._add(op, COMPILER_MODE, rule)
+        if kind in ("mutation", "decomposed") and not op.kernel.hides_results:
+            self._rules.append(rule := CompileRule(op))
+            self._undo.callback(add_handler(op, COMPILER_MODE, rule))
             if kind == "mutation" and op.has_known_types:
                 self._define(rule.in_place_form.name, rule.in_place_form.ensure_defined)
-
-    def _add_lazy(self, op: DeclaredOp, tracker: Tracker | None) -> None:
-        for key in LAZY_AUTOGRAD_KEYS:
-            self._add(op, key, partial(_on_lazy_device, op, tracker))
+        if kind == "mutation" and op.has_known_types and op.may_overlap:
+            self._define_variant(op.with_layout.variant)
 
     # Cached code calls derived operators by name, so they are defined ahead of their use.
 
@@ -1814,9 +2073,14 @@ class Registration:
             else:
                 is_wanted = source in custom and custom[source].has_known_types
             if is_wanted:
-                self._define(variant.name, partial(define_variant, variant))
-                derivative = implementation_of(variant).derivative
-                self._define(derivative.op.name, derivative.ensure_defined)
+                self._define_variant(variant)
+
+    def _define_variant(self, variant: Variant) -> None:
+        self._define(variant.name, partial(define_variant, variant))
+        self._define_derivative(implementation_of(variant))
+
+    def _define_derivative(self, of: Implementation) -> None:
+        self._define(of.derivative.op.name, of.derivative.ensure_defined)
 
     def _define(self, name: str, define: Callable[[], bool]) -> None:
         """Only whoever defined an operator undoes it."""
@@ -1831,13 +2095,16 @@ class Registration:
 
 
 def register(
-    library: Library, *, export_variants: bool = False, hand_over: Any = None
+    library: Library,
+    *,
+    export_variants: bool = False,
+    hand_over: Function | None = None,
 ) -> Registration:
     with lock:
         if library not in _active:
             registration = Registration(library)
             try:
-                registration._install()
+                registration._install(hand_over)
             except BaseException:
                 registration.undo()
                 raise
@@ -1847,36 +2114,10 @@ def register(
         return _active[library]
 
 
-def _wants_functionalize_key(op: DeclaredOp) -> bool:
-    if op.kernel.kind == "composite":
-        # One without aliases runs on current values, and export may keep it.
-        return not op.has_known_types or any(a.alias_info for a in op.schema.arguments)
-    if op.matches():
-        return not op.is_auto_functionalized()
-    # Until the operator is defined, its tags are not known.
-    return op.view is not None or op.hides_results or "!" not in op.kernel.schema
-
-
-def _on_functionalize_key(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) -> Any:
-    return op.functionalize(op.values(args, kwargs))
-
-
-def _under_transform(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) -> Any:
-    if not (under_func_functionalize() and op.lacks_functionalize_kernel()):
-        return NotImplemented
-    return in_transform(op.functionalize, op.values(args, kwargs))
-
-
-def _on_lazy_device(
-    op: DeclaredOp, tracker: Tracker | None, keys: KeySet, args: Any, kwargs: Any
-) -> Any:
-    values = op.values(args, kwargs)
-    if not has_lazy_wrapper(values) or composite_kernel(op.overload):
-        return NotImplemented
-    result = tracker.track(values) if tracker and op.matches() else NotImplemented
-    if result is NotImplemented and op.lacks_functionalize_kernel():
-        return op.below_autograd(values)
-    return result
+def _holds_all_of_aten(library: Library) -> bool:
+    """The Python pass cannot do with a selection. A release adds only a few operators."""
+    names = functionalized_names("aten")
+    return len(names.difference(library.kernels)) < len(names) / 4
 
 
 def _warn_of_other_schemas(library: Library, matching: dict[str, DeclaredOp]) -> None:
@@ -1898,7 +2139,7 @@ def _aten_mutations(library: Library) -> Iterator[DeclaredOp]:
     for name, kernel in kernels.items():
         if name in library.foreign or kernel.kind in ("view", "storage", "plain"):
             continue
-        op = DeclaredOp(name, kernel)
+        op = DeclaredOp(kernel)
         if op.writes and torch.Tag.inplace_view not in op.overload.tags:
             yield op
 
@@ -1910,7 +2151,7 @@ def _mutating_composites() -> dict[str, Kernel]:
         def decompose(ctx: Context, *values: Any) -> Any:
             return ctx.decompose(find(name), *values)
 
-        return Kernel("composite", str(schema), decompose, None, (), "")
+        return Kernel("composite", str(schema), decompose)
 
     return {
         name: kernel_for(name, schema)

@@ -3,41 +3,55 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .compat import (
     DispatchMode,
     NoTorchFunction,
     Overload,
+    base_key,
+    base_value,
     below_functionalization,
     composite_kernel,
+    find_or_none,
     from_functional_wrapper,
-    guard_or_false,
     innermost_value,
     is_base_wrapper,
     is_functional_wrapper,
     is_on_lazy_device,
     is_strided_view,
     is_transformed,
+    is_wrapped_below,
+    last_value,
     layers_of,
     mode_count,
     mode_pushed,
+    name_of,
+    only_mode,
+    overloads_of,
     owner_of,
     replace_value,
+    replay_views,
     share_memory,
     storage_key,
     to_functional_wrapper,
+    transforms_cleared,
+    tree_leaves,
     under_func_functionalize,
-    view_steps,
+    untraced,
     wrapper_in,
+    write_count,
 )
 from .core import (
+    Geometry,
+    Locate,
     Region,
     Unsupported,
     View,
@@ -45,12 +59,13 @@ from .core import (
     as_result,
     check_regions,
     check_write,
-    draws_noise,
     geometry_of,
+    is_strided,
     items_share_elements,
     map_tensors,
     may_have_wider_tangent,
     order_dependent_error,
+    overlapping_tensors,
     paired,
     returned_arguments,
     same_sizes,
@@ -98,78 +113,197 @@ def with_history_of(old: Tensor, new: Tensor) -> Tensor:
 
 
 # Where the tensors under PyTorch's pass lie, for the rules on overlap.
+#
+# A wrapper's value usually tells, since it is a view of its base's value. Where views are taken
+# as copies it does not, so there the wrapper's views are taken again, as views.
 
 
 def check_overlap(policy: str, targets: list[Any], inputs: list[Any], /) -> None:
-    if not check_regions(policy, targets, inputs, _region_of):
+    if not check_regions(policy, targets, inputs, _locator([targets, inputs])):
         raise order_dependent_error()
-    for pair in _unplaced_aliases(tensors_in(targets)):
-        if not _are_cut_apart(*pair):
-            raise Unsupported(
-                "two of the tensors that it writes to have one base, and may overlap. Give"
-                " each its own memory, or cut them apart along one dimension, with indices"
-                " of one sign"
-            )
 
 
 def items_overlap(targets: list[Any], inputs: list[Any], /) -> bool:
-    if len(targets[0]) > 1 and any(_unplaced_aliases(tensors_in([targets, inputs]))):
-        return True
-    return items_share_elements(targets, inputs, _region_of)
+    return items_share_elements(targets, inputs, _locator([targets, inputs]))
 
 
-def _region_of(tensor: Tensor) -> Region | None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
+def regions_of(tensors: list[Tensor], /) -> list[Region | None]:
+    wrappers = [wrapper_in(t) if is_strided(t) else None for t in tensors]
+    groups: dict[int, list[tuple[int, Tensor]]] = {}
+    for at, wrapper in enumerate(wrappers):
+        if wrapper is not None:
+            groups.setdefault(base_key(wrapper), []).append((at, wrapper))
+    shared = {base: group for base, group in groups.items() if len(group) > 1}
+    for at, wrapper in chain(*shared.values()):
+        # From within a transform above it, only a call can bring a wrapper up to date.
+        if tensors[at] is not wrapper and is_transformed(tensors[at]):
+            tensors[at].clone()
+        from_functional_wrapper(wrapper)
+    regions = [*map(_region_of, tensors, wrappers)]
+    for base, group in shared.items():
+        if len({getattr(regions[at], "memory", None) for at, _ in group}) > 1:
+            for at, wrapper in group:
+                regions[at] = Region(base, _geometry_in_base(wrapper))
+    return regions
+
+
+def _locator(arguments: list[Any]) -> Locate:
+    tensors = tensors_in(arguments)
+    regions = dict(zip(map(id, tensors), regions_of(tensors), strict=True))
+    return lambda tensor: regions[id(tensor)]
+
+
+def _region_of(tensor: Tensor, wrapper: Tensor | None) -> Region | None:
+    if not is_strided(tensor):
         return None
-    if wrapper_in(tensor) is None:
+    if wrapper is None:
         return Region(id(owner_of(tensor)), geometry_of(tensor))
-    value = innermost_value(tensor)
-    if is_on_lazy_device(value):
-        return Region(id(value), geometry_of(tensor))
-    return Region(storage_key(value.untyped_storage()), geometry_of(value))
+    if is_on_lazy_device(wrapper):
+        return Region(id(wrapper), geometry_of(tensor))
+    value = last_value(wrapper)
+    memory = storage_key(layers_of(value)[-1].untyped_storage())
+    return Region(memory, geometry_of(value))
 
 
-def _unplaced_aliases(tensors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Wrappers of one base whose views are taken as copies, and so leave no strides."""
-    groups: dict[int, list[Tensor]] = {}
-    for wrapper in map(wrapper_in, tensors if len(tensors) > 1 else ()):
-        if wrapper is None or wrapper.layout is not torch.strided:
-            continue
-        if not guard_or_false(wrapper.numel() == 0):
-            key = storage_key(wrapper.untyped_storage())
-            groups.setdefault(key, []).append(wrapper)
-    for group in groups.values():
-        first, *others = map(innermost_value, group)
-        if not all(share_memory(first, other) for other in others):
-            yield from itertools.combinations(group, 2)
+class _CopiesAsViews(DispatchMode):
+    def __torch_dispatch__(
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        view = find_or_none(name_of(func).replace("_copy", ""))
+        return (view if view and view.is_view else func)(*args, **(kwargs or {}))
 
 
-def _are_cut_apart(first: Tensor, second: Tensor) -> bool:
-    """Whether the chains of views part at two cuts of one dimension that do not meet."""
-    chains = view_steps(first) or (), view_steps(second) or ()
-    for one, other in zip(*chains, strict=False):
-        if one.key != other.key:
-            return bool(one.cut and other.cut and _apart(one.cut, other.cut))
-        if one.may_repeat:
-            break
-    return False
+def _geometry_in_base(wrapper: Tensor) -> Geometry:
+    base = base_value(wrapper)
+    geometry = geometry_of(base)
+    with transforms_cleared(), untraced(), only_mode(_CopiesAsViews()):
+        if geometry.is_concrete:
+            base = torch.empty_strided(
+                base.shape, base.stride(), dtype=base.dtype, device="meta"
+            )
+        view = replay_views(wrapper, base := layers_of(base)[-1])
+    if view.shape != wrapper.shape or not share_memory(view, base):
+        raise Unsupported(
+            "two of its tensors have one base, and may overlap. Pass a clone() of one"
+        )
+    return geometry_of(view)
 
 
-def _apart(first: Any, second: Any) -> bool:
-    """The size of the dimension is not known, so only indices of one sign compare."""
+# Inputs of `torch.func.functionalize` that share memory.
+#
+# PyTorch wraps each input by itself, so a write to one is not seen through another. In a call
+# with such inputs, a mode notes which one each operator wrote to. Just before another is
+# used, that one takes the shared elements over.
 
-    def ends_before(stop: int | None, start: int) -> bool:
-        return stop is not None and (stop < 0) == (start < 0) and stop <= start
 
-    dim, start, stop, step = first
-    other_dim, other_start, other_stop, other_step = second
-    interleave = (
-        step == other_step
-        and min(start, other_start) >= 0
-        and (start - other_start) % step != 0
-    )
-    return bool(dim == other_dim) and bool(
-        interleave or ends_before(stop, other_start) or ends_before(other_stop, start)
+Pairs = list[tuple[int, int]]
+
+
+def overlapping_inputs(inputs: list[Any]) -> Pairs:
+    tensors = [layers_of(x)[-1] if isinstance(x, Tensor) else None for x in inputs]
+    tensors = [None if t is None or is_on_lazy_device(t) else t for t in tensors]
+    return list(overlapping_tensors(tensors, guards=False))
+
+
+def with_shared_inputs(fn: Callable[..., Any], inputs: list[Any], pairs: Pairs) -> Any:
+    def program(*args: Any, **kwargs: Any) -> Any:
+        mode = _SharedInputs(inputs, tree_leaves((args, kwargs)), pairs)
+        with mode:
+            result = fn(*args, **kwargs)
+        mode.finish(tensors_in(tree_leaves(result)))
+        return result
+
+    return program
+
+
+class _SharedInputs(TorchFunctionMode):
+    """Inputs go by their positions."""
+
+    def __init__(self, inputs: list[Any], wrappers: list[Any], pairs: Pairs) -> None:
+        self._inputs, self._wrappers = inputs, wrappers
+        self._overlapping: dict[int, list[int]] = {}
+        for first, second in pairs:
+            self._overlapping.setdefault(first, []).append(second)
+            self._overlapping.setdefault(second, []).append(first)
+        self._positions = {base_key(wrappers[at]): at for at in self._overlapping}
+        # For each input, those whose writes it has not seen, the latest last.
+        self._unseen: dict[int, dict[int, None]] = {at: {} for at in self._overlapping}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        tensors = self._caught_up(tensors_in((args, kwargs)))
+        before = {at: write_count(self._wrappers[at]) for at, _ in tensors}
+        is_custom = any(op.namespace != "aten" for op in overloads_of(func))
+        # A custom kernel finds the overlap by itself, but only on the caller's memory.
+        is_hidden = is_custom and not all(self._is_callers(*pair) for pair in tensors)
+        result = func(*args, **(kwargs or {}))
+        written = [at for at in before if write_count(self._wrappers[at]) != before[at]]
+        for at in written:
+            for other in self._overlapping[at]:
+                if other in (before if is_hidden else () if is_custom else written):
+                    raise _refusal("one operator writes to one and uses the other")
+                self._unseen[other].pop(at, None)
+                self._unseen[other][at] = None
+        return result
+
+    def finish(self, results: list[Tensor]) -> None:
+        """PyTorch writes back each input that has changed. An alias of one sees that."""
+        shared = [self._wrappers[at] for at in self._overlapping]
+        copies = [
+            t for at, t in self._on_inputs(results) if not self._is_callers(at, t)
+        ]
+        self._caught_up([*filter(write_count, shared), *copies])
+
+    def _on_inputs(self, tensors: list[Tensor]) -> list[tuple[int, Tensor]]:
+        """Each that is one of the overlapping inputs or a view of one, after its position."""
+        with NoTorchFunction():
+            keys = [w is not None and base_key(w) for w in map(wrapper_in, tensors)]
+        pairs = zip(keys, tensors, strict=True)
+        return [(self._positions[key], t) for key, t in pairs if key in self._positions]
+
+    def _is_callers(self, at: int, tensor: Tensor) -> bool:
+        return share_memory(innermost_value(tensor), self._inputs[at])
+
+    def _caught_up(self, tensors: list[Tensor]) -> list[tuple[int, Tensor]]:
+        pairs = self._on_inputs(tensors)
+        for at, _ in pairs:
+            for other in self._unseen[at]:
+                self._take_over(at, other)
+            self._unseen[at].clear()
+        return pairs
+
+    def _take_over(self, at: int, other: int) -> None:
+        inputs = self._inputs[at], self._inputs[other]
+        if any(map(is_wrapped_below, inputs)) or not share_memory(*inputs):
+            raise _refusal("a transform or a NumPy array hides how")
+        own, others = geometries = [geometry_of(tensor) for tensor in inputs]
+        with transforms_cleared():
+            old, new = (from_functional_wrapper(self._wrappers[i]) for i in (at, other))
+            is_detached = owner_of(inputs[0]) is not owner_of(inputs[1])
+            if own.element_type != others.element_type or (
+                is_detached and (old.requires_grad or new.requires_grad)
+            ):
+                raise _refusal(
+                    "they differ in dtype, or in what autograd knows of them"
+                )
+            start = torch.sym_min(own.offset, others.offset)
+            end = torch.sym_max(*(each.offset + each.extent for each in geometries))
+            mine, theirs = (_indices(each, start, old.device) for each in geometries)
+            flat = old.new_zeros(end - start).index_put((mine,), old)
+            replace_value(self._wrappers[at], flat.index_put((theirs,), new)[mine])
+
+
+def _indices(geometry: Geometry, start: int, device: torch.device) -> Tensor:
+    first = geometry.offset - start
+    numbers = torch.arange(first, first + geometry.extent, device=device)
+    return torch.as_strided_copy(numbers, geometry.size, geometry.stride)
+
+
+def _refusal(why: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"functionalize: the program writes to one of two inputs that share memory, and {why}."
+        " Pass their base as the only input, or clone one of them."
     )
 
 
@@ -181,6 +315,7 @@ class WrapperContext:
 
     check_overlap = staticmethod(check_overlap)
     items_overlap = staticmethod(items_overlap)
+    regions_of = staticmethod(regions_of)
 
     def __init__(self, mode: Any = None) -> None:
         self._mode = mode
@@ -195,8 +330,6 @@ class WrapperContext:
         )
         with below_functionalization():
             results = op(*args, **kwargs)
-            if draws_noise(op, args) and _is_transformed_below(args[0]):
-                return args[0] * results[1], results[1]
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
@@ -208,13 +341,7 @@ class WrapperContext:
     def copy(
         self, op: Overload, target: Tensor, source: Any, non_blocking: bool
     ) -> Any:
-        """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
-        old, new = map_tensors(_read, (target, source))
-        with below_functionalization():
-            if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
-                return op(old, new, non_blocking)
-            always = torch.ones((), dtype=torch.bool, device=old.device)
-            return torch.where(always, new.to(old.device, old.dtype), old)
+        return self.compute(op, target, source, non_blocking)
 
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
@@ -297,7 +424,7 @@ def _read(tensor: Tensor) -> Tensor:
 def _read_restrided(tensor: Tensor) -> Tensor:
     """Nothing says how a custom kernel treats strides, so it gets the wrapper's."""
     value = _read(tensor)
-    if value is tensor or value.layout is not torch.strided or value.is_nested:
+    if value is tensor or not is_strided(value):
         return value
     if is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
         return value
@@ -331,10 +458,3 @@ def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
     lazy = [t.device for t in tensors_in(args) if is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
-
-
-def _is_transformed_below(*values: Tensor) -> bool:
-    """Under a compiler or on a lazy device, autograd has run already."""
-    return under_func_functionalize() and any(
-        value.requires_grad or is_transformed(value) for value in values
-    )

@@ -47,5 +47,5 @@ def decomposed(generated):
 
 @pytest.fixture
 def registered(decomposed):
-    with decomposed.register() as registration:
+    with decomposed.register(export_variants=True) as registration:
         yield registration

@@ -159,7 +159,7 @@ def compare(stack, modules, programs):
     """The programs that are right without us, after checking that they stay the same."""
     stock = {program: graphs_if_right(stack, program) for program in programs}
     right = {program: found for program, found in stock.items() if type(found) is list}
-    registrations = [module.register(export_variants=False) for module in modules]
+    registrations = [module.register() for module in modules]
     try:
         for program, wanted in right.items():
             assert graphs_if_right(stack, program) == wanted, program.__name__
@@ -265,7 +265,7 @@ def test_the_example_library(generated, monkeypatch):
         programs = [cache_write, norm, *others]
         right = {n: compare(s, [module], programs) for n, s in RECORDING.items()}
         assert compare(through_inductor, [module], [both])
-        with module.register(export_variants=False):
+        with module.register():
             for name in "functionalize", "aot_autograd", "export", "lazy":
                 stack = functools.partial(RECORDING[name], [])
                 assert fault(stack, every, inputs) is None, name
@@ -363,7 +363,7 @@ def test_aot_inductor_calls_the_authors_operator(harm, export_variants):
 
 @slow
 def test_a_program_saved_without_variants_names_nothing_of_ours(harm):
-    with harm.register(export_variants=False):
+    with harm.register():
         program = torch.export.export(Module(write_row), inputs()).run_decompositions()
         torch.export.save(program, saved := io.BytesIO())
     archive = zipfile.ZipFile(saved)
@@ -373,7 +373,7 @@ def test_a_program_saved_without_variants_names_nothing_of_ours(harm):
 
 @slow
 def test_export_with_variants_still_takes_one_tensor_in_two_slots(harm):
-    with harm.register():
+    with harm.register(export_variants=True):
         for program, shown in (write_row, "put_functional"), (HABITS[1], "harm.step."):
             assert shown in graphs_if_right(exported, program)[1]
 
@@ -395,6 +395,7 @@ def test_the_result_of_a_tagged_operator_aliases_its_argument(generated):
         return first * y.add_(1) * second
 
     assert compare(RECORDING["aot_autograd"], [module], [lambda x, y: triple_(x) + y])
+    module.register().undo()
     with module.register():
         assert fault(STACKS["aot_eager"], written, inputs) is None
 
@@ -406,8 +407,8 @@ def test_a_second_call_chooses_anew(harm):
         )
         return [op for op in targets_in(program.graph_module) if op.namespace == "harm"]
 
-    with harm.register():
-        harm.register(export_variants=False)
+    with harm.register(export_variants=True):
+        harm.register()
         assert variants() == []
 
 

@@ -151,20 +151,12 @@ def test_a_refusal_reaches_a_lazy_device(plain):
     assert "shapes::halves cannot be functionalized" in isolated(run)
 
 
-@pytest.mark.slow
-def test_a_lazy_device_in_inference_mode_needs_the_cpp(plain, shapes_library):
-    def found():
-        stack = torch.inference_mode()(STACKS["lazy"])
-        return fault(stack, PROGRAMS["returns_nothing"], inputs)
-
+def test_a_lazy_device_in_inference_mode(decomposed):
     def run():
-        plain.register()
-        before = found()
-        torch.ops.load_library(shapes_library)
-        return before, found()
+        decomposed.register()
+        return faults(torch.inference_mode()(STACKS["lazy"]), PROGRAMS, inputs)
 
-    before, after = isolated(run)
-    assert "Found a custom (non-ATen) operator" in before and after is None
+    assert isolated(run) == {}
 
 
 def test_a_skipped_operator_is_left_alone(registered):
@@ -238,20 +230,18 @@ def test_targets_may_share_a_base(stack, name):
 
 
 @pytest.mark.parametrize("name", OVERLAPPING)
-def test_targets_that_overlap_are_refused(stack, name):
-    with pytest.raises(NotImplementedError, match=r"shapes::mix cannot.*overlap"):
-        stack(mixing(OVERLAPPING[name]), inputs())
+def test_targets_that_overlap_see_each_others_writes(stack, name):
+    program = mixing(OVERLAPPING[name])
+    if name != "shifted":
+        assert fault(stack, program, inputs) is None
+        return
+    for run in functools.partial(stack, program), lambda tensors: program(*tensors):
+        with pytest.raises(RuntimeError, match="refer to a single memory location"):
+            run(inputs())
 
 
-def test_strides_decide_where_cuts_do_not(registered):
-    program = mixing(lambda x: (x[0, 1:5], x[:, 0]))
-    assert fault(FUNC, program, inputs) is None
-
-
-def test_inputs_that_overlap_are_refused(registered):
-    x, _ = inputs()
-    with pytest.raises(NotImplementedError, match="overlap"):
-        functionalize(lambda a, b: ops.mix(a, 1, b))(x[:3], x[1:])
+def test_strides_decide_where_cuts_do_not(stack):
+    assert fault(stack, mixing(lambda x: (x[0, 1:5], x[:, 0])), inputs) is None
 
 
 @pytest.mark.slow

@@ -1,10 +1,8 @@
-"""register() in a module that holds aten: its mutations, on PyTorch's wrapper."""
+"""register() in a module that holds aten: its mutations under compilers and on lazy devices."""
 
 import pytest
 import torch
 from torch._functorch.aot_autograd import aot_function
-from torch.func import functionalize
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness.custom_shapes import inputs
 from harness.custom_stacks import STACKS, Module, faults, targets_in
@@ -79,49 +77,6 @@ def test_export_keeps_the_same_composites(aten_module, registered):
     assert ours == isolated(with_stock) and "aten.linear.default" in ours
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_no_grad_write_over_infinity_keeps_the_gradient(registered, batched):
-    def loss(x):
-        x = x * 1
-        with torch.no_grad():
-            x.nan_to_num_().clamp_(-1, 1)
-        return (x * x).sum()
-
-    function = torch.vmap(functionalize(loss)) if batched else functionalize(loss)
-    x = torch.tensor([[torch.inf, -torch.inf, torch.nan, 0.5]])
-    gradient = torch.func.grad(lambda x: function(x).sum())
-    for each in gradient, make_fx(gradient)(x):
-        assert each(x).tolist() == [[2, -2, 0, 1]]
-
-
-def test_no_wrong_second_derivative_through_a_write_to_a_view(registered):
-    """PyTorch's backward writes through as_strided, whose write-back it gets wrong."""
-
-    def loss(x):
-        x = x * 1
-        x[-1] = x[0] * 2
-        return (x**3).sum()
-
-    first = functionalize(torch.func.grad(loss))
-    with pytest.raises(RuntimeError, match="derivative for aten::copy"):
-        torch.func.grad(lambda x: first(x).sum())(torch.ones(3))
-
-
-@pytest.mark.parametrize(
-    "write", [lambda x: x.fill_diagonal_(1), lambda x: x.as_strided([2], [2]).mul_(2)]
-)
-def test_no_wrong_gradient_of_a_write_through_as_strided(registered, write, remove):
-    def program(x):
-        write(x := x * 1)
-        return x
-
-    x = inputs()[0].requires_grad_()
-    result = functionalize(program, remove=remove)(x)
-    assert torch.equal(result, program(x))
-    with pytest.raises(RuntimeError, match="derivative for aten::copy"):
-        result.sum().backward()
-
-
 def test_the_graph_is_pytorchs_wherever_that_is_right(aten_module):
     def program(x, y):
         x[0] = y[1].double()
@@ -132,7 +87,7 @@ def test_the_graph_is_pytorchs_wherever_that_is_right(aten_module):
         return torch.add(x, 1, out=x.new_empty(0))
 
     def graphs():
-        found = [make_fx(functionalize(program))(*inputs()).code]
+        found = []
         aot_function(program, lambda graph, _: (found.append(graph.code), graph)[1])(
             *inputs()
         )

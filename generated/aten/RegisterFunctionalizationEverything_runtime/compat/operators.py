@@ -173,14 +173,19 @@ def overloads_of(op: Any) -> list[Overload]:
 parse_schema: Callable[[str], Any] = _C.parse_schema
 
 
+def plain_type(item: Any, alias: Any = None) -> str:
+    """The type of an argument or a result as schema text, without its own annotation."""
+    plain = _C.Argument("x", item.real_type, None, None, False, alias)
+    return str(_C.FunctionSchema("f", "", [plain], [], False, False))[2:-9]
+
+
 def numbered_arguments(schema: Any, written: Collection[int] = ()) -> list[str]:
     """The arguments as schema text: positional, without defaults, and named by number."""
 
     def text(index: int, argument: Any) -> str:
         sets = {f"alias::w{index}"}
         alias = _C._AliasInfo(True, sets, sets) if index in written else None
-        plain = _C.Argument(f"arg{index}", argument.real_type, None, None, False, alias)
-        return str(_C.FunctionSchema("f", "", [plain], [], False, False))[2:-7]
+        return f"{plain_type(argument, alias)} arg{index}"
 
     return [text(*item) for item in enumerate(schema.arguments)]
 
@@ -228,6 +233,12 @@ def composite_schemas(namespace: str) -> dict[str, Any]:
             with suppress(RuntimeError):  # a kernel may come before its operator
                 found[name] = _C._get_schema(base, overload)
     return found
+
+
+def functionalized_names(namespace: str) -> set[str]:
+    """The operators that have a Functionalize kernel."""
+    names = _C._dispatch_get_registrations_for_dispatch_key("Functionalize")
+    return {name for name in names if name.startswith(f"{namespace}::")}
 
 
 def has_dispatch_rule(name: str, mode: type) -> bool:

@@ -123,11 +123,16 @@ def is_differentiating_transform() -> bool:
     return _functorch.peek_interpreter_stack().key() in (kinds.Grad, kinds.Jvp)
 
 
+def is_under_gradient_transform() -> bool:
+    kinds, stack = _functorch.TransformType, _functorch.get_interpreter_stack() or ()
+    return any(layer.key() in (kinds.Grad, kinds.Jvp) for layer in stack)
+
+
 def inside_transform(
     function: Callable[[list[torch.Tensor]], list[torch.Tensor]],
     tensors: list[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """At `TRANSFORMS_KEY`: run `function` where a Functionalize or Autograd kernel would.
+    """At `TRANSFORMS_KEY`: run `function` where an Autograd kernel would.
 
     Only the dispatcher can enter a transform, so this passes through an operator.
     """
@@ -136,6 +141,7 @@ def inside_transform(
         if not hasattr(shared, "entry"):
             library = _marked_library("FRAGMENT", name)
             library.define(f"{name}(Tensor[] tensors) -> Tensor[]")
+            # The outputs of earlier releases also enter `functionalize` through it.
             for key in DispatchKey.Functionalize, DispatchKey.Autograd:
                 library.impl(name, key, lambda t: shared.local.function(t), False)
             shared.entry = library, torch.ops.gen_functionalization.inside_transform

@@ -82,8 +82,8 @@ class Op:
 class Variant(Op):
     """An operator derived from `source`.
 
-    `role` is "functional", "copy" or "scatter". Where a rule says which argument each result
-    of `source` is, `returns` has their names, or "" for a new value.
+    `role` is "functional", "with_layout", "copy" or "scatter". Where a rule says which argument
+    each result of `source` is, `returns` has their names, or "" for a new value.
     """
 
     def __init__(
@@ -91,8 +91,8 @@ class Variant(Op):
         role: str,
         schema: str,
         source: str,
-        mutated: Sequence[str],
-        reshapes: bool,
+        mutated: Sequence[str] = (),
+        reshapes: bool = False,
         returns: Sequence[str] = (),
     ) -> None:
         super().__init__(name_in(schema))
@@ -206,6 +206,10 @@ class Library:
     def view_record(self, name: str, **fields: Any) -> View:
         view = self.views[name] = View(name, **fields)
         return view
+
+    @cached_property
+    def derived_from(self) -> dict[str, Variant]:
+        return {name_in(variant.source): variant for variant in self.variants.values()}
 
     @cached_property
     def has_custom_operators(self) -> bool:

@@ -3,41 +3,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..compat.autograd import below_autograd
 from ..compat.bindings import Overload
 from ..compat.compilers import is_auto_functionalized
-from ..compat.functorch import is_functional_wrapper
 from ..compat.operators import (
-    composite_kernel,
     find_or_none,
-    has_kernel,
     is_defined_as,
     parse_schema,
-    takes_numbers_as_tensors,
 )
-from ..compat.registrations import inside_transform
-from ..compat.wrapper import below_functionalization, is_on_lazy_device
-from ..core.arguments import tensors_in, with_tensors
-from ..core.checks import Unsupported
-from ..core.library import Kernel, Library, Op, View
-from ..wrapper.context import WrapperContext
-from .variants import require_schema
+from ..core.arguments import tensors_in
+from ..core.context import Context
+from ..core.library import Kernel, Library, Op, Variant, name_in
+from .overlapping import overlap_layout
+from .variants import Functional
 
 
 class DeclaredOp(Op):
-    """The operator need not be defined before it is called. `view` is its record, if any."""
+    """The operator need not be defined before it is called."""
 
-    def __init__(self, name: str, kernel: Kernel, view: View | None = None) -> None:
-        super().__init__(name)
-        self.kernel, self.view = kernel, view
-        self.hides_results = kernel.hides_results
+    def __init__(self, kernel: Kernel, library: Library | None = None) -> None:
+        super().__init__(name_in(kernel.schema))
+        self.kernel, self._library = kernel, library
+        self.view = library.views.get(self.name) if library else None
+        self.is_custom = not self.name.startswith("aten::")
+        self.is_mutation = not self.view and kernel.kind in ("mutation", "decomposed")
         self._matching: Overload | None = None
 
     def matches(self) -> bool:
@@ -80,107 +74,73 @@ class DeclaredOp(Op):
     def values(self, args: Any, kwargs: Any) -> list[Any]:
         return list(self.signature.flatten(tuple(args), kwargs))
 
-    def targets(self, values: list[Any]) -> list[Tensor]:
-        """The tensors that this call mutates."""
+    def written_in(self, values: list[Any]) -> list[int]:
+        """The positions of the arguments that this call mutates."""
         when = self.kernel.when
         is_quiet = when and not values[self._positions[when]]
-        positions = self.declared_writes if is_quiet else self.writes
-        return tensors_in([values[position] for position in positions])
+        return self.declared_writes if is_quiet else self.writes
+
+    def targets(self, values: list[Any]) -> list[Tensor]:
+        return tensors_in([values[at] for at in self.written_in(values)])
+
+    def are_written(self, values: list[Any]) -> list[bool]:
+        """For each tensor of the call."""
+        written = self.written_in(values)
+        return [at in written for at, v in enumerate(values) for _ in tensors_in(v)]
 
     def hides_writes(self, values: list[Any]) -> bool:
         """Whether this call mutates a tensor that the schema does not mark."""
         declared = tensors_in([values[at] for at in self.declared_writes])
         return len(self.targets(values)) > len(declared)
 
+    @property
+    def is_as_its_schema_says(self) -> bool:
+        """Whether it is a mutation whose results are what the schema marks."""
+        is_marked = "!" in self.kernel.schema and self.kernel.kind != "composite"
+        return is_marked and self.view is None and not self.kernel.hides_results
+
     def is_auto_functionalized(self) -> bool:
-        """Whether compile and export can do without us, which a Functionalize kernel ends."""
-        is_mutation = self.view is None and not self.hides_results
-        return is_mutation and is_auto_functionalized(self.overload)
+        """Whether compile and export can do without us."""
+        return self.is_as_its_schema_says and is_auto_functionalized(self.overload)
 
-    def lacks_functionalize_kernel(self) -> bool:
-        """Without one, PyTorch refuses a mutation on its wrappers."""
-        op = self.overload
-        return op._schema.is_mutable and not has_kernel(op, "Functionalize")
+    @cached_property
+    def derived(self) -> Variant | None:
+        """Its derived functional form, unless the author has declared one."""
+        return self._library.derived_from.get(self.name) if self._library else None
 
-    def functionalize(self, values: list[Any]) -> Any:
-        """Run the kernel on PyTorch's wrappers, as a Functionalize kernel does."""
-        op, tensors, context = self.overload, tensors_in(values), WrapperContext()
-        wrappers = [t for t in tensors if is_functional_wrapper(t)]
-        if not self.matches():
-            require_schema(op, self.kernel.schema)
-        values = self._numbers_as_tensors(values, tensors)
-        if tensors and not wrappers:
-            with below_functionalization():
-                return self(*values)
-        if _writes_to_host(self.targets(values), wrappers):
-            args, kwargs = self.signature.split(values)
-            return context.compute(op, *args, **kwargs)
-        if self.kernel.kind == "view" and composite_kernel(op):
-            return context.decompose(op, *values)
-        return self.run_kernel(context, values)
+    @cached_property
+    def functional(self) -> Functional:
+        names = [self.schema.arguments[at].name for at in self.writes]
+        schema = self.kernel.schema
+        return Functional(self.derived or Variant("functional", schema, schema, names))
 
-    def run_kernel(self, context: WrapperContext, values: list[Any]) -> Any:
-        try:
-            return self.kernel.function(context, *values)
-        except Unsupported as why:
-            raise why.naming(self.name) from None
+    @cached_property
+    def with_layout(self) -> Functional:
+        return self.functional.with_layout()
 
-    def below_autograd(self, values: list[Any]) -> Any:
-        """A lazy tensor would meet PyTorch's refusal next, so it gets the kernel here."""
-        with below_autograd():
-            if has_lazy_wrapper(values) and self.lacks_functionalize_kernel():
-                return self.functionalize(values)
-            return self(*values)
+    @property
+    def may_overlap(self) -> bool:
+        """Whether a call can have two tensors."""
+        types = "".join(str(argument.type) for argument in self.schema.arguments)
+        return types.count("Tensor") > 1 or "List[" in types
 
-    def _numbers_as_tensors(
-        self, values: list[Any], tensors: list[Tensor]
-    ) -> list[Any]:
-        """A number that C++ wrapped reaches Python bare, and few operators take it back."""
-        if not tensors or takes_numbers_as_tensors(self.overload):
-            return values
-
-        def restored(value: Any, argument: Any) -> Any:
-            is_number = isinstance(value, int | float | complex)
-            if not is_number or str(argument.type) != "Tensor":
-                return value
-            with below_functionalization():
-                dtype = torch.result_type(tensors[0], value)
-                return torch.scalar_tensor(value, dtype=dtype)
-
-        return list(map(restored, values, self.schema.arguments))
+    def layout(
+        self, ctx: Context, values: list[Any], always: bool = False
+    ) -> list[int]:
+        """That of `overlap_layout`, if this call needs one. `overlap` rules say it does not."""
+        is_wanted = (
+            self.is_custom and self.is_mutation and not self.kernel.decomposition
+        )
+        if not (always or (is_wanted and self.kernel.overlap == "unchecked")):
+            return []
+        flags = self.are_written(values)
+        return overlap_layout(ctx, tensors_in(values), flags) if len(flags) > 1 else []
 
 
 def custom_operators(library: Library) -> Iterator[DeclaredOp]:
     """Those that are not defined yet, and those that are as the module says."""
     for name, kernel in library.kernels.items():
         if not name.startswith("aten::"):
-            op = DeclaredOp(name, kernel, library.views.get(name))
+            op = DeclaredOp(kernel, library)
             if op.matches() or find_or_none(name) is None:
                 yield op
-
-
-def has_lazy_wrapper(values: list[Any]) -> bool:
-    return any(
-        is_on_lazy_device(tensor) and is_functional_wrapper(tensor)
-        for tensor in tensors_in(values)
-    )
-
-
-def in_transform(function: Callable[[list[Any]], Any], values: list[Any]) -> Any:
-    """`function(values)`, as the kernel of the transform that comes next."""
-    results: Any = NotImplemented
-
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        nonlocal results
-        results = function(with_tensors(values, tensors))
-        return tensors_in(results)
-
-    inside_transform(run, tensors_in(values))
-    return results
-
-
-def _writes_to_host(targets: list[Tensor], wrappers: list[Tensor]) -> bool:
-    """Copying out of a lazy device is how its values reach ordinary tensors."""
-    if not targets or any(map(is_functional_wrapper, targets)):
-        return False
-    return all(map(is_on_lazy_device, wrappers))

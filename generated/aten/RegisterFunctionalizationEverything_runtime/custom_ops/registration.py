@@ -17,22 +17,23 @@ from .. import release
 from ..compat.bindings import KeySet
 from ..compat.compilers import edit_cache_tag
 from ..compat.operators import (
-    composite_kernel,
     composite_schemas,
     find,
     find_or_none,
+    functionalized_names,
     is_defined_as,
 )
-from ..compat.registrations import LAZY_AUTOGRAD_KEYS, TRANSFORMS_KEY, kernel_owner
-from ..compat.wrapper import under_func_functionalize
+from ..compat.registrations import kernel_owner
 from ..core.context import Context
-from ..core.library import Kernel, Library, name_in
+from ..core.library import Function, Kernel, Library, Variant, name_in
 from .compile_rules import CompileRule
-from .declared import DeclaredOp, custom_operators, has_lazy_wrapper, in_transform
+from .declared import DeclaredOp, custom_operators
 from .definitions import lock, undefine
-from .slots import COMPILER_MODE, Handler, add_handler
-from .tracking import MutationTracker, Tracker, trackers_of
-from .variants import define_variant, implementation_of
+from .kernels import run_on_wrappers
+from .process import Member, join
+from .slots import COMPILER_MODE, add_handler
+from .tracking import MutationTracker, trackers_of
+from .variants import Implementation, define_variant, implementation_of
 
 _active: dict[Library, Registration] = {}
 
@@ -56,53 +57,50 @@ class Registration:
     def __exit__(self, *error: object) -> None:
         self.undo()
 
-    def _install(self) -> None:
+    def _install(self, hand_over: Function | None) -> None:
         library = self._library
         custom = {op.name: op for op in custom_operators(library)}
         _warn_of_other_schemas(library, custom)
+        hidden = frozenset(n for n, op in custom.items() if op.is_as_its_schema_says)
+        hand_over = hand_over if _holds_all_of_aten(library) else None
+        self._undo.callback(join(Member(library, hidden, hand_over)))
         self._define_variants(custom)
-        trackers = {tracker.op.name: tracker for tracker in trackers_of(library)}
-        for tracker in trackers.values():
+        for tracker in trackers_of(library):
             for undo in tracker.install():
                 self._undo.callback(undo)
             if isinstance(tracker, MutationTracker) and tracker.op.has_known_types:
-                derivative = tracker.functional.derivative
-                self._define(derivative.op.name, derivative.ensure_defined)
+                self._define_derivative(tracker.op.functional)
         for op in custom.values():
-            self._add_custom(op, trackers.pop(op.name, None))
-        for partner in trackers.values():
-            self._add_lazy(partner.op, partner)
+            self._add_custom(op)
         for op in _aten_mutations(library):
-            self._add(op, "Functionalize", partial(_on_functionalize_key, op))
+            self._add_kernel(op)
         self._tag_compile_caches()
 
-    def _add(self, op: DeclaredOp, key: str, handler: Handler) -> None:
+    def _add_kernel(self, op: DeclaredOp) -> None:
+        def kernel(keys: KeySet, args: Any, kwargs: Any) -> Any:
+            return run_on_wrappers(op, op.values(args, kwargs))
+
         # A module that can only refuse an operator gives way to one that can do more.
         is_refusal = op.kernel.kind in ("view", "refusal")
-        self._undo.callback(add_handler(op, key, handler, last=is_refusal))
+        self._undo.callback(add_handler(op, "Functionalize", kernel, last=is_refusal))
 
-    def _add_custom(self, op: DeclaredOp, tracker: Tracker | None) -> None:
+    def _add_custom(self, op: DeclaredOp) -> None:
         kind = op.kernel.kind
-        owners = {kernel_owner(op.name, k) for k in ("Functionalize", "Autograd")}
-        if owners == {"author"}:
+        owners = {kernel_owner(op.name, key) for key in ("Functionalize", "Autograd")}
+        # A composite without aliases runs on current values, and export may keep it.
+        is_pure = kind == "composite" and op.has_known_types
+        is_pure = is_pure and not any(a.alias_info for a in op.schema.arguments)
+        if is_pure or owners == {"author"}:
             return
-        if _wants_functionalize_key(op):
-            self._add(op, "Functionalize", partial(_on_functionalize_key, op))
-        elif kind != "composite":
-            self._add(op, TRANSFORMS_KEY, partial(_under_transform, op))
-        if kind != "composite":
-            self._add_lazy(op, tracker)
+        self._add_kernel(op)
         # `auto_functionalized` and the form that stands in for it go by the schema.
-        if kind in ("mutation", "decomposed") and not op.hides_results:
-            rule = CompileRule(op, export_variants=True)
-            self._rules.append(rule)
-            self._add(op, COMPILER_MODE, rule)
+        if kind in ("mutation", "decomposed") and not op.kernel.hides_results:
+            self._rules.append(rule := CompileRule(op))
+            self._undo.callback(add_handler(op, COMPILER_MODE, rule))
             if kind == "mutation" and op.has_known_types:
                 self._define(rule.in_place_form.name, rule.in_place_form.ensure_defined)
-
-    def _add_lazy(self, op: DeclaredOp, tracker: Tracker | None) -> None:
-        for key in LAZY_AUTOGRAD_KEYS:
-            self._add(op, key, partial(_on_lazy_device, op, tracker))
+        if kind == "mutation" and op.has_known_types and op.may_overlap:
+            self._define_variant(op.with_layout.variant)
 
     # Cached code calls derived operators by name, so they are defined ahead of their use.
 
@@ -115,9 +113,14 @@ class Registration:
             else:
                 is_wanted = source in custom and custom[source].has_known_types
             if is_wanted:
-                self._define(variant.name, partial(define_variant, variant))
-                derivative = implementation_of(variant).derivative
-                self._define(derivative.op.name, derivative.ensure_defined)
+                self._define_variant(variant)
+
+    def _define_variant(self, variant: Variant) -> None:
+        self._define(variant.name, partial(define_variant, variant))
+        self._define_derivative(implementation_of(variant))
+
+    def _define_derivative(self, of: Implementation) -> None:
+        self._define(of.derivative.op.name, of.derivative.ensure_defined)
 
     def _define(self, name: str, define: Callable[[], bool]) -> None:
         """Only whoever defined an operator undoes it."""
@@ -132,13 +135,16 @@ class Registration:
 
 
 def register(
-    library: Library, *, export_variants: bool = False, hand_over: Any = None
+    library: Library,
+    *,
+    export_variants: bool = False,
+    hand_over: Function | None = None,
 ) -> Registration:
     with lock:
         if library not in _active:
             registration = Registration(library)
             try:
-                registration._install()
+                registration._install(hand_over)
             except BaseException:
                 registration.undo()
                 raise
@@ -148,36 +154,10 @@ def register(
         return _active[library]
 
 
-def _wants_functionalize_key(op: DeclaredOp) -> bool:
-    if op.kernel.kind == "composite":
-        # One without aliases runs on current values, and export may keep it.
-        return not op.has_known_types or any(a.alias_info for a in op.schema.arguments)
-    if op.matches():
-        return not op.is_auto_functionalized()
-    # Until the operator is defined, its tags are not known.
-    return op.view is not None or op.hides_results or "!" not in op.kernel.schema
-
-
-def _on_functionalize_key(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) -> Any:
-    return op.functionalize(op.values(args, kwargs))
-
-
-def _under_transform(op: DeclaredOp, keys: KeySet, args: Any, kwargs: Any) -> Any:
-    if not (under_func_functionalize() and op.lacks_functionalize_kernel()):
-        return NotImplemented
-    return in_transform(op.functionalize, op.values(args, kwargs))
-
-
-def _on_lazy_device(
-    op: DeclaredOp, tracker: Tracker | None, keys: KeySet, args: Any, kwargs: Any
-) -> Any:
-    values = op.values(args, kwargs)
-    if not has_lazy_wrapper(values) or composite_kernel(op.overload):
-        return NotImplemented
-    result = tracker.track(values) if tracker and op.matches() else NotImplemented
-    if result is NotImplemented and op.lacks_functionalize_kernel():
-        return op.below_autograd(values)
-    return result
+def _holds_all_of_aten(library: Library) -> bool:
+    """The Python pass cannot do with a selection. A release adds only a few operators."""
+    names = functionalized_names("aten")
+    return len(names.difference(library.kernels)) < len(names) / 4
 
 
 def _warn_of_other_schemas(library: Library, matching: dict[str, DeclaredOp]) -> None:
@@ -199,7 +179,7 @@ def _aten_mutations(library: Library) -> Iterator[DeclaredOp]:
     for name, kernel in kernels.items():
         if name in library.foreign or kernel.kind in ("view", "storage", "plain"):
             continue
-        op = DeclaredOp(name, kernel)
+        op = DeclaredOp(kernel)
         if op.writes and torch.Tag.inplace_view not in op.overload.tags:
             yield op
 
@@ -211,7 +191,7 @@ def _mutating_composites() -> dict[str, Kernel]:
         def decompose(ctx: Context, *values: Any) -> Any:
             return ctx.decompose(find(name), *values)
 
-        return Kernel("composite", str(schema), decompose, None, (), "")
+        return Kernel("composite", str(schema), decompose)
 
     return {
         name: kernel_for(name, schema)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat.bindings import Overload
-from ..compat.functorch import is_functional_wrapper, is_transformed
+from ..compat.functorch import is_functional_wrapper
 from ..compat.operators import composite_kernel
 from ..compat.wrapper import (
     below_functionalization,
@@ -32,11 +32,10 @@ from ..core.arguments import (
     tensors_in,
 )
 from ..core.checks import Unsupported, check_write, may_have_wider_tangent
-from ..core.geometry import geometry_of, same_sizes
+from ..core.geometry import geometry_of, is_strided, same_sizes
 from ..core.library import View, signature_of
-from ..core.noise import draws_noise
 from .history import has_history, with_history_of
-from .overlap import check_overlap, items_overlap
+from .overlap import check_overlap, items_overlap, regions_of
 
 
 class WrapperContext:
@@ -44,6 +43,7 @@ class WrapperContext:
 
     check_overlap = staticmethod(check_overlap)
     items_overlap = staticmethod(items_overlap)
+    regions_of = staticmethod(regions_of)
 
     def __init__(self, mode: Any = None) -> None:
         self._mode = mode
@@ -58,8 +58,6 @@ class WrapperContext:
         )
         with below_functionalization():
             results = op(*args, **kwargs)
-            if draws_noise(op, args) and _is_transformed_below(args[0]):
-                return args[0] * results[1], results[1]
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,13 +69,7 @@ class WrapperContext:
     def copy(
         self, op: Overload, target: Tensor, source: Any, non_blocking: bool
     ) -> Any:
-        """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
-        old, new = map_tensors(_read, (target, source))
-        with below_functionalization():
-            if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
-                return op(old, new, non_blocking)
-            always = torch.ones((), dtype=torch.bool, device=old.device)
-            return torch.where(always, new.to(old.device, old.dtype), old)
+        return self.compute(op, target, source, non_blocking)
 
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
@@ -160,7 +152,7 @@ def _read(tensor: Tensor) -> Tensor:
 def _read_restrided(tensor: Tensor) -> Tensor:
     """Nothing says how a custom kernel treats strides, so it gets the wrapper's."""
     value = _read(tensor)
-    if value is tensor or value.layout is not torch.strided or value.is_nested:
+    if value is tensor or not is_strided(value):
         return value
     if is_on_lazy_device(value) or same_sizes(value.stride(), tensor.stride()):
         return value
@@ -194,10 +186,3 @@ def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
     lazy = [t.device for t in tensors_in(args) if is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
-
-
-def _is_transformed_below(*values: Tensor) -> bool:
-    """Under a compiler or on a lazy device, autograd has run already."""
-    return under_func_functionalize() and any(
-        value.requires_grad or is_transformed(value) for value in values
-    )

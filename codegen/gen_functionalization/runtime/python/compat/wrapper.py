@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from .bindings import _C, DispatchKey, _functorch
+from .bindings import _C, DispatchKey, _functorch, tree_map
 from .dispatch import (
     AUTOCAST_KEYS,
     AUTOGRAD_KEYS,
@@ -26,7 +26,7 @@ from .dispatch import (
 )
 from .functorch import is_functional_wrapper, is_transformed, layers_of
 from .lazy_devices import is_lazy_device
-from .tensors import is_alias_of
+from .tensors import is_alias_of, storage_key
 
 FUNCTIONALIZE_KEYS = key_set(["Functionalize"])
 
@@ -39,6 +39,10 @@ BACKEND_KEYS = tuple(
 
 def to_functional_wrapper(tensor: torch.Tensor) -> torch.Tensor:
     return torch._to_functional_tensor(tensor)
+
+
+# What a wrapper holds, which a write to one of its aliases may have outdated.
+last_value: Callable[[Tensor], Tensor] = torch._from_functional_tensor
 
 
 def from_functional_wrapper(wrapper: torch.Tensor) -> torch.Tensor:
@@ -128,46 +132,51 @@ def innermost_value(tensor: Tensor) -> Tensor:
     return layers_of(value)[-1]
 
 
-class ViewStep(NamedTuple):
-    """One of the views from a wrapper's base to it.
-
-    `cut` is a dimension, a start, a stop and a step. Without a stop it runs to the end.
-    """
-
-    key: tuple[Any, ...]
-    cut: tuple[int, int, int | None, int] | None
-    may_repeat: bool
+def base_key(wrapper: Tensor) -> int:
+    """Equal for the wrappers of one base."""
+    return storage_key(wrapper.untyped_storage())
 
 
-# PyTorch has a class for each view's step, and only its name tells what the fields mean.
-_CUTS: dict[str, Callable[..., Any]] = {
-    "slice_Tensor": lambda dim, start, stop, step: (dim, start or 0, stop, step),
-    "select_int": lambda dim, i: (dim, i, i + 1 or None, 1),
-    "unbind_int": lambda i, dim: (dim, i, i + 1, 1),
-    "split_Tensor": lambda i, size, dim: (dim, i * size, (i + 1) * size, 1),
-    "split_with_sizes": lambda i, n, dim: (dim, sum(n[:i]), sum(n[: i + 1]), 1),
-}
-_REPEATING = ("expand", "unfold")
-_ON_STORAGE = (
-    "as_strided",
-    "as_strided_",
-    "_reshape_alias",
-    "resize_",
-    "slice_inverse",
-)
+write_count: Callable[[Tensor], int] = vars(torch)["_functionalize_mutation_counter"]
 
 
-def view_steps(wrapper: Tensor) -> list[ViewStep] | None:
-    """None if some view is not one of PyTorch's own, or may reach outside its parent."""
-    steps, flags = [], bool | _C._functionalization.InverseReturnMode
-    for view in _C._functionalization.get_view_meta_sequence(wrapper):
-        name = type(view).__name__.removesuffix("_ViewMeta")
-        if not hasattr(view, "as_tuple") or name in _ON_STORAGE:
-            return None
-        fields = [field for field in view.as_tuple() if not isinstance(field, flags)]
-        cut = _CUTS[name](*fields) if name in _CUTS else None
-        steps.append(ViewStep((name, *fields), cut, name in _REPEATING))
-    return steps
+def base_value(wrapper: Tensor) -> Tensor:
+    """A wrapper with no views, put on its storage, reads the base if it is out of date."""
+    value = from_functional_wrapper(wrapper)
+    for is_written in False, True:
+        probe = to_functional_wrapper(value)
+        if is_written:
+            torch._functionalize_commit_update(probe)
+            from_functional_wrapper(probe)
+        vars(torch)["_functionalize_unsafe_set"](probe, wrapper)
+        if (base := from_functional_wrapper(probe)) is not value:
+            break
+    return base
+
+
+def replay_views(wrapper: Tensor, base: Tensor) -> Tensor:
+    """The views that lead from the wrapper's base to it, taken of `base`."""
+    views = _C._functionalization.get_view_meta_sequence(wrapper)
+    return _C._functionalization.apply_view_meta_sequence(base, views)  # type: ignore[no-any-return]
+
+
+def call_on_wrappers(
+    function: Callable[..., Any], tensors: list[Tensor]
+) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    """Its results under PyTorch's pass, and each tensor that it wrote to with the new value."""
+    pairs = [(to_functional_wrapper(tensor), tensor) for tensor in tensors]
+
+    def unwrapped(result: Any) -> Any:
+        if not (isinstance(result, Tensor) and is_functional_wrapper(result)):
+            return result
+        own = (tensor for wrapper, tensor in pairs if wrapper is result)
+        return next(own, from_functional_wrapper(result))
+
+    with ForceKeys(included_keys(), excluded_keys() - FUNCTIONALIZE_KEYS):
+        results = tree_map(unwrapped, function(*(wrapper for wrapper, _ in pairs)))
+    return results, [
+        (t, from_functional_wrapper(w)) for w, t in pairs if write_count(w)
+    ]
 
 
 def is_strided_view(wrapper: Tensor) -> bool:

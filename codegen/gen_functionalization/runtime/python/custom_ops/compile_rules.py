@@ -36,7 +36,6 @@ from ..core.arguments import (
 )
 from ..core.library import Op
 from ..wrapper.context import WrapperContext
-from ..wrapper.overlap import check_overlap
 from .declared import DeclaredOp
 from .definitions import (
     define,
@@ -46,7 +45,9 @@ from .definitions import (
     lock,
     taking_values,
 )
-from .histories import is_parameter
+from .kernels import run_kernel
+from .overlapping import listed_in
+from .recording import is_parameter
 from .variants import check_returned, needs_fake_call
 
 
@@ -129,8 +130,8 @@ class InPlaceForm(Op):
 class CompileRule:
     """What the compiler's FunctionalTensorMode does with one operator."""
 
-    def __init__(self, op: DeclaredOp, export_variants: bool) -> None:
-        self.op, self.export_variants = op, export_variants
+    def __init__(self, op: DeclaredOp) -> None:
+        self.op, self.export_variants = op, False
         self.in_place_form = InPlaceForm(op)
 
     def __call__(self, mode: Any, args: Any, kwargs: Any) -> Any:
@@ -146,25 +147,36 @@ class CompileRule:
         for_inductor = is_tracing_for_inductor()
         # AOTInductor traces as export does, and nobody sees that graph.
         for_export = torch.compiler.is_exporting() and not for_inductor
-        is_misleading = for_inductor and self._misleads_inductor(values)
+        ctx = WrapperContext(mode)
+        layout = op.layout(ctx, values)
+        needs_variant = self._reads_a_target(values, layout) or (
+            for_inductor and self._misleads_inductor(values)
+        )
         if for_inductor:
             _keep_copies(targets, tensors_in(values))
-        wants_variant = for_export and self.export_variants and _can_be_written(targets)
-        if not (is_misleading or wants_variant) and self._pytorch_can_wrap(values):
+        # Libraries pass one tensor in several slots that they seldom write to.
+        wants_variant = for_export and self.export_variants and not layout
+        if not (needs_variant or wants_variant) and self._pytorch_can_wrap(values):
             result = self._wrapped_by_pytorch(mode, args, kwargs)
         elif op.kernel.decomposition is not None:
             with mode:
                 result = op.kernel.decomposition(*values)
-        elif not (is_misleading or for_export) and self._form_can_stand_in(values):
+        elif not (needs_variant or for_export) and self._form_can_stand_in(values):
             result = self.in_place_form.call_in(mode, values)
         else:
-            result = op.run_kernel(WrapperContext(mode), values)
+            result = run_kernel(op, ctx, *values)
         # The compiler would take the write for one under no_grad, and drop its gradient.
         if is_inside_function_forward():
             for target in targets:
                 if not is_parameter(target):
                     count_recorded_write(target)
         return result
+
+    def _reads_a_target(self, values: list[Any], layout: list[int]) -> bool:
+        """`auto_functionalized` keeps an overlap only between the arguments that it writes."""
+        are_written = self.op.are_written(values)
+        listed = listed_in(layout, tensors_in(values))
+        return not all(are_written[number] for number, *_ in listed)
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
         op = self.op
@@ -218,15 +230,6 @@ class CompileRule:
             id(old) in empty and not guard_or_false(new.numel() == 0)
             for old, new in pairs
         )
-
-
-def _can_be_written(targets: list[Tensor]) -> bool:
-    """Libraries pass one tensor in several slots that they seldom write to."""
-    try:
-        check_overlap("unchecked", targets, [])
-    except RuntimeError:
-        return False
-    return True
 
 
 def _keep_copies(targets: list[Tensor], tensors: list[Tensor]) -> None:

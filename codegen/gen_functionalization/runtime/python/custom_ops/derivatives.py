@@ -7,6 +7,7 @@ tracer and transform, and an operator without a derivative raises only when it i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,7 @@ from ..compat.autograd import (
 )
 from ..compat.dispatch import NoTorchFunction, no_dispatch
 from ..compat.operators import numbered_arguments, parse_schema
+from ..compat.registrations import process_wide
 from ..compat.wrapper import below_functionalization
 from ..core.arguments import is_differentiable, map_tensors, tensors_in, with_tensors
 from ..core.library import Op
@@ -97,7 +99,7 @@ class Derivative:
         inputs = tensors_in(values)
         # Whatever is written to later, the backward pass needs as it is now.
         kept = [t if t.is_leaf and t.requires_grad else t.clone() for t in inputs]
-        call = _Call(self, map_tensors(lambda _: _SLOT, values), run)
+        call = _Call(self, values, run)
         outputs = apply_at_this_level(_Recorded, call, *inputs, *kept)
         return with_tensors(call.results, outputs)
 
@@ -143,7 +145,10 @@ class Derivative:
             raise no_derivative(self._source, " here, as an argument holds state")
         devices = {tensor.device for tensor in tensors_in(arguments)}
         before = _random_states(devices)
-        results = self._compute(arguments)
+        with ExitStack() as stack:
+            for kind, dtype in getattr(process_wide().local, "autocast", ()):
+                stack.enter_context(torch.autocast(kind, dtype))
+            results = self._compute(arguments)
         if not all(map(torch.equal, before, _random_states(devices))):
             raise no_derivative(self._source, " here, as it draws random numbers")
         return results
@@ -183,9 +188,15 @@ class _Call:
     def __init__(
         self, derivative: Derivative, values: list[Any], run: Callable[[], Any]
     ) -> None:
-        self.derivative, self.values = derivative, values
+        self.derivative, self.values = derivative, map_tensors(lambda _: _SLOT, values)
+        devices = {tensor.device.type for tensor in tensors_in(values)}
         self.results: Any = None
         self._run = [run]
+        self.autocast = [
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in devices
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        ]
         self._modes = torch.is_grad_enabled(), is_forward_ad_enabled()
 
     def run(self) -> list[Tensor]:
@@ -220,7 +231,12 @@ class _Recorded(SingleLevelFunction):  # type: ignore[misc]
         found: dict[int, Tensor] = {}
         if any(gradient is not None for gradient in gradients):
             values = with_tensors(ctx.call.values, kept)
-            results = ctx.call.derivative.apply(gradients, needed, values)
+            # The dispatcher's own state of autocast does not reach the derivative's kernel.
+            process_wide().local.autocast = ctx.call.autocast
+            try:
+                results = ctx.call.derivative.apply(gradients, needed, values)
+            finally:
+                process_wide().local.autocast = ()
             found = dict(zip(needed, results, strict=True))
         return None, *(found.get(index) for index in range(2 * len(kept)))
 

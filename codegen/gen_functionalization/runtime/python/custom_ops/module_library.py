@@ -2,42 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ..compat.bindings import Overload
-from ..compat.operators import find_or_none, is_permanent
-from ..core.library import PROTOCOL, Kernel, Library, Variant
-from .variants import ensure_defined
-
-
-class LazyVariant(Variant):
-    """Defined on first use, if the process lacks it."""
-
-    _checked: Overload | None = None
-
-    @property
-    def overload(self) -> Overload:
-        op = find_or_none(self.name)
-        if op is None or op is not self._checked:
-            if op is None or not is_permanent(op):
-                op = ensure_defined(self)
-            self._checked = op
-        return op
+from ..core.library import PROTOCOL, Function, Kernel, Library, Variant
+from .declared import DeclaredOp
+from .kernels import run_kernel
+from .variants import LazyVariant
 
 
 class ModuleLibrary(Library):
-    def variant(
-        self,
-        role: str,
-        schema: str,
-        source: str,
-        mutated: Sequence[str] = (),
-        reshapes: bool = False,
-        returns: Sequence[str] = (),
-    ) -> Variant:
-        variant = LazyVariant(role, schema, source, mutated, reshapes, returns)
+    def variant(self, *fields: Any, **named: Any) -> Variant:
+        variant = LazyVariant(*fields, **named)
         self.variants[variant.name] = variant
         return variant
 
@@ -74,4 +50,11 @@ def for_the_pass(other: Any) -> ModuleLibrary:
     library.views, library.variants = other.views, other.variants
     library.partners = other.partners
     library.kernels = {name: Kernel(*each) for name, each in other.kernels.items()}
+    for op in [DeclaredOp(kernel, library) for kernel in library.kernels.values()]:
+        if op.is_custom:
+            library.kernels[op.name] = op.kernel._replace(function=_kernel_of(op))
     return library
+
+
+def _kernel_of(op: DeclaredOp) -> Function:
+    return lambda ctx, *values: run_kernel(op, ctx, *values)

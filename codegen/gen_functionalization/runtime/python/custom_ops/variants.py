@@ -13,7 +13,17 @@ from ..compat.autograd import backend_keys
 from ..compat.bindings import Overload
 from ..compat.dispatch import has_python_key
 from ..compat.functorch import layers_of
-from ..compat.operators import find, has_kernel, is_defined_as, name_of, parse_schema
+from ..compat.operators import (
+    find,
+    find_or_none,
+    has_kernel,
+    is_defined_as,
+    is_permanent,
+    name_of,
+    numbered_arguments,
+    parse_schema,
+    plain_type,
+)
 from ..compat.registrations import has_derivative
 from ..compat.sizes import guard_or_false
 from ..compat.wrapper import share_memory
@@ -22,15 +32,25 @@ from ..core.arguments import (
     as_result,
     clone_with_strides,
     map_tensors,
+    paired,
     returned_arguments,
     tensors_in,
+    with_tensors,
 )
 from ..core.geometry import geometry_of
 from ..core.kernel_helpers import contiguous_clone
 from ..core.library import Op, Variant, name_in
-from .definitions import add_kernels, define, inherited_tags, is_defined, lock
+from .definitions import (
+    add_kernels,
+    define,
+    derived_name,
+    inherited_tags,
+    is_defined,
+    lock,
+)
 from .derivatives import Derivative
-from .histories import (
+from .overlapping import laid_out
+from .recording import (
     call_mutation,
     call_view,
     geometry_after,
@@ -44,9 +64,18 @@ _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
 Call = Callable[[list[Any]], Any]
 
 
-def ensure_defined(variant: Variant) -> Overload:
-    define_variant(variant)
-    return find(variant.name)
+class LazyVariant(Variant):
+    """Defined on first use, if the process lacks it."""
+
+    _checked: Overload | None = None
+
+    @property
+    def overload(self) -> Overload:
+        op = find_or_none(self.name)
+        if op is None or (op is not self._checked and not is_permanent(op)):
+            define_variant(self)
+            op = self._checked = find(self.name)
+        return op
 
 
 def define_variant(variant: Variant) -> bool:
@@ -68,7 +97,12 @@ def define_variant(variant: Variant) -> bool:
 
 @cache
 def implementation_of(variant: Variant) -> Implementation:
-    roles = {"functional": Functional, "copy": Copy, "scatter": Scatter}
+    roles = {
+        "functional": Functional,
+        "with_layout": WithLayout,
+        "copy": Copy,
+        "scatter": Scatter,
+    }
     return roles[variant.role](variant)
 
 
@@ -145,6 +179,19 @@ class Functional(Implementation):
         others = [at for at in self.mutated if at not in self.returned]
         return [*self.returned_in(arguments), *others]
 
+    def with_layout(self) -> Functional:
+        """The same form, for calls whose tensors overlap."""
+        own, schema = self.variant, self.schema
+        others = [
+            schema.arguments[at] for at in self.mutated if at not in self.returned
+        ]
+        arguments = ", ".join([*numbered_arguments(schema), "SymInt[] layout"])
+        returns = ", ".join(map(plain_type, [*schema.returns, *others]))
+        name = derived_name(name_in(own.source), "with_layout")
+        text = f"{name}({arguments}) -> ({returns})"
+        fields = own.source, own.mutated, False, own.returns
+        return WithLayout(LazyVariant("with_layout", text, *fields))
+
     def fake(self, values: list[Any]) -> Any:
         targets = tensors_in([values[position] for position in self.mutated])
         is_empty = any(guard_or_false(target.numel() == 0) for target in targets)
@@ -176,6 +223,28 @@ class Functional(Implementation):
             tensors_in(arguments),
             tensors_in([arguments[position] for position in self.mutated]),
         )
+
+
+class WithLayout(Functional):
+    """Its last argument says how the others overlap: see `overlap_layout`."""
+
+    def fake(self, values: list[Any]) -> Any:
+        return super().fake([*values[:-1], []])
+
+    def _results(self, values: list[Any], call: Call) -> Any:
+        def on_shared_memory(arguments: list[Any]) -> Any:
+            tensors = tensors_in(arguments)
+            shared = laid_out(tensors, values[-1])
+            given = with_tensors(arguments, shared)
+            returns = call(given)
+            for at in self.mutated:
+                for own, view in paired(arguments[at], given[at]):
+                    if view is not own:
+                        own.copy_(view)
+            originals = dict(zip(map(id, shared), tensors, strict=True))
+            return map_tensors(lambda t: originals.get(id(t), t), returns)
+
+        return super()._results(values[:-1], on_shared_memory)
 
 
 class _OfView(Implementation):

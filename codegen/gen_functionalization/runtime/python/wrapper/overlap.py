@@ -1,98 +1,107 @@
-"""Where the tensors under PyTorch's pass lie, for the rules on overlap."""
+"""Where the tensors under PyTorch's pass lie, for the rules on overlap.
+
+A wrapper's value usually tells, since it is a view of its base's value. Where views are taken
+as copies it does not, so there the wrapper's views are taken again, as views.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compat.autograd import owner_of
-from ..compat.sizes import guard_or_false
+from ..compat.bindings import Overload
+from ..compat.compilers import untraced
+from ..compat.dispatch import DispatchMode
+from ..compat.functorch import is_transformed, layers_of, transforms_cleared
+from ..compat.operators import find_or_none, name_of
 from ..compat.tensors import storage_key
 from ..compat.wrapper import (
-    innermost_value,
+    base_key,
+    base_value,
+    from_functional_wrapper,
     is_on_lazy_device,
+    last_value,
+    only_mode,
+    replay_views,
     share_memory,
-    view_steps,
     wrapper_in,
 )
 from ..core.arguments import tensors_in
 from ..core.checks import Unsupported, order_dependent_error
-from ..core.geometry import geometry_of
-from ..core.overlap import Region, check_regions, items_share_elements
+from ..core.geometry import Geometry, geometry_of, is_strided
+from ..core.overlap import Locate, Region, check_regions, items_share_elements
 
 
 def check_overlap(policy: str, targets: list[Any], inputs: list[Any], /) -> None:
-    if not check_regions(policy, targets, inputs, _region_of):
+    if not check_regions(policy, targets, inputs, _locator([targets, inputs])):
         raise order_dependent_error()
-    for pair in _unplaced_aliases(tensors_in(targets)):
-        if not _are_cut_apart(*pair):
-            raise Unsupported(
-                "two of the tensors that it writes to have one base, and may overlap. Give"
-                " each its own memory, or cut them apart along one dimension, with indices"
-                " of one sign"
-            )
 
 
 def items_overlap(targets: list[Any], inputs: list[Any], /) -> bool:
-    if len(targets[0]) > 1 and any(_unplaced_aliases(tensors_in([targets, inputs]))):
-        return True
-    return items_share_elements(targets, inputs, _region_of)
+    return items_share_elements(targets, inputs, _locator([targets, inputs]))
 
 
-def _region_of(tensor: Tensor) -> Region | None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
+def regions_of(tensors: list[Tensor], /) -> list[Region | None]:
+    wrappers = [wrapper_in(t) if is_strided(t) else None for t in tensors]
+    groups: dict[int, list[tuple[int, Tensor]]] = {}
+    for at, wrapper in enumerate(wrappers):
+        if wrapper is not None:
+            groups.setdefault(base_key(wrapper), []).append((at, wrapper))
+    shared = {base: group for base, group in groups.items() if len(group) > 1}
+    for at, wrapper in chain(*shared.values()):
+        # From within a transform above it, only a call can bring a wrapper up to date.
+        if tensors[at] is not wrapper and is_transformed(tensors[at]):
+            tensors[at].clone()
+        from_functional_wrapper(wrapper)
+    regions = [*map(_region_of, tensors, wrappers)]
+    for base, group in shared.items():
+        if len({getattr(regions[at], "memory", None) for at, _ in group}) > 1:
+            for at, wrapper in group:
+                regions[at] = Region(base, _geometry_in_base(wrapper))
+    return regions
+
+
+def _locator(arguments: list[Any]) -> Locate:
+    tensors = tensors_in(arguments)
+    regions = dict(zip(map(id, tensors), regions_of(tensors), strict=True))
+    return lambda tensor: regions[id(tensor)]
+
+
+def _region_of(tensor: Tensor, wrapper: Tensor | None) -> Region | None:
+    if not is_strided(tensor):
         return None
-    if wrapper_in(tensor) is None:
+    if wrapper is None:
         return Region(id(owner_of(tensor)), geometry_of(tensor))
-    value = innermost_value(tensor)
-    if is_on_lazy_device(value):
-        return Region(id(value), geometry_of(tensor))
-    return Region(storage_key(value.untyped_storage()), geometry_of(value))
+    if is_on_lazy_device(wrapper):
+        return Region(id(wrapper), geometry_of(tensor))
+    value = last_value(wrapper)
+    memory = storage_key(layers_of(value)[-1].untyped_storage())
+    return Region(memory, geometry_of(value))
 
 
-def _unplaced_aliases(tensors: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Wrappers of one base whose views are taken as copies, and so leave no strides."""
-    groups: dict[int, list[Tensor]] = {}
-    for wrapper in map(wrapper_in, tensors if len(tensors) > 1 else ()):
-        if wrapper is None or wrapper.layout is not torch.strided:
-            continue
-        if not guard_or_false(wrapper.numel() == 0):
-            key = storage_key(wrapper.untyped_storage())
-            groups.setdefault(key, []).append(wrapper)
-    for group in groups.values():
-        first, *others = map(innermost_value, group)
-        if not all(share_memory(first, other) for other in others):
-            yield from itertools.combinations(group, 2)
+class _CopiesAsViews(DispatchMode):
+    def __torch_dispatch__(
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        view = find_or_none(name_of(func).replace("_copy", ""))
+        return (view if view and view.is_view else func)(*args, **(kwargs or {}))
 
 
-def _are_cut_apart(first: Tensor, second: Tensor) -> bool:
-    """Whether the chains of views part at two cuts of one dimension that do not meet."""
-    chains = view_steps(first) or (), view_steps(second) or ()
-    for one, other in zip(*chains, strict=False):
-        if one.key != other.key:
-            return bool(one.cut and other.cut and _apart(one.cut, other.cut))
-        if one.may_repeat:
-            break
-    return False
-
-
-def _apart(first: Any, second: Any) -> bool:
-    """The size of the dimension is not known, so only indices of one sign compare."""
-
-    def ends_before(stop: int | None, start: int) -> bool:
-        return stop is not None and (stop < 0) == (start < 0) and stop <= start
-
-    dim, start, stop, step = first
-    other_dim, other_start, other_stop, other_step = second
-    interleave = (
-        step == other_step
-        and min(start, other_start) >= 0
-        and (start - other_start) % step != 0
-    )
-    return bool(dim == other_dim) and bool(
-        interleave or ends_before(stop, other_start) or ends_before(other_stop, start)
-    )
+def _geometry_in_base(wrapper: Tensor) -> Geometry:
+    base = base_value(wrapper)
+    geometry = geometry_of(base)
+    with transforms_cleared(), untraced(), only_mode(_CopiesAsViews()):
+        if geometry.is_concrete:
+            base = torch.empty_strided(
+                base.shape, base.stride(), dtype=base.dtype, device="meta"
+            )
+        view = replay_views(wrapper, base := layers_of(base)[-1])
+    if view.shape != wrapper.shape or not share_memory(view, base):
+        raise Unsupported(
+            "two of its tensors have one base, and may overlap. Pass a clone() of one"
+        )
+    return geometry_of(view)

@@ -73,7 +73,8 @@ def declared_partners(plan: Plan) -> list[Name]:
         if view.inverse.method == "scatter":
             names.add(view.inverse.operator)
     for operator in plan.operators:
-        names.update(mutation.functional.name for mutation in mutations_of(operator))
+        for mutation in mutations_of(operator):
+            names.add(mutation.functional.name)
     return sorted(
         n for n in names if n and n.namespace != ATEN and n not in plan.variants
     )

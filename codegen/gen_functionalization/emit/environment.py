@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
 
 import jinja2
+from jinja2.runtime import Context, Macro
 
 from ..config import EmitOptions
 from ..diagnostics import Position
 from ..resources import resource_dir
 
 BUILT_IN_PREFIX = "built-in"
+_FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType)
 
 
 class TemplateFailure(Exception):
@@ -27,13 +31,26 @@ class TemplateFailure(Exception):
         return self.message
 
 
+class _Context(Context):
+    """A template makes thousands of calls, and Jinja would inspect each callee anew."""
+
+    def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind = type(callee)
+        if kwargs.keys() <= {"_loop_vars", "_block_vars"}:
+            if kind is Macro:
+                return callee(self.eval_ctx, *args)
+            if kind in _FUNCTIONS and not hasattr(callee, "jinja_pass_arg"):
+                return callee(*args)
+        return super().call(callee, *args, **kwargs)
+
+
 def make_environment(options: EmitOptions) -> jinja2.Environment:
     """A user's template hides the built-in one, which stays reachable under `built-in/`."""
     built_in = jinja2.FileSystemLoader(resource_dir("templates"))
     loaders = [built_in, jinja2.PrefixLoader({BUILT_IN_PREFIX: built_in})]
     if options.templates is not None:
         loaders.insert(0, jinja2.FileSystemLoader(options.templates, "utf-8-sig"))
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -42,6 +59,8 @@ def make_environment(options: EmitOptions) -> jinja2.Environment:
         auto_reload=False,
         optimized=False,  # Folding constants costs more time than it saves.
     )
+    environment.context_class = _Context
+    return environment
 
 
 @contextmanager

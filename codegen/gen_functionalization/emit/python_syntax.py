@@ -10,13 +10,14 @@ import keyword
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from ..schema.defaults import Constant
 
 WIDTH = 88
 INDENT = "    "
 
-_LONE_ATOM = re.compile(r""" *(\w+=)?([\w.]+|".*"|'.*'),""")
+_UNSPLITTABLE = re.compile(r""" *(\w+=)?([\w.]+|".*"|'.*'),|def .*\(""")
 
 
 class Group:
@@ -67,21 +68,22 @@ def statement(
     line = f"{indent}{prefix}{value.flat}{suffix}"
     if len(line) <= WIDTH or not value.items:
         return line
-    items = "\n".join([statement(item, "", ",", depth + 1) for item in value.items])
+    inner = indent + INDENT
+    items = "\n".join(
+        [
+            f"{inner}{i}," if isinstance(i, str) else statement(i, "", ",", depth + 1)
+            for i in value.items
+        ]
+    )
     return f"{indent}{prefix}{value.head}\n{items}\n{indent}{value.tail}{suffix}"
 
 
 def formatted(source: str) -> str:
     """A top-level statement, through black if a long line holds something it could split."""
-    if len(source) > WIDTH and any(map(_is_awkward, source.split("\n"))):
+    long_lines = [line for line in source.split("\n") if len(line) > WIDTH]
+    if not all(map(_UNSPLITTABLE.fullmatch, long_lines)):
         return run_black(source).rstrip("\n") + source[len(source.rstrip("\n")) :]
     return source
-
-
-def _is_awkward(line: str) -> bool:
-    if len(line) <= WIDTH or _LONE_ATOM.fullmatch(line):
-        return False
-    return not (line.startswith("def ") and line.endswith("("))
 
 
 def assignment(name: str, value: Expression) -> str:
@@ -94,6 +96,7 @@ def run_black(source: str) -> str:
     return black.format_str(source, mode=black.Mode(line_length=WIDTH))
 
 
+@cache
 def is_identifier(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name) and name != "__debug__"
 

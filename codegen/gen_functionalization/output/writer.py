@@ -38,12 +38,15 @@ def update_folder(directory: Path, name: str, files: Mapping[str, str]) -> Chang
     manifest = manifest_name(name)
     staged: dict[str, Path] = {}
     try:
+        for folder in {os.path.dirname(path) for path in found.outdated}:
+            (directory / folder).mkdir(parents=True, exist_ok=True)
         for path in found.outdated:
             staged[path] = _stage(directory / path, files[path])
         _record_intent(directory / manifest, found, files[manifest])
         for path in found.outdated.keys() - {manifest}:
-            os.replace(staged[path], directory / path)
-            _forget_bytecode(directory / path)
+            os.replace(staged[path], target := directory / path)
+            del staged[path]
+            _forget_bytecode(target)
         for path in found.leftovers:
             _remove(directory, path)
         if manifest in staged:
@@ -57,12 +60,13 @@ def update_folder(directory: Path, name: str, files: Mapping[str, str]) -> Chang
 def remove_staged_files(directory: Path, name: str, files: Mapping[str, str]) -> None:
     """Clear what a killed run left. Safe only while the folder is locked."""
     listed = Manifest.read(directory / manifest_name(name)).files
-    for folder in {(directory / path).parent for path in (*files, *listed)}:
-        for temporary in folder.glob(f".*{_STAGED}"):
+    for folder in {os.path.dirname(path) for path in (*files, *listed)}:
+        for temporary in (directory / folder).glob(f".*{_STAGED}"):
             temporary.unlink(missing_ok=True)
 
 
 def write_file(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = _stage(path, text)
     try:
         os.replace(temporary, path)
@@ -71,7 +75,6 @@ def write_file(path: Path, text: str) -> None:
 
 
 def _stage(target: Path, text: str) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{os.urandom(6).hex()}{_STAGED}")
     try:
         with temporary.open("xb") as file:
@@ -105,8 +108,8 @@ def _remove(directory: Path, path: str) -> None:
 
 def _forget_bytecode(source: Path) -> None:
     """Python trusts bytecode if its source has the same size and the same second."""
-    folder, prefix = source.parent / "__pycache__", f"{source.stem}."
+    folder = os.path.join(os.path.dirname(source), "__pycache__")
     with suppress(OSError):
         for name in os.listdir(folder) if source.suffix == ".py" else ():
-            if name.startswith(prefix) and name.endswith(".pyc"):
-                (folder / name).unlink()
+            if name.startswith(f"{source.stem}.") and name.endswith(".pyc"):
+                os.unlink(os.path.join(folder, name))

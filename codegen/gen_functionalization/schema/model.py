@@ -104,7 +104,7 @@ class Argument(NamedTuple):
         alias = self.alias
         while alias is not None and not alias.is_write:
             alias = alias.outer
-        return alias is not None and self.type.holds_tensors
+        return alias is not None and self.type.base == "Tensor"
 
     def __str__(self) -> str:
         default = "" if self.default is None else f"={self.default}"
@@ -137,7 +137,7 @@ class Schema(NamedTuple):
             return None
         wanted = set(result.alias.sets)
         for argument in self.arguments:
-            if argument.alias and wanted.intersection(argument.alias.sets):
+            if argument.alias and not wanted.isdisjoint(argument.alias.sets):
                 return argument
         return None
 

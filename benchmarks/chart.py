@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from .rows import Row
 
 COLOURS = {"meets its target": "#2b7bba", "misses it": "#d1495b", "has none": "#a9b0b8"}
-TICKS = 1 / 16, 1 / 4, 1, 4
+TICKS = 0.1, 0.3, 1, 3
 LINE_INCHES = 0.165
 
 
@@ -26,7 +26,7 @@ def draw(sections: Mapping[str, Sequence[Row]], path: Path) -> None:
     lines = [line for title, rows in sections.items() for line in (title, *rows)]
     figure = Figure(figsize=(10, 1 + LINE_INCHES * len(lines)), layout="constrained")
     axes = figure.subplots()
-    low, high = TICKS[0] / 2, TICKS[-1] * 4
+    low, high = TICKS[0] / 2, TICKS[-1] * 2
     for y, line in enumerate(lines):
         if isinstance(line, Row):
             ratio = min(max(line.ratio, low), high)

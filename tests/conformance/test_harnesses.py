@@ -4,11 +4,13 @@ import os
 
 import pytest
 import torch
+from benchmarks.passes import in_turns
 
 from harness import fuzz, opinfo_sweep, random_programs
 from harness.command import ROOT, python
 from harness.isolation import Crash, isolated_map
 from harness.program_generator import FEATURES, generate, shrink
+from harness.repeated_calls import calls_of, disagreement, observe
 from harness.stacks import Case, written_case
 
 
@@ -111,6 +113,43 @@ def test_a_wrong_gradient_in_eager_excuses_no_wrong_value():
     source = "v = x0 * x0; x0.data.mul_(2)"
     case = Case(*written_case("autograd inputs pass", source), "mutations")
     assert fuzz.judge(forgets_to_write_back, "python", case).outcome == "wrong"
+
+
+def copies_its_results(fn):
+    return lambda *inputs: [result.clone() for result in fn(*inputs)]
+
+
+def reuses_its_last_result(fn):
+    kept = torch.empty(4, 4)
+    return lambda *inputs: [*(results := fn(*inputs))[:-1], kept.copy_(results[-1])]
+
+
+def takes_inputs_to_lie_apart(fn):
+    return lambda first, second: fn(first, second.clone())
+
+
+@pytest.mark.parametrize(
+    ("compiler", "part"),
+    [
+        (lambda fn: fn, None),
+        (copies_its_results, "aliases"),
+        (reuses_its_last_result, "results of earlier calls"),
+        (takes_inputs_to_lie_apart, "outputs"),
+    ],
+)
+def test_repeated_calls_show_what_one_call_hides(compiler, part):
+    program, _ = written_case("", "v = x0[0]; x0.add_(1); w = x1 * 2")
+    program = program._replace(bases=program.bases * 2, inputs=("b0", "b1"))
+    calls, fn = calls_of(program, realiased=True, grown=False), program.function()
+    found = map(disagreement, observe(compiler(fn), calls), observe(fn, calls))
+    assert next((text.partition(":")[0] for text in found if text), None) == part
+
+
+def test_benchmarks_take_turns_and_keep_the_least():
+    def measure(*figures):
+        return lambda: (("time", figure) for figure in figures)
+
+    assert in_turns(measure(3, 1, 2), measure(5)) == [{"time": 1}, {"time": 5}]
 
 
 def test_benchmarks_print_a_row_with_its_targets():

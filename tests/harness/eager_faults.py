@@ -27,6 +27,8 @@ from .tensors import scaled_difference
 
 # The program in double precision, without what stops a gradient on purpose.
 SMOOTH_SPELLINGS = (
+    # To autograd, a write that it does not see adds a constant.
+    (r"^(\w+)\.(detach\(\)|data)\.\w+_\(.*", r"\1.add_(1)"),
     (r"with torch.no_grad\(\): ", ""),
     (r"\.view\(torch.int32\)\.bitwise.*", ".neg_()"),
     (r"\.detach_?\(\)|\.data\b|\.view\(torch\.\w+\)", "[...]"),

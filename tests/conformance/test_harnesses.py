@@ -89,7 +89,7 @@ def raising(error):
         (raising(NotImplementedError("f cannot be functionalized: why")), "refused"),
         (raising(RuntimeError("view size is not compatible")), "broken"),
         (raising(RuntimeError("isFunctionalTensor INTERNAL ASSERT FAILED")), "broken"),
-        (raising(KeyError("functional")), "broken"),
+        (raising(ImportError("no module gen_functionalization")), "broken"),
     ],
 )
 def test_only_an_error_that_names_its_cause_is_a_refusal(functionalize, outcome):

@@ -10,17 +10,17 @@ from harness.isolation import isolated
 from harness.refusals import REFUSED, RIGHT, outcome_of
 
 # Each way in draws its own programs, so that together they cover more.
-SEEDS = {"python": range(200), "register": range(200, 300), "cpp": range(300, 450)}
+SEEDS = {"python": range(200), "register": range(200, 250), "cpp": range(300, 450)}
 
 # PyTorch's wrapper refuses a fifth of the stacks, such as autograd inside the function.
-LEAST_RIGHT = {"python": 0.95, "register": 0.6, "cpp": 0.68}
+LEAST_RIGHT = {"python": 0.95, "register": 0.9, "cpp": 0.68}
 # Of the long programs. The wrapper sees none of the storage around an input.
-MOST_REFUSED = {"python": 0, "register": 0.15, "cpp": 0.15}
+MOST_REFUSED = {"python": 0, "register": 0, "cpp": 0.15}
 
 
 def test_pairs_of_features(way_in, under):
     found = under(lambda f: fuzz.verdicts(f, way_in, SEEDS[way_in]))
-    if way_in != "python":
+    if way_in == "cpp":
         found = fuzz.beside_stock(found)
     failing = [seed for seed, verdict in found.items() if verdict.fails]
     assert not failing, under(lambda f: fuzz.explanations(f, way_in, failing[:3]))

@@ -2,8 +2,8 @@
 
 PYTHONPATH=tests python -m harness.faults python:generated/aten
 
-A C++ library and register() are held to the kinds of fault that their kernels can reach,
-and to every other program that PyTorch's own kernels get right.
+The Python pass has to get all of them right. The C++ kernels run inside PyTorch's tensor
+wrapper, so they may refuse a program whose fault lies in the wrapper itself.
 """
 
 import inspect
@@ -20,21 +20,13 @@ from . import purity
 from .implementations import MODES, command_line, load
 from .isolation import Crash, isolated_map, warm_up
 from .known_faults import CASES
-from .tensors import describe
+from .refusals import OUTCOMES, RIGHT, failure, outcome_of
 
 RUNS = [(name, mode) for name in CASES for mode in MODES]
-MUTATION_KINDS = {
-    "foreach_alias", "inplace_check", "no_kernel", "out_check", "out_dtype",
+KINDS_OF_KERNELS = {
+    "expand", "foreach_alias", "hidden_mutation", "inplace_check", "leak", "no_kernel",
+    "out_check", "out_dtype", "unannotated_view", "unfold",
 }  # fmt: skip
-KINDS_IN_REACH = {
-    "register": MUTATION_KINDS,
-    "cpp": MUTATION_KINDS
-    | {"expand", "hidden_mutation", "leak", "unannotated_view", "unfold"},
-}
-OUT_OF_REACH = {
-    "register": "their faults lie in PyTorch's wrapper or in its views and composites",
-    "cpp": "their faults lie in PyTorch's wrapper, where no kernel is sure to reach",
-}
 UNTRACEABLE_KINDS = {"captured", "host_read", "sparse"}
 WRITE_BACKS = {"aten::copy_", "aten::as_strided_", "aten::resize_", "aten::set_"}
 NODES_PER_EAGER_NODE = 4
@@ -126,7 +118,7 @@ def case_fault(functionalize, fn, make_inputs, mode):
         try:
             run(functional, make_inputs)
         except NotImplementedError:
-            return "refused as not implemented, where eager has an error of its own"
+            return "raises NotImplementedError, where eager has an error of its own"
         except RuntimeError:
             return None
         return "no error, where eager raises"
@@ -148,9 +140,7 @@ def fault(functionalize, name, mode):
         return case_fault(functionalize, fn, make_inputs, mode)
     except Exception as error:
         refused = kind_of(fn) == "sparse" and type(error) is NotImplementedError
-        return (
-            None if refused and "Could not run" not in str(error) else describe(error)
-        )
+        return None if refused and "Could not run" not in str(error) else failure(error)
 
 
 def faults(functionalize, runs=RUNS):
@@ -160,17 +150,9 @@ def faults(functionalize, runs=RUNS):
     for run_ in runs:  # a child for each, so that no run sees what another left behind
         (result,) = isolated_map(lambda r: fault(functionalize, *r), [run_], timeout=60)
         if result:
-            found[run_] = result.message if isinstance(result, Crash) else result
+            is_crash = isinstance(result, Crash)
+            found[run_] = f"raises {result.message}" if is_crash else result
     return found
-
-
-def runs_for(way_in, runs=RUNS):
-    """The runs that apply to a way in. Call it before that is loaded."""
-    if way_in not in KINDS_IN_REACH:
-        return runs
-    others = [r for r in runs if kind_of(CASES[r[0]][0]) not in KINDS_IN_REACH[way_in]]
-    beyond_stock = faults(torch.func.functionalize, others)
-    return [r for r in runs if r not in beyond_stock]
 
 
 def main():
@@ -180,19 +162,12 @@ def main():
     runs = [
         r for r in RUNS if fnmatchcase(r[0], options.cases) and r[1] in options.modes
     ]
-    way_in = options.implementation.partition(":")[0]
-    chosen, runs = runs, runs_for(way_in, runs)
     found = faults(load(options.implementation), runs)
     for (name, mode), text in found.items():
         print(f"{kind_of(CASES[name][0])}: {name} [{mode}]: {text}")
-    total = f"{len(runs) - len(found)}/{len(runs)} agree with eager"
-    if left_out := [r for r in chosen if r not in runs]:
-        kinds = Counter(kind_of(CASES[name][0]) for name, _ in left_out)
-        listed = ", ".join(f"{kind} {count}" for kind, count in sorted(kinds.items()))
-        total += (
-            f"; {len(left_out)} more do not apply, as {OUT_OF_REACH[way_in]} ({listed})"
-        )
-    print(total)
+    counts = Counter(map(outcome_of, found.values()))
+    counts[RIGHT] = len(runs) - len(found)
+    print(f"Of {len(runs)} runs,", ", ".join(f"{counts[o]} {o}" for o in OUTCOMES))
     return 1 if found else 0
 
 

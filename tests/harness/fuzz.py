@@ -191,8 +191,10 @@ def beside_stock(
     found: dict[int, Verdict],
     choices: Choices = Choices(),  # noqa: B008
 ) -> dict[int, Verdict]:
-    """Sets apart what torch.func.functionalize raises by itself, for the ways in that run
-    under it. Call it in a process that has loaded and registered nothing."""
+    """Sets apart what torch.func.functionalize raises by itself, as the C++ runs under it.
+
+    Call it in a process that has loaded and registered nothing.
+    """
     stock = torch.func.functionalize
     seeds = [seed for seed, verdict in found.items() if verdict.outcome == BROKEN]
     alike = isolated_map(
@@ -292,7 +294,7 @@ def main() -> int:
 
     warm_up()
     found = loaded(verdicts, seeds)
-    if way_in in ("register", "cpp"):
+    if way_in == "cpp":
         found = beside_stock(found, choices)
     shown = [seed for seed in _print_groups(found) if found[seed].fails][: options.show]
     print("", *loaded(explanations, shown), sep="\n")

@@ -39,6 +39,7 @@ VIEWS = "mutations_and_views"
 ENTRIES = ("aot_eager", "strict", "inductor", "export")
 IN_DYNAMO = "fail in Dynamo with any backend"
 NO_GUIDE = "have no right answer in eager"
+LINES_PER_CAUSE = 5
 
 MORE_FEATURES = {"reading_the_target", "indexing", "products", "no_grad"}
 # Eager refuses most gradients of these; for foreach on aliases its own is wrong.
@@ -263,7 +264,7 @@ def _report(first: Trial, options: argparse.Namespace) -> bool:
         return f"# {decide(trial, small)}\n{script(trial, small)}"
 
     counts: Counter[str] = Counter()
-    shown: set[tuple[str, str]] = set()
+    causes: Counter[tuple[str, str]] = Counter()
     seeds = options.seeds
     for seed, verdict in zip(seeds, isolated_map(work, seeds), strict=True):
         if isinstance(verdict, Crash):
@@ -271,9 +272,12 @@ def _report(first: Trial, options: argparse.Namespace) -> bool:
         counts[verdict.kind if verdict else NO_GUIDE] += 1
         counts["warned"] += bool(verdict) and verdict.why == "warned"
         if first.module and verdict and verdict.kind in OUTCOMES[1:]:
-            print(f"  seed {seed} {verdict.kind}, call {verdict.call}: {verdict.why}")
-            if len(shown) < options.show and _cause(verdict) not in shown:
-                shown.add(_cause(verdict))
+            causes[_cause(verdict)] += 1
+            if causes[_cause(verdict)] <= LINES_PER_CAUSE:
+                print(
+                    f"  seed {seed} {verdict.kind}, call {verdict.call}: {verdict.why}"
+                )
+            if causes[_cause(verdict)] == 1 and len(causes) <= options.show:
                 (text,) = isolated_map(explain, [(seed, verdict)])
                 print(textwrap.indent(str(text), "    "))
         if (seed + 1) % 500 == 0 and seed != seeds[-1]:

@@ -32,7 +32,6 @@ GAPS = {
         "matmul out_strided": "under a mode it folds its batch, and so raises, as eager does when it folds",
         "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
     },
-    "register": OF_EVERY_WAY_IN,
     "cpp": OF_EVERY_WAY_IN
     | {
         **{
@@ -57,3 +56,4 @@ GAPS = {
         "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
     },
 }
+GAPS["register"] = GAPS["python"]  # it hands torch.func.functionalize over to the pass

@@ -119,9 +119,9 @@ CHECKS = {
 
 
 def checks_for(way_in: str) -> list[str]:
-    """PyTorch's wrapper returns copies for views, and register() leaves views to PyTorch."""
-    checks = {"python": ["aliasing", "purity"], "cpp": ["purity"]}
-    return ["layouts", *checks.get(way_in, ())]
+    """PyTorch's wrapper, in which the C++ runs, returns copies for views."""
+    checks = {"stock": [], "cpp": ["purity"]}
+    return ["layouts", *checks.get(way_in, ["aliasing", "purity"])]
 
 
 def fault(

@@ -12,8 +12,8 @@ from .tensors import describe
 
 OUTCOMES = RIGHT, REFUSED, BROKEN, WRONG = "right", "refused", "broken", "wrong"
 
-# What a slip raises, and no check that was written for users.
-SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError)
+# What a check that was written for users raises. NotImplementedError is a RuntimeError.
+REFUSALS = RuntimeError, ValueError
 SLIP_MESSAGES = re.compile("INTERNAL ASSERT|Could not run '|report a bug")
 
 
@@ -43,7 +43,7 @@ def is_refusal(error: BaseException) -> bool:
     same program, so the operator was given something wrong.
     """
     error = innermost(error)
-    if isinstance(error, SLIPS) or SLIP_MESSAGES.search(str(error)):
+    if not isinstance(error, REFUSALS) or SLIP_MESSAGES.search(str(error)):
         return False
     if "functional" in str(error).partition("\n")[0].lower():
         return True

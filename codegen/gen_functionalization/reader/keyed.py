@@ -122,4 +122,4 @@ def _is_uncommon(word: str) -> bool:
 
 
 def _in_aten(word: str) -> bool:
-    return word.removeprefix("aten::") in aten_names()
+    return word.removeprefix("aten::").removesuffix(".default") in aten_names()

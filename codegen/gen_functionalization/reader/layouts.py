@@ -47,11 +47,14 @@ def _read_sections(file: YamlFile, reader: EntryReader, sections: Mapping) -> No
             reader.read(section)
         elif heading not in IGNORED_SECTIONS:
             check_heading(file, sections, heading)
-            if (
-                operators
-                and heading not in NAME_SECTIONS
-                and not holds_operators(section)
-            ):
+            if operators and not (heading in NAME_SECTIONS or holds_operators(section)):
+                if "." in heading[1:]:
+                    message = (
+                        f"`{heading[:60]}:` is ignored, since it is no operator name"
+                    )
+                    remedy = "a name reads `add.out` or `aten::add.out`, one to a key"
+                    key = sections.key_nodes[heading]
+                    file.warning("likely-slip", message, remedy, key)
                 continue
             if isinstance(section, Sequence):
                 _read_section(file, reader, heading, section)

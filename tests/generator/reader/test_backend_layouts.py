@@ -39,6 +39,7 @@ def names_in(reading):
         "backend: X\noperators:" + KEYED.replace("\n", "\n  "),
         "supported:" + KEYED.replace("\n", "\n  "),
         "{sigmoid_: , aten::add.out: , embedding: }",
+        "{sigmoid_.default: , add.out: , embedding.default: }",
         "{sigmoid_: a_kernel, add.out: b_kernel, embedding: c_kernel}",
         "{sigmoid_: [sigmoid], add.out: [Float], embedding: [values, indices]}",
         "{sigmoid_: true, add.out: true, embedding: true, relu_: false}",
@@ -62,6 +63,14 @@ def test_a_key_that_aten_lacks_is_named_and_its_options_are_not_read():
     assert names_in(reading) == {*THREE, "view", "relu.out"}
     (warning,) = reading.items
     assert (warning.code, warning.position.line) == ("not-in-aten", 13)
+
+
+def test_a_misspelt_key_is_named():
+    reading = Reading(KEYED + "aten.mul.out: {}\n.defaults: {uses: [relu]}")
+    assert (names_in(reading), reading.problems) == (
+        THREE,
+        ["ops.yaml:13:1 likely-slip"],
+    )
 
 
 def test_a_key_with_a_schema_or_a_rule():

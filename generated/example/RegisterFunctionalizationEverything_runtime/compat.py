@@ -630,9 +630,12 @@ def functionalized_names(namespace: str) -> set[str]:
     return {name for name in names if name.startswith(f"{namespace}::")}
 
 
-def has_dispatch_rule(name: str, mode: type) -> bool:
-    entry = torch._library.simple_registry.singleton.find(name)
-    return entry.torch_dispatch_rules.find(mode) is not None
+def dispatch_rules(name: str) -> Any:
+    """Has `find(mode)`, and `register(mode, rule)`, whose result has `destroy()`.
+
+    The public way gives the rule of a `custom_op` to its definition, which keeps it for good.
+    """
+    return torch._library.simple_registry.singleton.find(name).torch_dispatch_rules
 
 
 def takes_numbers_as_tensors(op: Overload) -> bool:

@@ -49,9 +49,9 @@ from .compat import (
     count_recorded_write,
     current_kernel,
     defined_meanwhile,
-    destroy,
     device_kernel,
     device_keys_in,
+    dispatch_rules,
     edit_cache_tag,
     fake_tensors,
     find,
@@ -61,7 +61,6 @@ from .compat import (
     guard_or_false,
     has_authors_autograd,
     has_derivative,
-    has_dispatch_rule,
     has_kernel,
     has_python_key,
     has_symbolic_start,
@@ -136,7 +135,7 @@ from .core import (
     tensors_in,
     with_tensors,
 )
-from .wrapper import WrapperContext, overlapping_inputs, substituted, with_shared_inputs
+from .wrapper import WrapperContext, substituted, with_shared_inputs
 
 # Operators that the runtime defines: variants, their derivatives, and in-place forms.
 
@@ -386,16 +385,14 @@ def _functionalized(pytorchs: Function, fn: Function, remove: str) -> Function:
     @functools.wraps(fn, updated=())
     def functionalized(*args: Any, **kwargs: Any) -> Any:
         members = process_wide().members
-        inputs = tree_leaves((args, kwargs)) if members else []
+        inputs = tree_leaves((args, kwargs))
         hand_over = next((m.hand_over for m in members[::-1] if m.hand_over), None)
-        pairs = overlapping_inputs(inputs)
-        pure, program = None, fn
         # The aten C++ mends PyTorch's wrappers themselves.
-        if (hand_over or pairs) and kernel_owner("aten::t_", "Functionalize") != "cpp":
-            libraries = [member.library for member in members]
-            pure = hand_over and hand_over(fn, remove, libraries, inputs)
-            program = with_shared_inputs(fn, inputs, pairs) if pairs else fn
-        return (pure or pytorchs(program, remove=remove))(*args, **kwargs)
+        if not members or kernel_owner("aten::t_", "Functionalize") == "cpp":
+            return pytorchs(fn, remove=remove)(*args, **kwargs)
+        pure = hand_over and hand_over(fn, remove, [m.library for m in members], inputs)
+        pure = pure or pytorchs(with_shared_inputs(fn, inputs), remove=remove)
+        return pure(*args, **kwargs)
 
     never_compile(functionalized)
     # This also checks `remove`.
@@ -1202,17 +1199,12 @@ class DeclaredOp(Op):
         types = "".join(str(argument.type) for argument in self.schema.arguments)
         return types.count("Tensor") > 1 or "List[" in types
 
-    def layout(
-        self, ctx: Context, values: list[Any], always: bool = False
-    ) -> list[int]:
-        """That of `overlap_layout`, if this call needs one. `overlap` rules say it does not."""
-        is_wanted = (
-            self.is_custom and self.is_mutation and not self.kernel.decomposition
-        )
-        if not (always or (is_wanted and self.kernel.overlap == "unchecked")):
-            return []
+    def layout(self, ctx: Context, values: list[Any]) -> list[int]:
+        """That of `overlap_layout`. An `overlap` rule says that no call needs one."""
         flags = self.are_written(values)
-        return overlap_layout(ctx, tensors_in(values), flags) if len(flags) > 1 else []
+        if len(flags) < 2 or self.kernel.overlap != "unchecked":
+            return []
+        return overlap_layout(ctx, tensors_in(values), flags)
 
 
 def custom_operators(library: Library) -> Iterator[DeclaredOp]:
@@ -1374,12 +1366,8 @@ class _Slot:
         self.op, self.place = op, (op.name, key)
         self.handlers: tuple[Handler, ...] = ()
         if key == COMPILER_MODE:
-            library = torch.library.Library(op.name.partition("::")[0], "IMPL")
-            mode = CompilerMode
-            torch.library.register_torch_dispatch(
-                op.name, mode, self._rule, lib=library
-            )
-            self._unregister: Undo = partial(destroy, library)
+            handle = dispatch_rules(op.name).register(CompilerMode, self._rule)
+            self._unregister: Undo = handle.destroy
             return
         schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
         with defined_meanwhile(op.name, schema):
@@ -1426,7 +1414,7 @@ def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) 
 
 def _is_taken(name: str, key: str) -> bool:
     if key == COMPILER_MODE:
-        return has_dispatch_rule(name, CompilerMode)
+        return dispatch_rules(name).find(CompilerMode) is not None
     return kernel_owner(name, key) in ("author", "cpp")
 
 
@@ -1436,7 +1424,8 @@ def _is_taken(name: str, key: str) -> bool:
 def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
     arguments = list(values)
     try:
-        if layout := op.layout(ctx, arguments):
+        is_derivable = op.is_custom and op.kernel.kind == "mutation"
+        if is_derivable and (layout := op.layout(ctx, arguments)):
             return _run_on_copies(op, ctx, arguments, layout)
         result = op.kernel.function(ctx, *values)
     except Unsupported as why:
@@ -1478,7 +1467,7 @@ def run_on_wrappers(op: DeclaredOp, values: list[Any]) -> Any:
         return ctx.decompose(overload, *values)
     is_decomposed = op.is_custom and op.kernel.kind == "composite"
     if is_decomposed and targets and works_on_memory(op, values):
-        return _run_on_copies(op, ctx, values, op.layout(ctx, values, always=True))
+        return _run_on_copies(op, ctx, values, op.layout(ctx, values))
     return run_kernel(op, ctx, *values)
 
 
@@ -1604,8 +1593,11 @@ class CompileRule:
         for_export = torch.compiler.is_exporting() and not for_inductor
         ctx = WrapperContext(mode)
         layout = op.layout(ctx, values)
-        needs_variant = self._reads_a_target(values, layout) or (
-            for_inductor and self._misleads_inductor(values)
+        # `auto_functionalized` and the form that stands in for it go by the schema.
+        needs_variant = (
+            op.kernel.hides_results
+            or self._reads_a_target(values, layout)
+            or (for_inductor and self._misleads_inductor(values))
         )
         if for_inductor:
             _keep_copies(targets, tensors_in(values))
@@ -2053,8 +2045,11 @@ class Registration:
         if is_pure or owners == {"author"}:
             return
         self._add_kernel(op)
-        # `auto_functionalized` and the form that stands in for it go by the schema.
-        if kind in ("mutation", "decomposed") and not op.kernel.hides_results:
+        # A rule may say that a marked result is new, which the compiler's mode would undo.
+        is_marked = "!" in op.kernel.schema.rpartition(") -> ")[2]
+        if kind in ("mutation", "decomposed") and (
+            is_marked or not op.kernel.hides_results
+        ):
             self._rules.append(rule := CompileRule(op))
             self._undo.callback(add_handler(op, COMPILER_MODE, rule))
             if kind == "mutation" and op.has_known_types:
@@ -2089,7 +2084,7 @@ class Registration:
 
     def _tag_compile_caches(self) -> None:
         """Their keys leave out kernels, so they would hold graphs traced with others."""
-        tag = f"+functionalization.{_fingerprint(self._library)}"
+        tag = f"+functionalization.{fingerprint(self._library)}"
         edit_cache_tag(lambda tags: tags + tag)
         self._undo.callback(edit_cache_tag, lambda tags: tags.replace(tag, "", 1))
 
@@ -2160,7 +2155,8 @@ def _mutating_composites() -> dict[str, Kernel]:
     }
 
 
-def _fingerprint(library: Library) -> str:
+@cache
+def fingerprint(library: Library) -> str:
     """Of the generated module and its support package."""
     digest = hashlib.sha256()
     files = {
@@ -2173,3 +2169,6 @@ def _fingerprint(library: Library) -> str:
     for kernel in library.kernels.values():
         digest.update(kernel.schema.encode())
     return digest.hexdigest()[:16]
+
+
+_fingerprint = fingerprint

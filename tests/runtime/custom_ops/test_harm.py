@@ -381,14 +381,10 @@ def test_export_with_variants_still_takes_one_tensor_in_two_slots(harm):
 @slow
 @pytest.mark.skipif(not hasattr(torch.Tag, "inplace"), reason="this release lacks it")
 def test_the_result_of_a_tagged_operator_aliases_its_argument(generated):
-    schema = "triple_(Tensor(a!) x) -> Tensor(a!)"
-    library = torch.library.Library("tagged", "FRAGMENT")
-    library.define(schema, tags=[torch.Tag.inplace])
-    library.impl("triple_", lambda x: x.mul_(3), "CompositeExplicitAutograd")
-    module, triple_ = (
-        generated("Tagged", f"- tagged::{schema}"),
-        torch.ops.tagged.triple_,
-    )
+    schema = "(Tensor(a!) x) -> Tensor(a!)"
+    options = {"mutates_args": ["x"], "schema": schema, "tags": [torch.Tag.inplace]}
+    triple_ = torch.library.custom_op("tagged::triple_", lambda x: x.mul_(3), **options)
+    module = generated("Tagged", f"- tagged::triple_{schema}")
 
     def written(x, y):
         first, second = triple_(x[1]).add_(1), triple_(y)

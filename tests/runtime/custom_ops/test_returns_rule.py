@@ -158,8 +158,7 @@ def test_a_returned_view_still_aliases_the_input(module, aten_module):
 @pytest.mark.parametrize("stack", ["func-mutations", "aot_eager", "export"])
 def test_register(module, stack):
     # As for any custom view, register() needs a decomposition.
-    left_out = UNDECOMPOSED | (set() if "func" in stack else BELIEVED_BY_COMPILERS)
-    programs = {name: each for name, each in PROGRAMS.items() if name not in left_out}
+    programs = {name: f for name, f in PROGRAMS.items() if name not in UNDECOMPOSED}
     with module.register():
         assert faults_in_one_graph(STACKS[stack], programs, inputs) == {}
 

@@ -150,8 +150,11 @@ class CompileRule:
         for_export = torch.compiler.is_exporting() and not for_inductor
         ctx = WrapperContext(mode)
         layout = op.layout(ctx, values)
-        needs_variant = self._reads_a_target(values, layout) or (
-            for_inductor and self._misleads_inductor(values)
+        # `auto_functionalized` and the form that stands in for it go by the schema.
+        needs_variant = (
+            op.kernel.hides_results
+            or self._reads_a_target(values, layout)
+            or (for_inductor and self._misleads_inductor(values))
         )
         if for_inductor:
             _keep_copies(targets, tensors_in(values))

@@ -124,17 +124,12 @@ class DeclaredOp(Op):
         types = "".join(str(argument.type) for argument in self.schema.arguments)
         return types.count("Tensor") > 1 or "List[" in types
 
-    def layout(
-        self, ctx: Context, values: list[Any], always: bool = False
-    ) -> list[int]:
-        """That of `overlap_layout`, if this call needs one. `overlap` rules say it does not."""
-        is_wanted = (
-            self.is_custom and self.is_mutation and not self.kernel.decomposition
-        )
-        if not (always or (is_wanted and self.kernel.overlap == "unchecked")):
-            return []
+    def layout(self, ctx: Context, values: list[Any]) -> list[int]:
+        """That of `overlap_layout`. An `overlap` rule says that no call needs one."""
         flags = self.are_written(values)
-        return overlap_layout(ctx, tensors_in(values), flags) if len(flags) > 1 else []
+        if len(flags) < 2 or self.kernel.overlap != "unchecked":
+            return []
+        return overlap_layout(ctx, tensors_in(values), flags)
 
 
 def custom_operators(library: Library) -> Iterator[DeclaredOp]:

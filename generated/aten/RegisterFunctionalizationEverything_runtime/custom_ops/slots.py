@@ -7,11 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from ..compat.bindings import KeySet
 from ..compat.compilers import CompilerMode, CompilerTensor
-from ..compat.operators import destroy, has_dispatch_rule
+from ..compat.operators import dispatch_rules
 from ..compat.registrations import (
     LAZY_AUTOGRAD_KEYS,
     autograd_kernel,
@@ -38,12 +36,8 @@ class _Slot:
         self.op, self.place = op, (op.name, key)
         self.handlers: tuple[Handler, ...] = ()
         if key == COMPILER_MODE:
-            library = torch.library.Library(op.name.partition("::")[0], "IMPL")
-            mode = CompilerMode
-            torch.library.register_torch_dispatch(
-                op.name, mode, self._rule, lib=library
-            )
-            self._unregister: Undo = partial(destroy, library)
+            handle = dispatch_rules(op.name).register(CompilerMode, self._rule)
+            self._unregister: Undo = handle.destroy
             return
         schema = op.kernel.schema if op.has_known_types else f"{op.name}() -> ()"
         with defined_meanwhile(op.name, schema):
@@ -90,5 +84,5 @@ def add_handler(op: DeclaredOp, key: str, handler: Handler, last: bool = False) 
 
 def _is_taken(name: str, key: str) -> bool:
     if key == COMPILER_MODE:
-        return has_dispatch_rule(name, CompilerMode)
+        return dispatch_rules(name).find(CompilerMode) is not None
     return kernel_owner(name, key) in ("author", "cpp")

@@ -22,7 +22,8 @@ from .variants import require_schema
 def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
     arguments = list(values)
     try:
-        if layout := op.layout(ctx, arguments):
+        is_derivable = op.is_custom and op.kernel.kind == "mutation"
+        if is_derivable and (layout := op.layout(ctx, arguments)):
             return _run_on_copies(op, ctx, arguments, layout)
         result = op.kernel.function(ctx, *values)
     except Unsupported as why:
@@ -64,7 +65,7 @@ def run_on_wrappers(op: DeclaredOp, values: list[Any]) -> Any:
         return ctx.decompose(overload, *values)
     is_decomposed = op.is_custom and op.kernel.kind == "composite"
     if is_decomposed and targets and works_on_memory(op, values):
-        return _run_on_copies(op, ctx, values, op.layout(ctx, values, always=True))
+        return _run_on_copies(op, ctx, values, op.layout(ctx, values))
     return run_kernel(op, ctx, *values)
 
 

@@ -16,7 +16,7 @@ from ..compat.dispatch import never_compile
 from ..compat.patches import hide_functionalize_kernels, replace_func_functionalize
 from ..compat.registrations import kernel_owner, process_wide
 from ..core.library import Function, Library
-from ..wrapper.shared_inputs import overlapping_inputs, with_shared_inputs
+from ..wrapper.shared_inputs import with_shared_inputs
 
 
 class Member(NamedTuple):
@@ -59,16 +59,14 @@ def _functionalized(pytorchs: Function, fn: Function, remove: str) -> Function:
     @functools.wraps(fn, updated=())
     def functionalized(*args: Any, **kwargs: Any) -> Any:
         members = process_wide().members
-        inputs = tree_leaves((args, kwargs)) if members else []
+        inputs = tree_leaves((args, kwargs))
         hand_over = next((m.hand_over for m in members[::-1] if m.hand_over), None)
-        pairs = overlapping_inputs(inputs)
-        pure, program = None, fn
         # The aten C++ mends PyTorch's wrappers themselves.
-        if (hand_over or pairs) and kernel_owner("aten::t_", "Functionalize") != "cpp":
-            libraries = [member.library for member in members]
-            pure = hand_over and hand_over(fn, remove, libraries, inputs)
-            program = with_shared_inputs(fn, inputs, pairs) if pairs else fn
-        return (pure or pytorchs(program, remove=remove))(*args, **kwargs)
+        if not members or kernel_owner("aten::t_", "Functionalize") == "cpp":
+            return pytorchs(fn, remove=remove)(*args, **kwargs)
+        pure = hand_over and hand_over(fn, remove, [m.library for m in members], inputs)
+        pure = pure or pytorchs(with_shared_inputs(fn, inputs), remove=remove)
+        return pure(*args, **kwargs)
 
     never_compile(functionalized)
     # This also checks `remove`.

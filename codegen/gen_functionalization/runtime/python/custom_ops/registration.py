@@ -6,7 +6,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,11 @@ class Registration:
         if is_pure or owners == {"author"}:
             return
         self._add_kernel(op)
-        # `auto_functionalized` and the form that stands in for it go by the schema.
-        if kind in ("mutation", "decomposed") and not op.kernel.hides_results:
+        # A rule may say that a marked result is new, which the compiler's mode would undo.
+        is_marked = "!" in op.kernel.schema.rpartition(") -> ")[2]
+        if kind in ("mutation", "decomposed") and (
+            is_marked or not op.kernel.hides_results
+        ):
             self._rules.append(rule := CompileRule(op))
             self._undo.callback(add_handler(op, COMPILER_MODE, rule))
             if kind == "mutation" and op.has_known_types:
@@ -128,7 +131,7 @@ class Registration:
 
     def _tag_compile_caches(self) -> None:
         """Their keys leave out kernels, so they would hold graphs traced with others."""
-        tag = f"+functionalization.{_fingerprint(self._library)}"
+        tag = f"+functionalization.{fingerprint(self._library)}"
         edit_cache_tag(lambda tags: tags + tag)
         self._undo.callback(edit_cache_tag, lambda tags: tags.replace(tag, "", 1))
 
@@ -199,7 +202,8 @@ def _mutating_composites() -> dict[str, Kernel]:
     }
 
 
-def _fingerprint(library: Library) -> str:
+@cache
+def fingerprint(library: Library) -> str:
     """Of the generated module and its support package."""
     digest = hashlib.sha256()
     files = {
@@ -212,3 +216,6 @@ def _fingerprint(library: Library) -> str:
     for kernel in library.kernels.values():
         digest.update(kernel.schema.encode())
     return digest.hexdigest()[:16]
+
+
+_fingerprint = fingerprint

@@ -6,7 +6,7 @@ as copies it does not, so there the wrapper's views are taken again, as views.
 
 from __future__ import annotations
 
-from itertools import chain
+from collections import Counter
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ from ..compat.wrapper import (
 )
 from ..core.arguments import tensors_in
 from ..core.checks import Unsupported, order_dependent_error
-from ..core.geometry import Geometry, geometry_of, is_strided
+from ..core.geometry import geometry_of, is_strided
 from ..core.overlap import Locate, Region, check_regions, items_share_elements
 
 
@@ -46,41 +46,45 @@ def items_overlap(targets: list[Any], inputs: list[Any], /) -> bool:
 
 
 def regions_of(tensors: list[Tensor], /) -> list[Region | None]:
-    wrappers = [wrapper_in(t) if is_strided(t) else None for t in tensors]
-    groups: dict[int, list[tuple[int, Tensor]]] = {}
-    for at, wrapper in enumerate(wrappers):
-        if wrapper is not None:
-            groups.setdefault(base_key(wrapper), []).append((at, wrapper))
-    shared = {base: group for base, group in groups.items() if len(group) > 1}
-    for at, wrapper in chain(*shared.values()):
-        # From within a transform above it, only a call can bring a wrapper up to date.
-        if tensors[at] is not wrapper and is_transformed(tensors[at]):
-            tensors[at].clone()
-        from_functional_wrapper(wrapper)
-    regions = [*map(_region_of, tensors, wrappers)]
-    for base, group in shared.items():
-        if len({getattr(regions[at], "memory", None) for at, _ in group}) > 1:
-            for at, wrapper in group:
-                regions[at] = Region(base, _geometry_in_base(wrapper))
-    return regions
+    """Those that are alone on their memory get none, which spares a tracer its guards."""
+    places = _places(tensors)
+    counts = Counter(memory for memory, _ in places)
+    return [_region(m, like) if counts[m] > 1 else None for m, like in places]
 
 
 def _locator(arguments: list[Any]) -> Locate:
     tensors = tensors_in(arguments)
-    regions = dict(zip(map(id, tensors), regions_of(tensors), strict=True))
-    return lambda tensor: regions[id(tensor)]
+    places = dict(zip(map(id, tensors), _places(tensors), strict=True))
+    return lambda tensor: _region(*places[id(tensor)])
 
 
-def _region_of(tensor: Tensor, wrapper: Tensor | None) -> Region | None:
-    if not is_strided(tensor):
-        return None
-    if wrapper is None:
-        return Region(id(owner_of(tensor)), geometry_of(tensor))
-    if is_on_lazy_device(wrapper):
-        return Region(id(wrapper), geometry_of(tensor))
-    value = last_value(wrapper)
-    memory = storage_key(layers_of(value)[-1].untyped_storage())
-    return Region(memory, geometry_of(value))
+def _region(memory: int, like: Tensor) -> Region | None:
+    return Region(memory, geometry_of(like)) if is_strided(like) else None
+
+
+def _places(tensors: list[Tensor]) -> list[tuple[int, Tensor]]:
+    """For each tensor its memory, and a tensor with the geometry that it has there."""
+    places = [(id(owner_of(tensor)), tensor) for tensor in tensors]
+    groups: dict[int, dict[int, Tensor]] = {}
+    for at, tensor in enumerate(tensors):
+        if is_strided(tensor) and (wrapper := wrapper_in(tensor)) is not None:
+            groups.setdefault(base_key(wrapper), {})[at] = wrapper
+    for base, group in groups.items():
+        for at, wrapper in group.items():
+            if len(group) > 1:
+                # From within a transform above it, only a call brings a wrapper up to date.
+                if tensors[at] is not wrapper and is_transformed(tensors[at]):
+                    tensors[at].clone()
+                from_functional_wrapper(wrapper)
+            value = last_value(wrapper)
+            if is_on_lazy_device(value):
+                places[at] = id(wrapper), wrapper
+            else:
+                places[at] = storage_key(layers_of(value)[-1].untyped_storage()), value
+        if len({places[at][0] for at in group}) > 1:
+            for at, wrapper in group.items():
+                places[at] = base, _view_in_base(wrapper)
+    return places
 
 
 class _CopiesAsViews(DispatchMode):
@@ -91,7 +95,7 @@ class _CopiesAsViews(DispatchMode):
         return (view if view and view.is_view else func)(*args, **(kwargs or {}))
 
 
-def _geometry_in_base(wrapper: Tensor) -> Geometry:
+def _view_in_base(wrapper: Tensor) -> Tensor:
     base = base_value(wrapper)
     geometry = geometry_of(base)
     with transforms_cleared(), untraced(), only_mode(_CopiesAsViews()):
@@ -104,4 +108,4 @@ def _geometry_in_base(wrapper: Tensor) -> Geometry:
         raise Unsupported(
             "two of its tensors have one base, and may overlap. Pass a clone() of one"
         )
-    return geometry_of(view)
+    return view

@@ -37,13 +37,12 @@ from ..core.overlap import overlapping_tensors
 Pairs = list[tuple[int, int]]
 
 
-def overlapping_inputs(inputs: list[Any]) -> Pairs:
+def with_shared_inputs(fn: Callable[..., Any], inputs: list[Any]) -> Any:
+    """`fn`, for a call with these inputs."""
     tensors = [layers_of(x)[-1] if isinstance(x, Tensor) else None for x in inputs]
     tensors = [None if t is None or is_on_lazy_device(t) else t for t in tensors]
-    return list(overlapping_tensors(tensors, guards=False))
+    pairs = list(overlapping_tensors(tensors, guards=False))
 
-
-def with_shared_inputs(fn: Callable[..., Any], inputs: list[Any], pairs: Pairs) -> Any:
     def program(*args: Any, **kwargs: Any) -> Any:
         mode = _SharedInputs(inputs, tree_leaves((args, kwargs)), pairs)
         with mode:
@@ -51,7 +50,7 @@ def with_shared_inputs(fn: Callable[..., Any], inputs: list[Any], pairs: Pairs) 
         mode.finish(tensors_in(tree_leaves(result)))
         return result
 
-    return program
+    return program if pairs else fn
 
 
 class _SharedInputs(TorchFunctionMode):

@@ -65,15 +65,15 @@ def lift_state(program: Any, library: Library | None = None) -> Any:
 def backend(
     compiler: str | Function, *options: Any, keep_input_mutations: bool = False
 ) -> Function:
-    from .graphs.backend import backend
+    from .graphs.compile import Backend
 
-    return backend(compiler, _graph_options(*options))
+    return Backend(compiler, _graph_options(*options), keep_input_mutations)
 
 
 def find_hazards(
     fn: Function, args: Any, kwargs: Any, library: Library, modules: Iterable[Any]
 ) -> list[Any]:
-    from .graphs.hazards import find_hazards
+    from .graphs.compile.find import find_hazards
 
     return find_hazards(fn, args, kwargs or {}, checked_libraries(library, modules))
 

@@ -1,0 +1,147 @@
+"""Apply the rules to a replayed graph and its bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...compat.bindings import tree_leaves
+from ...compat.operators import name_of
+from ...core.arguments import tensors_in
+from ...core.library import Library
+from .accesses import Hazard, Storage, hazard_at
+from .replay import Replay, example_of, name_of_target
+from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings
+
+# Higher-order operators that just call their bodies, on the very tensors that they get.
+INLINED = frozenset(
+    {
+        "autograd_function_apply",
+        "dynamo_bypassing_wrapper",
+        "tag_activation_checkpoint",
+        "wrap",
+        "wrap_with_autocast",
+        "wrap_with_set_grad_enabled",
+    }
+)
+
+
+class Findings:
+    """The hazards of one graph, and the storages that they put at risk."""
+
+    def __init__(self, replay: Replay, is_strict: bool, is_body: bool = False) -> None:
+        self.replay = replay
+        self.hazards: list[Hazard] = []
+        self.at_risk: set[Storage] = set()
+        self.bodies: dict[fx.Node, Findings] = {}
+        self.written = {
+            slot
+            for storage in replay.storages
+            if storage.writes or storage.moves
+            for slot in storage.slots
+        }
+        # Those whose history a write changes.
+        self.rewritten = {
+            slot
+            for storage in replay.storages
+            for access in (*storage.writes, *storage.moves)
+            if storage.requires_grad and access.has_grad and CUTS.isdisjoint(access.alias.path)
+            for slot in storage.slots
+        }
+        is_differentiated = _is_differentiated(replay)
+        recomputed = _recomputed(replay) if is_differentiated else {}
+        self.around = Surroundings(replay, is_differentiated, recomputed, is_strict)
+        for storage in replay.storages:
+            rules = BODY_RULES if is_body else RULES
+            for rule in SUBCLASS_RULES if storage.is_subclass else rules:
+                for kind, node, message in rule(storage, self.around):
+                    self.hazards.append(hazard_at(node, kind, message))
+                    self.at_risk.add(storage)
+        self._add_identities()
+        for node, bodies in replay.bodies.items():
+            self._add_bodies(node, bodies, is_strict)
+        self.hazards = list(dict.fromkeys(self.hazards))
+
+    def _add_identities(self) -> None:
+        """A copy in place of the operand goes unnoticed if nothing else holds that."""
+        for node, operand in self.replay.identities.items():
+            alias = self.replay.aliases[node]
+            storage = alias.storage
+            is_shared = storage.slots or alias.path or len(operand.users) > 1
+            is_result = any(user.op == "output" for user in node.users)
+            later = [a for a in (*storage.writes, *storage.moves) if a.node > node]
+            is_used = node.users and (later or is_result or storage.results)
+            if is_shared and is_used:
+                message = (
+                    f"{name_of_target(node)} returns its argument here, and PyTorch makes"
+                    " the two different tensors, so a write to one misses the other."
+                )
+                self.hazards.append(hazard_at(node, "identity", message))
+
+    def _add_bodies(
+        self, node: fx.Node, bodies: dict[fx.Node, Replay], is_strict: bool
+    ) -> None:
+        for attribute, replay in bodies.items():
+            body = self.bodies[attribute] = Findings(replay, is_strict, is_body=True)
+            self.hazards += body.hazards
+        if bodies and name_of_target(node) in INLINED:
+            first = self.bodies[next(iter(bodies))]
+            for operand, storage in first.replay.paired_with(tree_leaves(node.args)):
+                if storage in first.at_risk and operand in self.replay.aliases:
+                    self.at_risk.add(self.replay.aliases[operand].storage)
+
+
+def look(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    libraries: Sequence[Library],
+    groups: Sequence[Sequence[int]] = (),
+    is_strict: bool = False,
+) -> Findings:
+    """Inputs are taken to lie apart, but for the slots in each of `groups`."""
+    replay = Replay(module, inputs, libraries, torch.is_grad_enabled(), groups)
+    return Findings(replay, is_strict)
+
+
+def _is_differentiated(replay: Replay) -> bool:
+    results = replay.module.graph.output_node().all_input_nodes
+    examples = tensors_in(
+        [example_of(node) for node in results if node.op != "placeholder"]
+    )
+    return any(each.requires_grad and each.grad_fn for each in examples) or any(
+        storage.slots and storage.requires_grad and write.has_grad
+        for storage in replay.storages
+        for write in (*storage.writes, *storage.moves)
+    )
+
+
+def _recomputed(replay: Replay) -> dict[Storage, fx.Node]:
+    """Follow each written input forward, until it meets something that requires grad."""
+    sources = {s: {s} for s in replay.storages if s.slots and s.writes}
+    targets: dict[fx.Node, list[Storage]] = {}
+    statistics = set()
+    for storage in replay.storages:
+        for write in storage.writes:
+            targets.setdefault(write.node, []).append(storage)
+            # The backward pass of a batch norm in training does not read these.
+            if write.op is not None and "batch_norm" in name_of(write.op):
+                statistics.add((write.node, storage))
+    found: dict[Storage, fx.Node] = {}
+    for node in replay.module.graph.nodes if sources else ():
+        operands = {alias.storage for alias in replay.operands_of(node)}
+        read = [sources.get(s, ()) for s in operands if (node, s) not in statistics]
+        if not any(read):
+            continue
+        results = [
+            replay.aliases[each].storage
+            for each in (node, *node.users)
+            if each in replay.aliases and replay.aliases[each].storage.origin is node
+        ]
+        for storage in (*results, *targets.get(node, ())):
+            sources.setdefault(storage, set()).update(*read)
+            if storage.requires_grad:
+                found = dict.fromkeys(sources[storage], node) | found
+    return found

@@ -24,7 +24,7 @@ from ...compat.backends import (
 )
 from ...compat.dispatch import without_modes
 from ...core.geometry import geometry_of, is_strided
-from ...custom_ops.registration import _fingerprint as fingerprint
+from ...custom_ops.registration import fingerprint
 from ...python_pass.engine.values import restrided
 from ..hazards import Hazard, inductor
 from ..options import Options
@@ -63,7 +63,7 @@ class Compiler(NamedTuple):
         libraries, _, decompositions, preserve = self.options
         if decompositions:
             return None
-        return repr([*map(_fingerprint, libraries), *map(str, preserve or ())])
+        return repr([*map(fingerprint, libraries), *map(str, preserve or ())])
 
     def reset(self) -> None:
         is_named = isinstance(self.chosen, str)
@@ -95,7 +95,9 @@ class Compiler(NamedTuple):
         """The user's function gets real tensors, as from Dynamo, unless sizes are symbolic."""
         for node in graph.graph.nodes:
             if "fwd_nn_module_stack" in node.meta:
-                node.meta.setdefault("nn_module_stack", node.meta["fwd_nn_module_stack"])
+                node.meta.setdefault(
+                    "nn_module_stack", node.meta["fwd_nn_module_stack"]
+                )
         if self.options.remove == "mutations_and_views":
             graph = _without_views(graph, self.options)
         if any(map(is_symbolic, fakes)):
@@ -123,9 +125,6 @@ class Compiler(NamedTuple):
 
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
-
-
-_fingerprint = functools.cache(fingerprint)
 
 
 def _checked(function: Any) -> Function:

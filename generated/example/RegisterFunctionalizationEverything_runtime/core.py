@@ -723,7 +723,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 def clone_with_strides(tensor: Tensor) -> Tensor:
     """A kernel may depend on the strides of what it is given, gaps included."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if tensor.is_quantized or not is_strided(tensor):
         return tensor.clone()
     geometry = geometry_of(tensor)
     if geometry.contiguous or geometry.may_overlap_itself:
@@ -769,7 +769,8 @@ class Unsupported(NotImplementedError):
     """The pass cannot do this right. Whoever knows the operator puts its name in front."""
 
     def naming(self, operator: str) -> NotImplementedError:
-        return NotImplementedError(f"{operator} cannot be functionalized: {self}.")
+        what = "The function" if operator == "functionalize" else operator
+        return NotImplementedError(f"{what} cannot be functionalized: {self}.")
 
 
 def check_write(

@@ -47,14 +47,15 @@ def test_indices_that_arrive_after_the_call_that_fetches_them(functionalize):
     assert got == ([3, 1], [4, 2], [2, 1, 1])
 
 
-def test_written_indices_do_not_show_their_old_memory(functionalize):
-    def program(lengths):
+def test_written_indices_never_show_their_old_memory(functionalize):
+    def program(lengths, part):
         view = (own := lengths + 0)[:]
-        own.sub_(1)
-        return torch.from_dlpack(torch.to_dlpack(view))
+        own[part].sub_(1) if part else own.sub_(1)
+        return torch.from_dlpack(torch.to_dlpack(view)).tolist()
 
+    assert functionalize(program)(torch.tensor([3, 2]), None) == [2, 1]
     with pytest.raises(RuntimeError, match="data pointer"):
-        functionalize(program)(torch.tensor([3, 2]))
+        functionalize(program)(torch.tensor([3, 2]), 1)
 
 
 def test_a_view_is_not_copied_before_its_transfer_ends(aten_module):

@@ -137,3 +137,19 @@ def test_views_that_overlap_and_are_written_in_turn(agrees, traces):
 
     agrees(program, lambda: (loads.cube(),))
     traces(program, lambda: (loads.cube(),))
+
+
+@pytest.mark.parametrize(
+    "take",
+    [lambda x: x[1:].unfold(1, 3, 1), lambda x: x.transpose(0, 1).unfold(2, 4, 2)],
+)
+def test_masked_fills_of_windows_take_few_nodes(traces, take):
+    def program(x):
+        windows = take(x)
+        mask = windows % 5 == 0
+        for i in range(20):
+            (take(x) if i % 4 else windows).masked_fill_(mask[0] if i % 3 else mask, -i)
+        return windows + 0
+
+    graph = traces(program, lambda: (loads.cube(),))
+    assert len(calls(graph)) <= 3 * len(calls(make_fx(program)(loads.cube())))

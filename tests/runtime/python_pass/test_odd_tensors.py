@@ -222,3 +222,44 @@ def test_memory_mapped_file(agrees, tmp_path):
     torch.save(ramp(2, 3), tmp_path / "saved.pt")
     load = lambda: torch.load(tmp_path / "saved.pt", mmap=True)  # noqa: E731
     agrees(lambda: load()[1].add_(1).view(torch.int32) + 0, tuple)
+
+
+SPARSE_READS = {
+    "product": lambda s, x: torch.sparse.mm(s, x.add_(1)),
+    "compressed": lambda s, x: s.to_sparse_csr() @ x.t(),
+    "made inside": lambda s, x: (x.t().to_sparse() + s).to_dense().mul_(2),
+    "from parts": lambda s, x: torch.sparse_coo_tensor(x.long() % 2, x[0]).to_dense(),
+    "nested": lambda s, x: torch.nested.nested_tensor(
+        [x[0], x[1, :1]]
+    ).to_padded_tensor(0),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE_READS)
+def test_sparse_and_nested_tensors_can_be_read(agrees, name):
+    sparse = torch.eye(2).to_sparse()
+    agrees(lambda x: SPARSE_READS[name](sparse, x), lambda: (ramp(2, 2),))
+
+
+def test_views_of_sparse_tensors_can_be_read(aten_module):
+    def program(x):
+        embedding = torch.nn.Embedding.from_pretrained(x, freeze=False, sparse=True)
+        embedding(torch.tensor([1, 1])).sum().backward()
+        return embedding.weight.grad.coalesce().values() * 2
+
+    assert torch.equal(
+        aten_module.functionalize(program)(ramp(2, 2)), program(ramp(2, 2))
+    )
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.to_sparse().mul_(2),
+        lambda x: x.to_sparse().values().neg_(),
+        lambda x: (torch.sparse_coo_tensor([[0, 1]], y := x * 2), y.neg_()),
+    ],
+)
+def test_writes_to_sparse_tensors_are_refused(functionalize, write):
+    with pytest.raises(NotImplementedError, match="sparse"):
+        functionalize(write)(ramp(2))

@@ -95,7 +95,16 @@ def test_a_subclass_that_comes_later_keeps_its_parts(functionalize):
     assert difference(functionalize(program)(torch.ones(2)), want) is None
 
 
-def test_a_sparse_result_is_refused_each_time(functionalize):
+def test_a_sparse_result_passes_each_time(functionalize):
     for _ in range(2):
-        with pytest.raises(NotImplementedError, match=r"_to_sparse.*sparse and nested"):
-            functionalize(lambda x: x.clone().to_sparse(1))(torch.ones(2))
+        sparse = functionalize(lambda x: x.clone().to_sparse(1))(torch.ones(2))
+        assert sparse.to_dense().tolist() == [1, 1]
+
+
+def test_a_captured_parameter_takes_the_short_way_too(agrees):
+    def program(x, weight):
+        results = [(x * weight).sum() + torch.dot(weight, x) for _ in range(3)]
+        weight.data.add_(1)
+        return torch.autograd.grad(sum(results), weight), x * weight
+
+    agrees(program, lambda: (torch.ones(2), torch.nn.Parameter(torch.arange(2.0))))

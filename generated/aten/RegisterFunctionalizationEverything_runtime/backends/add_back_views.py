@@ -16,6 +16,7 @@ from ..compat.dispatch import DispatchMode, mode_count
 from ..compat.operators import name_of
 from ..compat.tensors import set_data, storage_key, tensor_ref
 from ..core.arguments import tensors_in
+from ..core.geometry import is_strided
 from ..core.library import Library, View, is_copy_only, signature_of
 from ..python_pass.boundary.escaped import value_keys
 from ..python_pass.engine.kernel_table import has_aliases
@@ -71,7 +72,7 @@ class _Borrowing(DispatchMode):
             view = self._views.get(name)
             self._protect(func, name, view, values)
             args, kwargs = tree_map(self._current, (args, kwargs or {}))
-            if view is not None and _is_dense(values[view.base]):
+            if view is not None and is_strided(values[view.base]):
                 result = self._as_view(view, tree_map(self._current, values))
                 if result is not None:
                     return result
@@ -81,14 +82,14 @@ class _Borrowing(DispatchMode):
 
     def _inherit(self, op: Any, operands: list[Tensor], result: Any) -> None:
         """A result that has its strides from a view would have been contiguous."""
-        strided = [t for t in operands if _is_dense(t) and not t.is_contiguous()]
+        strided = [t for t in operands if is_strided(t) and not t.is_contiguous()]
         if (
             strided
             and all(t in self._borrowed for t in strided)
             and not has_aliases(op)
         ):
             for tensor in tensors_in(result):
-                if _is_dense(tensor) and not tensor.is_contiguous():
+                if is_strided(tensor) and not tensor.is_contiguous():
                     self._borrowed[tensor] = True
 
     def _protect(
@@ -160,9 +161,5 @@ def _has_bits(tensor: Tensor, view: View | None) -> bool:
     return view is not None and (tensor.is_conj() or tensor.is_neg())
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
 def _memory(tensor: Tensor) -> int:
-    return storage_key(tensor.untyped_storage()) if _is_dense(tensor) else id(tensor)
+    return storage_key(tensor.untyped_storage()) if is_strided(tensor) else id(tensor)

@@ -95,3 +95,11 @@ def with_autograd() -> Any:
     """A guard under which autograd records, from a kernel of the pass."""
     excluded = excluded_keys() - AUTOGRAD_KEYS - VIEW_TRACKING_KEYS
     return ForceKeys(included_keys(), excluded)
+
+
+def written_by_triton(arguments: dict[str, Any], launch: dict[str, Any]) -> list[str]:
+    """The names of the tensors that a Triton kernel stores to, from its IR."""
+    from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors
+
+    kernel = launch["kernel_idx"], launch["constant_args_idx"]
+    return get_mutated_tensors(*kernel, arguments, launch["tma_descriptor_metadata"])

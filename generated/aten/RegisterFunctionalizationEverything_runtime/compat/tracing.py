@@ -19,6 +19,7 @@ from .dispatch import (
     EXPORT_KEYS,
     ExcludeKeys,
     mode_stack,
+    no_dispatch,
     patch,
     running_passes,
     without_modes,
@@ -143,12 +144,26 @@ def forget_skipped_code() -> None:
 class SharedFakeMode:
     """During `call`, make_fx describes real tensors in one fake mode.
 
-    It would make a mode for each node, which takes a third of its time.
+    It would make a mode for each node, and send an `empty_strided` through all of its
+    dispatch. The two take half of its time.
     """
 
     def __init__(self) -> None:
         mode = FakeTensorMode(allow_fallback_kernels=True)
         self._context = torch._guards.TracingContext(mode)
+        vars(mode)["dispatch"] = self._dispatch
+
+    def _dispatch(self, op: Overload, types: Any, args: Any, kwargs: Any) -> Any:
+        mode: Any = self._context.fake_mode
+        if op is not torch.ops.aten.empty_strided.default or "device" not in kwargs:
+            return FakeTensorMode.dispatch(mode, op, types, args, kwargs)
+        with no_dispatch():
+            meta = torch.empty_strided(*args, dtype=kwargs.get("dtype"), device="meta")
+        return FakeTensor(mode, meta, kwargs["device"])
+
+    def close(self) -> None:
+        """The graph's values keep the mode, which is an ordinary one from now on."""
+        vars(self._context.fake_mode).pop("dispatch", None)
 
     @staticmethod
     def is_useful() -> bool:

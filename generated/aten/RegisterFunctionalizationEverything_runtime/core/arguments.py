@@ -7,11 +7,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..compat.bindings import Overload
-from .geometry import geometry_of
+from .geometry import geometry_of, is_strided
 
 _ON_LIST_ITEMS = re.compile(r"Tensor\(([\w$|]+)[^()]*\)\??\[\d*\](?!\()")
 
@@ -78,7 +77,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 def clone_with_strides(tensor: Tensor) -> Tensor:
     """A kernel may depend on the strides of what it is given, gaps included."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if tensor.is_quantized or not is_strided(tensor):
         return tensor.clone()
     geometry = geometry_of(tensor)
     if geometry.contiguous or geometry.may_overlap_itself:

@@ -32,7 +32,8 @@ class Unsupported(NotImplementedError):
     """The pass cannot do this right. Whoever knows the operator puts its name in front."""
 
     def naming(self, operator: str) -> NotImplementedError:
-        return NotImplementedError(f"{operator} cannot be functionalized: {self}.")
+        what = "The function" if operator == "functionalize" else operator
+        return NotImplementedError(f"{what} cannot be functionalized: {self}.")
 
 
 def check_write(

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from ..compat.bindings import Overload
 from ..compat.higher_order import HigherOrderOperator
 from ..compat.lazy_devices import device_decompositions
 from ..compat.operators import composite_kernel
 from ..custom_ops.module_library import ModuleLibrary
 from ..custom_ops.tracking import tracked
+from .engine import masked_fills
 from .engine.kernel_table import Handler, KernelTable
 from .engine.state import Settings
 from .transforms import collectives, higher_order, preserved
@@ -77,6 +80,9 @@ def _kernels(
             return functools.partial(higher_order.call, op)
         if op in whole:
             return functools.partial(preserved.kernel, op)
+        if op is torch.ops.aten.masked_fill_.Scalar:
+            return functools.partial(masked_fills.masked_fill, table.bind(op))
         return collectives.handler_for(op)
 
-    return KernelTable(libraries, special)
+    table = KernelTable(libraries, special)
+    return table

@@ -135,7 +135,7 @@ def dispatch(op: Overload, args: Any, kwargs: Any) -> Any:
     if not op._schema.is_mutable:
         return result
     for handle, real in pairs:
-        handle.place[0].leave_memory()
+        handle.place[0].move_to(None)
         if not geometry_of(real).same_as(geometry_of(handle)):
             _take_geometry(handle, real)
     handles = {id(real): handle for handle, real in pairs}

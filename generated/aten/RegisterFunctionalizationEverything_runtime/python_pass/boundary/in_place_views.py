@@ -117,7 +117,7 @@ def window(func: Any, args: Any, kwargs: Any) -> Any:
         owner.is_eager or type(base) is Handle or id(base) in owner.externals.by_id
     ):
         return view
-    is_alike = geometry_of(base).key[3:] == inner.key[3:]
+    is_alike = geometry_of(base).element_type == inner.element_type
     # After set_, a view keeps a base that it has left.
     if base is given or not (is_alike and is_alias_of(base, view)):
         return view

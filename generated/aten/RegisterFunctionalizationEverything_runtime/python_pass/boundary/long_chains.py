@@ -28,7 +28,7 @@ def shortened(state: PassState, result: Any) -> Any:
     if base is None or view.requires_grad or has_tangent(view):
         return result
     geometry, whole = view.place[1].geometry, geometry_of(base)
-    if geometry.key[3:] != whole.key[3:] or not whole.is_concrete:
+    if geometry.element_type != whole.element_type or not whole.is_concrete:
         return result
     with mode_pushed(_Answer(state, view)):
         return base.as_strided(*geometry.key[:3])

@@ -25,9 +25,9 @@ from ...core.checks import Unsupported
 from ...core.geometry import Geometry, geometry_of, same_sizes
 from ...core.library import signature_of
 from . import strides, values
-from .externals import is_opaque
 from .handle import Handle
 from .kernel_table import has_aliases
+from .opaque import is_opaque
 from .state import PassState, map_items
 from .strides import draws_numbers
 
@@ -163,7 +163,10 @@ def _read_in_format(state: PassState, argument: Any) -> Any:
 
 def _has_eagers_order(state: PassState, args: Sequence[Any]) -> bool:
     """Whether the values' strides lead to the same result strides as eager's would."""
-    nodes = [state.locate(t)[1] for t in tensors_in(args) if not is_opaque(t)]
+    tensors = tensors_in(args)
+    if any(map(is_opaque, tensors)):
+        return True
+    nodes = [state.locate(tensor)[1] for tensor in tensors]
     if all(values.has_strides(node.value, node.geometry) for node in nodes):
         return True
     return all(n.geometry.row_major and geometry_of(n.value).row_major for n in nodes)
@@ -191,12 +194,20 @@ def copy(
 ) -> Any:
     """The value of `target` after `copy_`. `op` has no derivative or batching rule."""
     old, new = state.read(target), state.read(source)
+    is_unseen = state.is_eager and not state.is_observed and type(source) is Handle
+    if is_unseen and _type_of(old) == _type_of(new):
+        # `op` would first copy all of the memory that the old value spans.
+        return aten.clone.default(new)
     if not (isinstance(source, Tensor) and state.may_differentiate(target, source)):
         return op(old, new, non_blocking)
     if new.dtype is not old.dtype or new.device != old.device:
         new = aten._to_copy.default(new, dtype=old.dtype, device=old.device)
     always = aten.scalar_tensor.default(True, dtype=torch.bool, device=old.device)
     return aten.where.self(always, new, old)
+
+
+def _type_of(value: Tensor) -> tuple[Any, ...]:
+    return value.shape, value.dtype, value.device, value.layout
 
 
 def decomposed(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:

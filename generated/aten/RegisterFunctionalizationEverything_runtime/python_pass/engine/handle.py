@@ -23,7 +23,6 @@ from ...compat.tensors import (
     set_neg,
     tensor_ref,
 )
-from ...compat.wrapper import is_wrapped_below
 from .aliases import External, Place, Storage
 from .nodes import Node
 
@@ -148,11 +147,14 @@ class Handles(list[weakref.ref[Handle]]):
     def alive(self) -> list[Handle]:
         return [h for reference in self if type(h := reference()) is Handle]
 
-    def take_memory_away(self, storage: Storage) -> None:
-        blank = make_handle(storage, storage.roots[0], storage.nbytes).untyped_storage()
+    def put_on(self, storage: Storage, memory: Any) -> None:
+        """With None for `memory`, a kernel that reads theirs raises."""
+        if memory is None:
+            root = storage.roots[0]
+            memory = make_handle(storage, root, storage.nbytes).untyped_storage()
         for handle in self.alive():
             if handle.place[0] is storage:
-                put_on_storage(handle, blank)
+                put_on_storage(handle, memory)
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -245,21 +247,12 @@ def _make_index_handle(storage: Storage, node: Node) -> Handle | None:
     Composite kernels read and fill those on the host: tensor_split, packed sequences. A copy
     would not do, since a transfer to the host may not have ended yet.
     """
-    value, geometry = node.value, node.geometry
-    is_new = (
-        not storage.generation and storage.on_memory is None and storage.roots == [node]
-    )
-    if geometry.dtype is not torch.int64 or not is_new or not geometry.is_concrete:
-        return None
-    if type(value) is not torch.Tensor or not value.is_cpu or is_wrapped_below(value):
-        return None
-    if geometry.stride not in ((), (1,)) or geometry.span != (0, storage.nbytes):
+    is_new = not storage.generation and storage.on_memory is None
+    memory = storage.index_memory(node) if is_new else None
+    if memory is None:
         return None
     with no_dispatch():
-        start = value.storage_offset() * 8
-        memory: Any = value.untyped_storage()
-        own = memory[start : start + storage.nbytes]
-        plain = value.new_empty(0).set_(own, 0, *geometry.key[:2])
+        plain = node.value.new_empty(0).set_(memory, 0, *node.geometry.key[:2])
         handle: Handle = make_subclass(Handle, plain)
     storage.on_memory = Handles()
     return _placed(handle, storage, node)

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from ...compat.bindings import Overload
 from ...compat.operators import composite_kernel, has_kernel, is_defined_as, name_of
 from ...core.library import Kernel, Library, Signature
-from . import shortcuts
+from . import opaque, shortcuts
 
 Handler = Callable[[Any, Any, Any], Any]
 
@@ -40,7 +41,7 @@ class KernelTable(dict[Overload, Handler]):
         ]
 
     def __missing__(self, op: Overload) -> Handler:
-        handler = self[op] = self._special(op) or self._bind(op)
+        handler = self[op] = self._special(op) or self.bind(op)
         return handler
 
     def kernel_of(self, op: Overload) -> Kernel | None:
@@ -53,7 +54,7 @@ class KernelTable(dict[Overload, Handler]):
                 return library
         return None
 
-    def _bind(self, op: Overload) -> Handler:
+    def bind(self, op: Overload) -> Handler:
         name = name_of(op)
         if (library := self._library_of(name)) is not None:
             kernel = library.kernels[name]
@@ -71,6 +72,8 @@ class KernelTable(dict[Overload, Handler]):
         if name == "aten::from_file":
             # Its memory is the file's, so it is a tensor from outside.
             return lambda ctx, args, kwargs: op(*args, **(kwargs or {}))
+        if name == "aten::_sparse_coo_tensor_with_dims_and_tensors":
+            return partial(opaque.construct, op)
         if name == "aten::_to_copy":
             return lambda ctx, args, kwargs: ctx.run_transfer(op, args, kwargs)
         if has_aliases(op) or composite_kernel(op):

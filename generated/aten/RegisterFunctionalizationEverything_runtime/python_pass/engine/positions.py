@@ -105,15 +105,22 @@ def _hang_by_index(storage: Storage, node: Node) -> bool:
     return indexed is not None
 
 
-def _indexed(storage: Storage, geometry: Geometry) -> Node | None:
+def flat_host(storage: Storage, geometry: Geometry) -> Node | None:
+    """A flat view in which an index reaches each element of `geometry`, if there is one."""
     if storage.owner.has_sizes_from_data:
         return None
     host = _host_of(storage, [geometry])
-    if host is None or host.geometry.key[3:] != geometry.key[3:]:
+    if host is None or host.geometry.element_type != geometry.element_type:
         return None
     if storage.owner.is_differentiated_below(host.value):
         return None
-    flat = _flat(storage, host)
+    return _flat(storage, host)
+
+
+def _indexed(storage: Storage, geometry: Geometry) -> Node | None:
+    flat = flat_host(storage, geometry)
+    if flat is None:
+        return None
     step = steps.IndexedStep(flat.geometry, geometry, storage.device)
     return Node(geometry, None, flat, step)
 
@@ -199,11 +206,11 @@ def _part_to_flatten(storage: Storage, wanted: Geometry) -> tuple[int, int]:
 
 def flatten(storage: Storage, start: int, end: int) -> Node:
     """Put one flat root over those bytes of the storage, which hold all other roots."""
-    storage.leave_memory()
+    storage.move_to(None)
     external = storage.external
     reads_memory = external is not None and external.is_addressable
     like = external.geometry if external else storage.roots[0].geometry
-    key = like.key[3:] if reads_memory else (like.dtype, False, False)
+    key = like.element_type if reads_memory else (like.dtype, False, False)
     width = key[0].itemsize
     offset, count = start // width, (end - start + width - 1) // width
     geometry = make_geometry((torch.Size([count]), (1,), offset, *key))
@@ -355,7 +362,7 @@ def _window(
 
     has_memory = storage.owner.is_eager and not is_lazy_device(storage.device)
     is_direct = has_memory and host.geometry.contiguous and not as_slice
-    is_direct = is_direct and host.geometry.key[3:] == geometry.key[3:]
+    is_direct = is_direct and host.geometry.element_type == geometry.element_type
     # Reshaping and permuting all of the host costs less, unless each of them copies.
     if geometry.contiguous or (geometry.dense and not storage.owner.copies):
         is_direct = is_direct and not geometry.covers(host.geometry)

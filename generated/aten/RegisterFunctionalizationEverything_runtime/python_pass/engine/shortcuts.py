@@ -47,24 +47,27 @@ def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:
     """On real numbers in row-major order. A pointwise kernel keeps that, and needs no keys."""
 
     def shortcut(state: Any, args: tuple[Any, ...]) -> Any:
-        operands, storage = [], None
+        operands, storage, is_bare = [], None, True
         for argument in args:
             if type(argument) is Handle:
                 storage, node = argument.place
-                if storage.owner is not state or not node.geometry.is_ordinary:
-                    return None
-                if node.seen != storage.generation:
-                    return None
-                operands.append(node.value)
             elif type(argument) in _CONSTANTS or type(argument) is list:
                 operands.append(argument)
+                continue
+            elif (external := state.externals.by_id.get(id(argument))) is not None:
+                (storage, node), is_bare = external.place, False
             else:
                 return None
+            if storage.owner is not state or node.seen != storage.generation:
+                return None
+            if not node.geometry.is_ordinary:
+                return None
+            operands.append(node.value)
         if storage is None:
             return None
         if state.streams and not node.value.is_cpu:
             state.streams.follow()
-        if is_pointwise:
+        if is_pointwise and is_bare:
             value = call(*operands)
         else:
             # A guard serves one call at a time, and costs more to make than to enter.

@@ -128,7 +128,9 @@ class Step:
         # Whether its value alone gives that of its base.
         self.is_whole = view.inverse in _WHOLE
         # Whether it only picks other elements, with sizes that are known.
-        is_alike = base.key[3:] == geometry.key[3:] == (base.dtype, False, False)
+        is_alike = (
+            base.element_type == geometry.element_type == (base.dtype, False, False)
+        )
         self.is_ordinary = is_alike and geometry.is_concrete
         self.invertible = view.inverse not in _NO_INVERSE
         # A view that nobody described may reach outside its base.

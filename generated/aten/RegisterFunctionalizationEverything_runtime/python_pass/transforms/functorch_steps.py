@@ -15,7 +15,10 @@ from .cuts import CUTTING
 
 def only_cuts(step: Step) -> bool:
     """`detach`, or `view` as the dtype that it has."""
-    return step.view.inverse in CUTTING and step.base.key[3:] == step.geometry.key[3:]
+    return (
+        step.view.inverse in CUTTING
+        and step.base.element_type == step.geometry.element_type
+    )
 
 
 def splits_or_joins_parts(step: Step) -> bool:

@@ -18,8 +18,10 @@ from ...compat.higher_order import (
     WithTorchFunction,
     carry_structure,
     eager_kernel,
+    higher_order_operators,
     only_calls_its_body,
     without_write_hints,
+    written_by_triton,
 )
 from ...compat.tracing import is_in_compiler, lacks_data
 from ...core.arguments import tensors_in
@@ -241,6 +243,19 @@ def _invoke_subgraph(
     )
 
 
+def _triton(state: RunningPass, op: Any, /, *, kwargs: Any, **launch: Any) -> None:
+    """A launch on copies of what the kernel writes. As in eager, autograd sees no write."""
+    with torch.no_grad(), state.in_kernel(op.name()):
+        given = state.read_restrided(dict(kwargs))
+        names = written_by_triton(given, launch)
+        if names:
+            state.check_overlap("unchecked", [kwargs[name] for name in names], [])
+        functional = higher_order_operators["triton_kernel_wrapper_functional"]
+        results = functional(**launch, kwargs=given, tensors_to_clone=names)
+        for name in names:
+            state.write(kwargs[name], results[name], "same")
+
+
 # Each as Python, and as a node of a graph.
 _CONTROL_FLOW: dict[str, tuple[Function, Function]] = {
     "cond": (_cond, control_flow.cond),
@@ -251,13 +266,14 @@ _CONTROL_FLOW: dict[str, tuple[Function, Function]] = {
     "associative_scan": (_associative_scan, control_flow.associative_scan),
     "flex_attention": (_eagerly, control_flow.flex_attention),
 }
-# Those that only mark a region. The wrappers for autocast, grad mode, checkpoints and
+# Those that need no node. Most only mark a region. The wrappers for autocast, grad mode, checkpoints and
 # autograd.Function call their bodies themselves, and never come here.
 _INLINED: dict[str, Function] = {
     "invoke_subgraph": _invoke_subgraph,
     "hints_wrapper": lambda _, op, body, args, kwargs, hints: body(*args, **kwargs),
     "strict_mode": lambda _, op, body, operands: body(*operands),
     "run_const_graph": lambda _, op, graph, args: graph(*args),
+    "triton_kernel_wrapper_mutation": _triton,
     "_export_tracepoint": lambda _, op, *args, **kwargs: args,
 }
 _FUNCTIONAL = {
@@ -266,9 +282,12 @@ _FUNCTIONAL = {
     "auto_functionalized_v2",
     "executorch_call_delegate",
     "flex_attention_backward",
+    "graphsafe_run_with_rng_state",
     "inline_asm_elementwise",
     "out_dtype",
     "print",
+    "run_and_save_rng_state",
+    "run_with_rng_state",
     "triton_kernel_wrapper_functional",
     "with_effects",
 }

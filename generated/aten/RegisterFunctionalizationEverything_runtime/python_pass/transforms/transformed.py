@@ -44,8 +44,8 @@ from ..boundary.epilogue import release
 from ..boundary.running import RunningPass
 from ..engine import positions, values, views
 from ..engine.aliases import Node, Storage
-from ..engine.externals import is_opaque
 from ..engine.handle import Handle
+from ..engine.opaque import is_opaque
 from ..engine.state import Settings
 from ..engine.steps import SELECT, Step, put_by_index
 from ..engine.subclasses import unwraps_above
@@ -68,7 +68,7 @@ aten = torch.ops.aten
 
 def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call `fn` under the kind of pass that its surroundings need."""
-    kind = _kind_for(tree_leaves((args, kwargs)))
+    kind = _kind_for(args, kwargs)
     had_dynamo, thread, state = is_dynamo_loaded(), ThreadState(), None
     try:
         if kind is TransformedPass:
@@ -97,7 +97,9 @@ def run(settings: Settings, fn: Callable[..., Any], args: Any, kwargs: Any) -> A
 never_compile(run)
 
 
-def _kind_for(inputs: list[Any]) -> type[RunningPass]:
+def _kind_for(args: Any, kwargs: Any) -> type[RunningPass]:
+    is_flat = not kwargs and all(isinstance(argument, Tensor) for argument in args)
+    inputs = args if is_flat else tree_leaves((args, kwargs))
     if (
         transforms_depth() > 0
         or any(isinstance(x, Tensor) and is_transforms_wrapper(x) for x in inputs)

@@ -16,10 +16,9 @@ from ...compat.functorch import is_transformed
 from ...compat.higher_order import higher_order_operators
 from ...compat.tensors import data_setter, end_of_loading, get_data, tensor_ref
 from ...core.checks import Unsupported
-from ...core.geometry import geometry_of
+from ...core.geometry import geometry_of, is_strided
 from ..engine import positions, write_back
 from ..engine.aliases import Node, Storage
-from ..engine.externals import is_opaque
 from ..engine.handle import Handle
 from ..engine.state import PassState
 from ..engine.subclasses import unwraps_above
@@ -179,7 +178,7 @@ def _take_bits(state: PassState, tensor: Tensor) -> None:
     if type(tensor) is Handle and tensor.place[0].owner is state:
         with state.in_kernel("torch.load"):
             (storage, node), geometry = tensor.place, geometry_of(tensor)
-            if geometry.key[3:] != node.geometry.key[3:]:
+            if geometry.element_type != node.geometry.element_type:
                 tensor.place = storage, positions.node_at(storage, geometry)
 
 
@@ -201,8 +200,7 @@ def _with_out_filled(func: Any, args: Any, kwargs: Any) -> Any:
 def _is_tracked(state: PassState, tensor: Tensor) -> bool:
     if unwraps_above(tensor, state):
         return False
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and not (is_opaque(tensor) or is_transformed(tensor))
+    return is_strided(tensor) and not (tensor.is_quantized or is_transformed(tensor))
 
 
 def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) -> Any:

@@ -26,8 +26,8 @@ from ...compat.tracing import eager_stance, lacks_data
 from ...core.checks import Unsupported
 from ..engine import calls, mutations, storage_kernels, views
 from ..engine.aliases import External, Place
-from ..engine.externals import is_opaque
 from ..engine.handle import Handle
+from ..engine.opaque import is_opaque
 from ..engine.state import PassState
 from . import autograd_fallback, copies, escaped, host, in_place_views
 from .containers import holds_no_tensors
@@ -85,6 +85,8 @@ class RunningPass(PassState):
             with nullcontext() if isinstance(error, Exception) else suppress(Exception):
                 self.leave([])
             raise
+        if isinstance(result, Tensor):
+            return self.leave([result])[0]
         outputs, spec = tree_flatten(result, holds_no_tensors)
         plain = self.leave(outputs)
         if all(a is b for a, b in zip(plain, outputs, strict=True)):

@@ -79,6 +79,8 @@ class Storage:
     pending: dict[Node, Newer] = {}  # noqa: RUF012 (the first write gives it its own)
     # One root in one dimension, for the views that are reached by position.
     flat: Node | None = None
+    # What the last masked fill of repeating elements made, for the next one.
+    last_mask: Any = None
     # The roots by their place, once there are many.
     index: GeometryIndex[Node] | None = None
     # Whether the program named a position in it, as as_strided and resize_ do.
@@ -89,7 +91,7 @@ class Storage:
     # The tensors within a flat root, to be written back in its place while no write has gone
     # between them. Writing to a gap would take the gradient from what lies there.
     parts: dict[Node, External] | None = None
-    # For an unwritten index tensor: the handles that lie on its value's memory.
+    # For a vector of indices: the handles that lie on its value's memory.
     on_memory: Any = None
     # Called after each write, by those who hold a copy in real memory.
     watchers: tuple[Callable[[], object], ...] = ()
@@ -168,7 +170,7 @@ class Storage:
         if path[0] not in self.written:
             self.mark_written(path[0], True)
         if self.on_memory is not None:
-            self.leave_memory()
+            self.move_to(self.index_memory(node))
         for watcher in self.watchers:
             watcher()
 
@@ -192,11 +194,25 @@ class Storage:
             self.written = set(self.written)
         (self.written.add if is_written else self.written.discard)(root)
 
-    def leave_memory(self) -> None:
-        """Then a kernel that reads a handle's memory raises, and sees no old values."""
+    def index_memory(self, node: Node) -> Any:
+        """A storage object on the node's value, if that is a whole vector of CPU indices."""
+        value, geometry = node.value, node.geometry
+        if geometry.dtype is not torch.int64 or not geometry.is_concrete:
+            return None
+        if type(value) is not Tensor or not value.is_cpu or is_wrapped_below(value):
+            return None
+        is_whole = self.roots == [node] and geometry.span == (0, self.nbytes)
+        if not is_whole or geometry.stride not in ((), (1,)):
+            return None
+        start = int(value.storage_offset()) * 8
+        return value.untyped_storage()[start : start + self.nbytes]
+
+    def move_to(self, memory: Any) -> None:
+        """Give the handles that lie on an old value other memory, or with None take it away."""
         if self.on_memory is not None:
-            handles, self.on_memory = self.on_memory, None
-            handles.take_memory_away(self)
+            self.on_memory.put_on(self, memory)
+            if memory is None:
+                self.on_memory = None
 
     def _refresh(self, path: list[Node]) -> None:
         """Make the last node current, but for what is pending below it."""

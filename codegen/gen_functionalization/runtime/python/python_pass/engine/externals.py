@@ -14,9 +14,9 @@ from ...compat.sizes import guard_or_false
 from ...compat.tensors import storage_key
 from ...compat.wrapper import is_on_lazy_device, is_wrapped_below
 from ...core.checks import Unsupported
-from ...core.geometry import geometry_of
+from ...core.geometry import geometry_of, is_strided
 from ...core.overlap import overlapping_tensors
-from . import positions
+from . import opaque, positions
 from .aliases import External, Owner, Storage
 from .handle import Handle
 from .nodes import Node
@@ -45,7 +45,8 @@ class Externals:
     def add(self, tensor: torch.Tensor) -> External:
         if type(tensor) is not torch.Tensor and unwraps_above(tensor, self._owner):
             raise UnwrapFirst(tensor)
-        check_supported(tensor)
+        if tensor.is_quantized or not is_strided(tensor):
+            raise opaque.refusal("writes to or keeps track of")
         real = unwrap_if_dead(tensor)
         while type(real) is Handle and not real.place[0].owner.is_active:
             real = real.place[0].owner.real_of(real.place)
@@ -142,24 +143,6 @@ def _leave_aliasing_to_the_wrapper(group: list[Storage]) -> None:
     for storage in group[-2:] if len(group) > 1 else ():
         if not storage.writes_through:
             LazyAlias.convert(storage)
-
-
-def is_opaque(tensor: torch.Tensor) -> bool:
-    """Passed along untouched: it can be read, but has no strides to track."""
-    return tensor.is_quantized or tensor.is_mkldnn
-
-
-def check_supported(tensor: torch.Tensor) -> None:
-    if is_opaque(tensor):
-        raise Unsupported(
-            "views and mutations of quantized and mkldnn tensors are not supported. Use an"
-            " out-of-place operator"
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise Unsupported(
-            "sparse and nested tensors are not supported. Use dense tensors inside"
-            " functionalize"
-        )
 
 
 def _refuse_write_to_a_copy() -> None:

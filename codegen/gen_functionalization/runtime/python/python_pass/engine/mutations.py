@@ -17,8 +17,8 @@ from ...core.checks import (
 from ...core.geometry import sizes_agree
 from ...core.overlap import Region, check_input, check_regions, items_share_elements
 from . import storage_kernels, values
-from .externals import is_opaque
 from .handle import Handle
+from .opaque import is_opaque
 from .state import PassState
 
 aten = torch.ops.aten

@@ -31,11 +31,11 @@ from ...compat.lazy_devices import DEVICES_WITH_VIEWS
 from ...compat.tensors import is_zero_tensor, set_data
 from ...compat.wrapper import is_on_lazy_device
 from ...core.checks import Unsupported
-from ...core.geometry import Geometry, geometry_of
+from ...core.geometry import Geometry, geometry_of, is_strided
 from . import positions, putting_back, values
 from .aliases import Owner, Place, Storage
 from .below import Below
-from .externals import Externals, check_supported, is_opaque
+from .externals import Externals
 from .handle import (
     Handle,
     Handles,
@@ -47,6 +47,7 @@ from .handle import (
 from .kernel_table import KernelTable
 from .mode import Mode
 from .nodes import Node
+from .opaque import is_opaque
 from .steps import Step
 from .streams import Streams
 
@@ -141,18 +142,14 @@ class PassState(Owner):
     # Tensors and values.
 
     def geometry_of(self, tensor: Tensor) -> Geometry:
-        return (
-            geometry_of(tensor)
-            if is_opaque(tensor)
-            else self.locate(tensor)[1].geometry
-        )
+        return self.locate(tensor)[1].geometry
 
     def read_restrided(self, argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return map_items(self.read_restrided, argument)
+        if is_opaque(argument):
+            return argument
         value, geometry = self.read(argument), self.geometry_of(argument)
-        if is_opaque(value):
-            return value
         if self.below.moves_values and not geometry.contiguous:
             value = values.repacked(value)
         return values.restrided(value, geometry)
@@ -182,10 +179,8 @@ class PassState(Owner):
 
     def fresh(self, value: Tensor, geometry: Geometry | None = None) -> Tensor:
         """A tensor for the program, on a storage of its own."""
-        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-            if is_opaque(value):
-                return value
-            check_supported(value)
+        if value.is_quantized or not is_strided(value):
+            return value
         if type(value) is not Tensor or is_functional_wrapper(value):
             self.stop_shortcuts()
         if geometry is None:
@@ -306,6 +301,8 @@ class PassState(Owner):
     def close(self) -> None:
         self.is_active = False
         self.externals.clear()
+        if self.below.fake_mode:
+            self.below.fake_mode.close()
         self.handles, self.deep_view = Handles(), None
 
 

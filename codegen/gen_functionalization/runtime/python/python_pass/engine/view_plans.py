@@ -15,7 +15,7 @@ from ...compat.tensors import is_alias_of
 from ...core.checks import Unsupported
 from ...core.geometry import CACHE_LIMIT, Geometry, geometry_of
 from ...core.library import View
-from . import bounds, xla_steps
+from . import bounds, opaque, xla_steps
 from .steps import ALIAS, SELECT, SLICE, Step
 
 
@@ -47,7 +47,7 @@ def _plan_steps(
     view: View, others: tuple[Any, ...], base: Geometry, device: torch.device
 ) -> list[Step] | None:
     if view.inverse == "none":
-        raise Unsupported("views of sparse and nested tensors are not supported")
+        raise opaque.refusal("takes a view as")
     if view.inverse == "identity":
         # Forward AD's views only work with autograd around them, and that has run.
         return [Step(ALIAS, (), base, base)]

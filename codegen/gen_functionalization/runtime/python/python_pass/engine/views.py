@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ...core.arguments import tensors_in
 from ...core.library import View
-from . import calls, positions
+from . import calls, opaque, positions
 from .aliases import Place, Storage
 from .handle import Handle
 from .nodes import Node
+from .opaque import is_opaque
 from .state import PassState
 from .steps import IndexedStep, Step, is_simple
 from .view_plans import plan_steps
@@ -46,6 +47,8 @@ def view(state: PassState, record: View, *args: Any) -> Any:
             state, torch.ops.aten.scalar_tensor.default, base, dtype=dtype
         )
         args = (*args[: record.base], base, *args[record.base + 1 :])
+    if is_opaque(base):
+        return opaque.view(state, record, args)
     places = _take_view(state, record, args)[0]
     if record.outputs == "one":
         return state.handle_like(base, places[0])

@@ -105,7 +105,7 @@ def give_geometry(real: Tensor, geometry: Geometry) -> None:
 
 def moves_storage(external: External) -> bool:
     storage, node = external.place
-    is_retyped = node.geometry.key[3:] != external.geometry.key[3:]
+    is_retyped = node.geometry.element_type != external.geometry.element_type
     return storage is not external.origin[0] or is_retyped
 
 
@@ -137,7 +137,10 @@ def _moved_lazy_tensor(external: External) -> Tensor:
 def write_metadata(external: External, source: Tensor | None) -> None:
     """`source` is the tensor to become, for one that `moves_storage`."""
     real, (storage, node) = external.real, external.place
-    if source is not None and geometry_of(source).key[3:] != external.geometry.key[3:]:
+    if (
+        source is not None
+        and geometry_of(source).element_type != external.geometry.element_type
+    ):
         set_data(real, source)
     elif source is not None:
         aten.set_.source_Tensor(real, source)

@@ -13,10 +13,11 @@ import argparse
 import functools
 import importlib
 import random
+import re
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,12 +27,12 @@ from torch._dynamo.backends.common import aot_autograd
 from .eager_faults import why_eager_is_no_guide
 from .graph_checks import StrictCompiler, flaws_in
 from .implementations import economize, generated_module
-from .isolation import Crash, isolated_map
+from .isolation import Crash, isolated_map, spawned_map
 from .models import AsModule
 from .program_generator import ALL_FEATURES, FEATURES, Program, generate, shrink
 from .program_steps import Step
 from .refusals import OUTCOMES, innermost, is_refusal
-from .repeated_calls import Call, calls_of, disagreement, observe
+from .repeated_calls import Call, Seen, calls_of, disagreement, observe
 from .stacks import Case
 from .tensors import describe
 
@@ -72,12 +73,27 @@ class Trial(NamedTuple):
     dynamic: bool = False
     remove: str = "mutations"
     realiased: bool = False
+    device: str = "cpu"
 
     def calls(self, program: Program) -> list[Call]:
         compiles = self.entry != "export"
-        return calls_of(program, compiles and self.realiased, compiles and self.dynamic)
+        calls = calls_of(
+            program, compiles and self.realiased, compiles and self.dynamic
+        )
+        return [call._replace(device=self.device) for call in calls]
+
+    def moved(self, program: Program) -> Program:
+        """With the indices that it makes on the device too."""
+        if self.device == "cpu":
+            return program
+        moved = rf"torch.tensor(\1, device={self.device!r})"
+        return _respelled(program, r"torch\.tensor\((\[[\d, ]*\])\)", moved)
+
+    def watched(self, fn: Callable[..., Any], calls: list[Call]) -> Iterator[Seen]:
+        return observe(fn, calls, self.gradients, aliases=self.entry != "export")
 
     def prepared(self, program: Program, example: Call) -> Callable[..., Any]:
+        program = self.moved(program)
         if self.entry == "export":
             return self._exported(program, tuple(example.tensors(self.gradients)[2]))
         torch._dynamo.reset()
@@ -106,18 +122,21 @@ class Verdict(NamedTuple):
 
 
 def judge(trial: Trial, program: Program) -> Verdict | None:
-    """None where eager itself raises."""
+    """None where eager itself raises, or its kernels for the device race."""
     calls = trial.calls(program)
-    watch = functools.partial(
-        observe, calls=calls, gradients=trial.gradients, aliases=trial.entry != "export"
-    )
     try:
-        wanted = list(watch(program.function()))
+        wanted = list(trial.watched(trial.moved(program).function(), calls))
+        if trial.device != "cpu":
+            on_cpu = [call._replace(device="cpu") for call in calls]
+            if any(
+                map(disagreement, trial.watched(program.function(), on_cpu), wanted)
+            ):
+                return None
     except (RuntimeError, IndexError, ValueError):
         return None
     number = 0
     try:
-        for got in watch(trial.prepared(program, calls[0])):
+        for got in trial.watched(trial.prepared(program, calls[0]), calls):
             if found := disagreement(got, wanted[number]):
                 return Verdict("wrong", found, number)
             number += 1
@@ -163,7 +182,7 @@ def judge_hazards(trial: Trial, program: Program) -> Verdict | None:
     def warns(call: Call) -> bool:
         torch._dynamo.reset()
         inputs = tuple(call.tensors(trial.gradients)[2])
-        return bool(trial.module.find_hazards(program.function(), inputs))
+        return bool(trial.module.find_hazards(trial.moved(program).function(), inputs))
 
     stock, calls = trial._replace(module=None), trial.calls(program)
     try:
@@ -197,9 +216,14 @@ def program_for(seed: int, features: Collection[str], breaks: bool = False) -> P
 
 def with_writes_in_sight(program: Program) -> Program:
     """Autograd misses a write through unsafe_split, and an exported graph cannot say that."""
-    sources = (step.source.replace("unsafe_split", "split") for step in program.steps)
-    pairs = zip(program.steps, sources, strict=True)
-    return program._replace(steps=tuple(s._replace(source=text) for s, text in pairs))
+    return _respelled(program, "unsafe_split", "split")
+
+
+def _respelled(program: Program, pattern: str, replacement: str) -> Program:
+    steps = (
+        s._replace(source=re.sub(pattern, replacement, s.source)) for s in program.steps
+    )
+    return program._replace(steps=tuple(steps))
 
 
 def draw(trial: Trial, seed: int, options: argparse.Namespace) -> tuple[Trial, Program]:
@@ -232,7 +256,7 @@ def script(trial: Trial, program: Program) -> str:
         "import torch",
         "from gen_functionalization.aten import backend, export",
         "from harness.repeated_calls import Call, observe",
-        program.definition(),
+        trial.moved(program).definition(),
         "calls = [",
         *(f"    {call}," for call in calls),
         "]",
@@ -242,52 +266,78 @@ def script(trial: Trial, program: Program) -> str:
     return "\n".join(lines)
 
 
-def _report(first: Trial, options: argparse.Namespace) -> bool:
-    """Whether nothing of ours is wrong or broken. A child runs it, since a kernel can crash."""
-    decide = judge_hazards if options.hazards else judge_entry
+class Run(NamedTuple):
+    """One entry of one implementation. A child process gets this, and a seed."""
 
-    def work(seed: int) -> Verdict | None:
-        return decide(*draw(first, seed, options))
+    implementation: str
+    entry: str
+    options: argparse.Namespace
 
-    def explain(job: tuple[int, Verdict]) -> str:
-        seed, verdict = job
-        trial, program = draw(first, seed, options)
-        # Who else fails is asked once, at the end.
-        quick = judge_hazards if options.hazards else judge
+    def drawn(self, seed: int) -> tuple[Trial, Program]:
+        options = self.options
+        module = _loaded(self.implementation, options.no_thresholds)
+        trial = Trial(module, self.entry, remove=options.remove, device=options.device)
+        return draw(trial, seed, options)
 
-        def fails(smaller: Program) -> bool:
-            found = quick(trial, smaller)
-            return bool(found) and _cause(found) == _cause(wanted)
+    def verdict(self, seed: int) -> Verdict | None:
+        decide = judge_hazards if self.options.hazards else judge_entry
+        return decide(*self.drawn(seed))
 
-        wanted = quick(trial, program) or verdict
-        small = shrink(program, fails)
+    def explanation(self, seed: int) -> str:
+        """The smallest program within that seed's that fails in the same way."""
+        trial, program = self.drawn(seed)
+        decide = judge_hazards if self.options.hazards else judge
+        wanted = _cause(decide(trial, program))
+        small = shrink(program, lambda p: _cause(decide(trial, p)) == wanted)
         return f"# {decide(trial, small)}\n{script(trial, small)}"
 
+    def in_children(self, work: Callable[[int], Any], seeds: Sequence[int]) -> Any:
+        """A kernel can crash. A fork saves the imports, but cannot use a GPU."""
+        if self.options.jobs > 1 or self.options.device != "cpu":
+            return spawned_map(work, seeds, self.options.jobs)
+        judge(self.drawn(0)[0]._replace(entry="aot_eager"), generate(0))
+        return zip(seeds, isolated_map(work, seeds), strict=True)
+
+
+@functools.cache
+def _loaded(implementation: str, no_thresholds: bool) -> Any:
+    economize()
+    module = generated_module(implementation)
+    if module and no_thresholds:
+        name = f"{module.runtime.__name__}.graphs.hazards.inductor"
+        thresholds = importlib.import_module(name)
+        assert thresholds.LARGE_BYTES
+        thresholds.LARGE_BYTES = 0
+    return module
+
+
+def _report(run: Run) -> bool:
+    """Whether nothing of ours is wrong or broken."""
+    is_ours, seeds = run.implementation != "stock", run.options.seeds
     counts: Counter[str] = Counter()
-    causes: Counter[tuple[str, str]] = Counter()
-    seeds = options.seeds
-    for seed, verdict in zip(seeds, isolated_map(work, seeds), strict=True):
+    causes: Counter[object] = Counter()
+    for done, (seed, verdict) in enumerate(run.in_children(run.verdict, seeds), 1):
         if isinstance(verdict, Crash):
             verdict = Verdict("broken", verdict.message)
         counts[verdict.kind if verdict else NO_GUIDE] += 1
         counts["warned"] += bool(verdict) and verdict.why == "warned"
-        if first.module and verdict and verdict.kind in OUTCOMES[1:]:
+        if is_ours and verdict and verdict.kind in OUTCOMES[1:]:
             causes[_cause(verdict)] += 1
             if causes[_cause(verdict)] <= LINES_PER_CAUSE:
                 print(
                     f"  seed {seed} {verdict.kind}, call {verdict.call}: {verdict.why}"
                 )
-            if causes[_cause(verdict)] == 1 and len(causes) <= options.show:
-                (text,) = isolated_map(explain, [(seed, verdict)])
+            if causes[_cause(verdict)] == 1 and len(causes) <= run.options.show:
+                ((_, text),) = run.in_children(run.explanation, [seed])
                 print(textwrap.indent(str(text), "    "))
-        if (seed + 1) % 500 == 0 and seed != seeds[-1]:
-            print(f"  up to seed {seed}: {_summary(counts)}")
-    print(f"{first.entry:9} {'ours' if first.module else 'stock':5} {_summary(counts)}")
-    return not first.module or not (counts["wrong"] or counts["broken"])
+        if done % 500 == 0 and done < len(seeds):
+            print(f"  after {done}: {_summary(counts)}")
+    print(f"{run.entry:9} {'ours' if is_ours else 'stock':5} {_summary(counts)}")
+    return not is_ours or not (counts["wrong"] or counts["broken"])
 
 
-def _cause(verdict: Verdict) -> tuple[str, str]:
-    return verdict.kind, "".join(filter(str.isalpha, verdict.why))[:40]
+def _cause(verdict: Verdict | None) -> object:
+    return verdict and (verdict.kind, "".join(filter(str.isalpha, verdict.why))[:40])
 
 
 def _summary(counts: Counter[str]) -> str:
@@ -319,28 +369,21 @@ def _options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--hazards", action="store_true", help="judge find_hazards against stock")
     add("--with", dest="more", nargs="+", choices=sorted(ALL_FEATURES), default=[])
     add("--only", nargs="+", choices=sorted(ALL_FEATURES), help="and MORE_FEATURES")
+    add("--device", default="cpu")
+    add("--jobs", type=int, default=1, help="how many processes run the programs")
     add("--show", type=int, default=0, help="how many kinds of fault to shrink")
     return parser.parse_args(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _options(arguments)
-    economize()
     sys.stdout.reconfigure(line_buffering=True)
-    modules = [generated_module(name) for name in options.implementations]
-    for module in filter(None, modules if options.no_thresholds else ()):
-        name = f"{module.runtime.__name__}.graphs.hazards.inductor"
-        thresholds = importlib.import_module(name)
-        assert thresholds.LARGE_BYTES
-        thresholds.LARGE_BYTES = 0
-    trials = [
-        Trial(module, entry, remove=options.remove)
+    met = [
+        _report(Run(implementation, entry, options))
         for entry in options.entries
-        for module in modules
-        if module or not options.hazards
+        for implementation in options.implementations
+        if implementation != "stock" or not options.hazards
     ]
-    judge(Trial(None, "aot_eager"), generate(0))  # children inherit the lazy imports
-    met = [_report(trial, options) for trial in trials]
     return 0 if all(met) else 1
 
 

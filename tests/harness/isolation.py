@@ -6,10 +6,12 @@ import faulthandler
 import functools
 import gc
 import multiprocessing
+import queue
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from threading import Thread
 from typing import NamedTuple, TypeVar
 from unittest import SkipTest
 
@@ -25,10 +27,13 @@ class Crash(NamedTuple):
 
 
 def isolated_map(
-    work: Callable[[Job], Result], jobs: Sequence[Job], timeout: float | None = 300
+    work: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    timeout: float | None = 300,
+    start: str = "fork",
 ) -> Iterator[Result | Crash]:
     """Yield a result for each job. One child serves until it dies; then the next does."""
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context(start)
     done = 0
     while done < len(jobs):
         receiver, sender = context.Pipe(duplex=False)
@@ -46,6 +51,25 @@ def isolated_map(
             child.kill()
             child.join()
             receiver.close()
+
+
+def spawned_map(
+    work: Callable[[Job], Result], jobs: Sequence[Job], workers: int
+) -> Iterator[tuple[Job, Result | Crash]]:
+    """In new processes, which can use a GPU, and in the order of finishing."""
+    finished: queue.SimpleQueue[tuple[Job, Result | Crash]] = queue.SimpleQueue()
+
+    def feed(share: Sequence[Job]) -> None:
+        for pair in zip(share, isolated_map(work, share, start="spawn"), strict=True):
+            finished.put(pair)
+
+    threads = [Thread(target=feed, args=(jobs[i::workers],)) for i in range(workers)]
+    for thread in threads:
+        thread.start()
+    for _ in jobs:
+        yield finished.get()
+    for thread in threads:
+        thread.join()
 
 
 def isolated(work: Callable[[], Result], timeout: float | None = 300) -> Result:

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     bases: tuple[tuple[tuple[int, ...], torch.dtype], ...]
     inputs: tuple[str, ...]
     start: int
+    device: str = "cpu"
 
     def of(self, program: Program) -> Program:
         bases = tuple(Base(*base) for base in self.bases)
@@ -33,7 +34,7 @@ class Call(NamedTuple):
     def tensors(self, gradients: bool = False) -> tuple[list, list, list]:
         """The leaves that take gradients, the bases, and the inputs."""
         program = self.of(Program((), (), ()))
-        leaves = bases = program.make_bases(self.start)
+        leaves = bases = [b.to(self.device) for b in program.make_bases(self.start)]
         if gradients:
             bases = [leaf.requires_grad_().clone() for leaf in leaves]
         return leaves, bases, program.make_inputs(bases)
@@ -102,7 +103,7 @@ def observe(
             "results of earlier calls": _copies(earlier),
         }
         if gradients:
-            seen["gradients"] = _gradients(leaves, [*outputs, *bases])
+            seen["gradients"] = _copies(_gradients(leaves, [*outputs, *bases]))
         if aliases:
             storages = [storage_id(t) for t in (*inputs, *outputs) if t.numel()]
             seen["aliases"] = [storages.index(storage) for storage in storages]
@@ -121,13 +122,13 @@ def disagreement(got: Seen, want: Seen) -> str | None:
 
 
 def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor.detach().clone() for tensor in tensors]
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
 def _gradients(leaves: list, tensors: list) -> Sequence[torch.Tensor]:
     loss = sum(leaf.sum().real for leaf in leaves)
     for i, tensor in enumerate(tensors):
-        weights = (torch.arange(tensor.numel()) + i) % 5 + 1
+        weights = (torch.arange(tensor.numel(), device=tensor.device) + i) % 5 + 1
         loss = loss + (tensor * weights.view(tensor.shape)).sum().real
     return torch.autograd.grad(loss, leaves)
 

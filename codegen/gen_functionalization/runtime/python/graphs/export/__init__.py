@@ -19,6 +19,7 @@ from ...core.overlap import overlapping_tensors
 from ..options import Options
 from .accesses import Accesses
 from .assumptions import check_inputs
+from .barriers import add_barriers
 from .capture import captured
 from .gradients import needs_the_pass
 from .inputs import inputs_of, mutations_of
@@ -42,6 +43,7 @@ def export(
     result = _functional(source, accesses, options)
     keep_guards(source, result)
     check_inputs(result, accesses, options.remove)
+    add_barriers(result)
     return result
 
 

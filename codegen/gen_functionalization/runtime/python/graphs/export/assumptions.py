@@ -180,7 +180,9 @@ def _typed_by_writes(graph: fx.Graph, source: Accesses) -> tuple[list[Any], list
             fixed += node.users
         elif is_write and (has_tag(node, torch.Tag.pointwise) or "foreach" in name):
             # A mask is not promoted, and a scalar only among scalars.
-            typed = [n for n in node.all_input_nodes if _dtype(n) not in (None, torch.bool)]
+            typed = [
+                n for n in node.all_input_nodes if _dtype(n) not in (None, torch.bool)
+            ]
             typed = [n for n in typed if _value(n).dim()] or typed
             if len(typed) > 1:
                 (fixed if len({*map(_dtype, typed)}) > 1 else alike).extend(typed)

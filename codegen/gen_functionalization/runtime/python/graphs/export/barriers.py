@@ -25,7 +25,9 @@ aten = torch.ops.aten
 _DROPPED = {"copy": 1, "slice_scatter": 1, "cat": 0} | dict.fromkeys(
     ("_to_copy", "clone", "constant_pad_nd", "lift_fresh_copy", "repeat"), 0
 )
-_SCATTERS = {f"{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")}
+_SCATTERS = {
+    f"{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")
+}
 _IN_PLACE = {"index_add", "index_copy", "index_put", *_SCATTERS}
 # Besides views, these move elements and are computed inside the loop that uses them.
 _MOVING = {"cat", "flip", "gather", "index", "index_select", "pad", "roll", "stack"}
@@ -110,7 +112,9 @@ def _keep_copies_of_offset_inputs(call: fx.Node) -> None:
         copy = next((node for node in path[:-1] if not _is_view(node)), None)
         if copy is not None and path[-1].op == "placeholder":
             value = (source := _source(copy)).meta["val"]
-            if is_strided(value) and not statically_known_true(value.storage_offset() == 0):
+            if is_strided(value) and not statically_known_true(
+                value.storage_offset() == 0
+            ):
                 copy.replace_input_with(source, _barrier(source, copy))
 
 
@@ -132,7 +136,9 @@ def _reads_elsewhere(new_value: fx.Node, given: fx.Node) -> bool:
         elif name in _IN_PLACE:
             if place is None and _path(node, through_writes=True)[-1] is given:
                 return True
-            waiting.append((node.args[0], place if name in _SCATTERS and place else "start"))
+            waiting.append(
+                (node.args[0], place if name in _SCATTERS and place else "start")
+            )
             if name in _SCATTERS and place is not None:
                 waiting.append((node.args[1], (*place, _place(node))))
         elif name == "getitem" and _is_view(node):

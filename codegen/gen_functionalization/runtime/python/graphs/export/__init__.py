@@ -62,18 +62,23 @@ def lift_state(program: Any, options: Options | None = None) -> ExportedProgram:
 def _functional(
     source: ExportedProgram, accesses: Accesses, options: Options
 ) -> ExportedProgram:
-    if _is_left_to_pytorch(source, accesses, options):
+    is_default = options[1:] == ("mutations", None, None) and not mutations_of(source)
+    if is_default and _is_left_to_pytorch(source, accesses, options):
         # What it refuses, the pass either does or refuses with a reason.
         with contextlib.suppress(Exception):
             return source.run_decompositions({})
-    return program_from(Trace(source, accesses, options))
+    try:
+        return program_from(Trace(source, accesses, options))
+    except NotImplementedError:
+        # Such as a sparse input. A graph without writes is functional as it stands.
+        if is_default and not accesses.writes:
+            return source
+        raise
 
 
 def _is_left_to_pytorch(
     source: ExportedProgram, accesses: Accesses, options: Options
 ) -> bool:
-    if options[1:] != ("mutations", None, None) or mutations_of(source):
-        return False
     if any(library_of(node, options.libraries[1:]) for node in accesses.calls):
         return False
     inputs = inputs_of(source)

@@ -33,11 +33,10 @@ class Decoder(nn.Module):
         self.head = nn.Linear(WIDTH, VOCABULARY)
 
     def forward(self, token, position, cache):
-        """Returns the cache too, for a runtime that cannot write to its inputs."""
         x = self.embedding(token)
         for index, layer in enumerate(self.layers):
             layer(x, position, cache[index, 0], cache[index, 1])
-        return self.head(x[:, -1]), cache
+        return self.head(x[:, -1])
 
 
 def first_inputs():

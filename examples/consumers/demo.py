@@ -1,23 +1,20 @@
 """Export a decoder with a key-value cache, and decode in ONNX Runtime and in ExecuTorch.
 
-`make consumers` installs both, and runs this with a generated module on the path.
+`make consumers` installs both, and runs this.
 """
 
 import onnxruntime
-import RegisterFunctionalizationEverything as aten_pass
 import torch
 from decoder import Decoder, first_inputs
 from executorch.exir import to_edge
 from executorch.runtime import Runtime
 
-WHOLE = [torch.ops.aten.linear, torch.ops.aten.scaled_dot_product_attention]
+from gen_functionalization.aten import export, lift_state
 
 
 def in_onnx_runtime(model):
     # ONNX has no translation for the *_copy operators, so the views stay.
-    program = aten_pass.export(
-        model, first_inputs(), remove="mutations", preserve=WHOLE
-    )
+    program = lift_state(export(model, first_inputs()))
     translated = torch.onnx.export(program, verbose=False).model_proto
     session = onnxruntime.InferenceSession(translated.SerializeToString())
     names = [argument.name for argument in session.get_inputs()]
@@ -30,16 +27,19 @@ def in_onnx_runtime(model):
 
 
 def in_executorch(model):
-    program = aten_pass.export(model, first_inputs(), remove="mutations_and_views")
+    program = lift_state(export(model, first_inputs(), remove="mutations_and_views"))
     loaded = Runtime.get().load_program(to_edge(program).to_executorch().buffer)
     method = loaded.load_method("forward")
 
     def step(*inputs):
-        # The new value of each written input comes first.
-        return method.execute(inputs)[-2:]
+        return method.execute(inputs)
 
     step.keeps_alive = loaded
     return step
+
+
+def in_eager(model):
+    return lambda token, position, cache: (model(token, position, cache), cache)
 
 
 def decode(step, count=8):
@@ -56,7 +56,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     model = Decoder().eval()
-    wanted = decode(model)
+    wanted = decode(in_eager(model))
     print(f"{'eager':13}", wanted[0].argmax(-1).tolist())
     for name, prepare in [
         ("ONNX Runtime", in_onnx_runtime),

@@ -20,6 +20,7 @@ from ...core.overlap import overlapping_tensors
 from ..options import Options
 from .accesses import Accesses
 from .assumptions import check_inputs
+from .barriers import add_barriers
 from .capture import captured
 from .gradients import needs_the_pass
 from .inputs import inputs_of, mutations_of
@@ -41,8 +42,10 @@ def export(
     source = without_effect_tokens(source)
     accesses = Accesses(source.graph_module)
     result = _functional(source, accesses, options)
-    keep_guards(source, result)
-    check_inputs(result, accesses, options.remove)
+    if result is not source:
+        keep_guards(source, result)
+        check_inputs(result, accesses, options.remove)
+        add_barriers(result)
     return result
 
 
@@ -61,18 +64,23 @@ def lift_state(program: Any, options: Options | None = None) -> ExportedProgram:
 def _functional(
     source: ExportedProgram, accesses: Accesses, options: Options
 ) -> ExportedProgram:
-    if _is_left_to_pytorch(source, accesses, options):
+    is_default = options[1:] == ("mutations", None, None) and not mutations_of(source)
+    if is_default and _is_left_to_pytorch(source, accesses, options):
         # What it refuses, the pass either does or refuses with a reason.
         with contextlib.suppress(Exception):
             return source.run_decompositions({})
-    return program_from(Trace(source, accesses, options))
+    try:
+        return program_from(Trace(source, accesses, options))
+    except NotImplementedError:
+        # Such as a sparse input. A graph without writes is functional as it stands.
+        if is_default and not accesses.writes:
+            return source
+        raise
 
 
 def _is_left_to_pytorch(
     source: ExportedProgram, accesses: Accesses, options: Options
 ) -> bool:
-    if options[1:] != ("mutations", None, None) or mutations_of(source):
-        return False
     if any(library_of(node, options.libraries[1:]) for node in accesses.calls):
         return False
     inputs = inputs_of(source)

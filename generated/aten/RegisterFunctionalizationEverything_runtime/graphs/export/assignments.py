@@ -8,6 +8,7 @@ of the outermost module, one at a time, and drops all others.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from ...compat.bindings import tree_leaves, tree_map
 from ...compat.exporting import attributes_of
 from ...compat.tensors import is_alias_of
 from ...core.geometry import is_strided, same_sizes
+
+# Enough for a cache object with a list of layers, and no walk through all that a module can reach.
+_DEPTH = 6
 
 
 class Assignments:
@@ -77,9 +81,10 @@ class Assignments:
         return result
 
     def restore(self) -> None:
-        """torch.export only restores the attributes themselves, and nothing inside them."""
+        """torch.export restores the attributes themselves, but not the objects that they hold."""
         for at, key, old in self._before.values():
-            if type(old) is Tensor and (isinstance(at, dict) or key < len(at)):
+            is_open = isinstance(at, dict) or (isinstance(at, list) and key < len(at))
+            if is_open and type(old) is Tensor:
                 at[key] = old
 
 
@@ -87,18 +92,17 @@ def _slots(module: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     """The path, the container and the key of each tensor that the module holds."""
     seen: set[int] = set()
 
-    def inside(prefix: str, at: Any) -> Iterator[tuple[str, Any, Any]]:
+    def inside(prefix: str, at: Any, depth: int) -> Iterator[tuple[str, Any, Any]]:
         seen.add(id(at))
         for key, item in at.items() if isinstance(at, dict) else enumerate(at):
             if isinstance(item, Tensor):
                 yield f"{prefix}{key}", at, key
-                continue
-            is_data = not (callable(item) or isinstance(item, type(torch)))
-            inner = getattr(item, "__dict__", None) if is_data else None
-            inner = item if isinstance(item, (dict, list, tuple)) else inner
-            if inner and id(inner) not in seen:
-                yield from inside(f"{prefix}{key}.", inner)
+            elif depth and not (callable(item) or isinstance(item, ModuleType)):
+                is_container = isinstance(item, (dict, list, tuple))
+                inner = item if is_container else getattr(item, "__dict__", None)
+                if inner and id(inner) not in seen:
+                    yield from inside(f"{prefix}{key}.", inner, depth - 1)
 
     for name, each in module.named_modules():
         for attributes in attributes_of(each):
-            yield from inside(f"{name}." if name else "", attributes)
+            yield from inside(f"{name}." if name else "", attributes, _DEPTH)

@@ -8,6 +8,7 @@ one the other way gets a check, and all others are left alone.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ _PACKING = {
     *("addmm", "bmm", "contiguous", "embedding", "layer_norm", "linear", "mm"),
     *("native_layer_norm", "new_empty", "new_full", "new_ones", "new_zeros"),
 }
+_RETYPING = (torch.ops.aten.view.dtype, torch.ops.aten.view_copy.dtype)
+# The name of an operator that works in place or has `out=`.
+_WRITE = re.compile(r"aten\.\w+_\.\w+|aten\.\w+\.\w*out")
 _ONLY_METADATA = {"_assert_tensor_metadata", "sym_numel", "sym_size", "sym_stride"}
 
 
@@ -52,11 +56,10 @@ def check_inputs(program: ExportedProgram, source: Accesses, remove: str) -> Non
     ]
     checks.offsets(among(ancestors(absolute, _offset_comes_from)))
 
-    fixed, mixed = _typed_by_writes(source)
-    retyped = [call for call in program.graph.nodes if _has_dtype_of_example(call)]
-    checks.dtypes(among(ancestors(fixed + retyped, _dtype_comes_from)))
-    for dtype in dict.fromkeys(map(_dtype, mixed)):
-        group = ancestors((n for n in mixed if _dtype(n) is dtype), _dtype_comes_from)
+    fixed, alike = _typed_by_writes(program.graph, source)
+    checks.dtypes(among(ancestors(fixed, _dtype_comes_from)))
+    for dtype in dict.fromkeys(map(_dtype, alike)):
+        group = ancestors((n for n in alike if _dtype(n) is dtype), _dtype_comes_from)
         if any(n.op != "placeholder" and not _dtype_comes_from(n) for n in group):
             checks.dtypes(among(group))
         else:
@@ -141,44 +144,50 @@ def _dtype(node: fx.Node) -> torch.dtype | None:
 
 
 def _dtype_comes_from(node: fx.Node) -> list[fx.Node]:
-    if name_of_target(node) in ("to", "_to_copy") and not _has_dtype_of_example(node):
+    if _names_a_dtype(node) and not _is_for_a_write(node) and not _is_detach(node):
         return []
     return [n for n in node.all_input_nodes if _dtype(n) is _dtype(node)]
 
 
-def _has_dtype_of_example(node: fx.Node) -> bool:
-    """Without views, the pass spells `detach` as a copy that names the dtype."""
-    is_retyped = node.target in (
-        torch.ops.aten.view_copy.dtype,
-        torch.ops.aten.view.dtype,
-    )
-    return is_retyped and _dtype(node) is _dtype(node.all_input_nodes[0])
+def _names_a_dtype(node: fx.Node) -> bool:
+    return any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
 
 
-def _typed_by_writes(source: Accesses) -> tuple[list[fx.Node], list[fx.Node]]:
-    """Operands of writes: those whose cast the graph names, and those that must need none."""
+def _is_for_a_write(node: fx.Node) -> bool:
+    origins = node.meta.get("from_node") or ()
+    return any(_WRITE.fullmatch(origin.target) for origin in origins)
+
+
+def _is_detach(node: fx.Node) -> bool:
+    """The pass may spell it as a view that names the dtype."""
+    return node.target in _RETYPING and _dtype(node) is _dtype(node.all_input_nodes[0])
+
+
+def _typed_by_writes(graph: fx.Graph, source: Accesses) -> tuple[list[Any], list[Any]]:
+    """Tensors whose dtype the graph names, and those that it takes to need no cast."""
     fixed: list[fx.Node] = []
-    mixed: list[fx.Node] = []
+    alike: list[fx.Node] = []
     for call, target in source.writes:
-        retyped = [
-            n for n in source.chain(target) if n.target is torch.ops.aten.view.dtype
-        ]
+        retyped = (node for node in source.chain(target) if node.target in _RETYPING)
         fixed += [node.all_input_nodes[0] for node in retyped]
-        if (
-            call.target._schema.name[:6] != "aten::"
-            if hasattr(call.target, "_schema")
-            else 0
-        ):
-            continue
-        operands = [n for n in call.all_input_nodes if _dtype(n)]
-        is_promoted = (
-            has_tag(call, torch.Tag.pointwise) or name_of_target(call) == "copy_"
-        )
-        if is_promoted and any(_dtype(n) is not _dtype(target) for n in operands):
-            fixed += operands
-        elif len(same := [n for n in operands if _dtype(n) is _dtype(target)]) > 1:
-            mixed += same
-    return fixed, mixed
+        if call is target:
+            alike += filter(_dtype, call.all_input_nodes)
+    for node in graph.nodes:
+        name, is_write = name_of_target(node), _is_for_a_write(node)
+        if _is_detach(node) or (is_write and _names_a_dtype(node)):
+            fixed += node.all_input_nodes
+        elif name == "empty_strided":
+            # The pass copies a value into one, to give it other strides.
+            fixed += node.users
+        elif is_write and (has_tag(node, torch.Tag.pointwise) or "foreach" in name):
+            # A mask is not promoted, and a scalar only among scalars.
+            typed = [
+                n for n in node.all_input_nodes if _dtype(n) not in (None, torch.bool)
+            ]
+            typed = [n for n in typed if _value(n).dim()] or typed
+            if len(typed) > 1:
+                (fixed if len({*map(_dtype, typed)}) > 1 else alike).extend(typed)
+    return fixed, alike
 
 
 # Memory.

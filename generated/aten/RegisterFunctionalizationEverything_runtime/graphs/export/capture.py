@@ -105,7 +105,9 @@ class _Capturing(TorchFunctionMode):
         assignments = self._assignments
         stack.callback(self._undo_writes)
         stack.callback(assignments.restore)
-        stack.enter_context(module.register_forward_pre_hook(assignments.start))
+        stack.enter_context(
+            module.register_forward_pre_hook(assignments.start, prepend=True)
+        )
         stack.enter_context(module.register_forward_hook(assignments.finish))
         stack.enter_context(self)
 

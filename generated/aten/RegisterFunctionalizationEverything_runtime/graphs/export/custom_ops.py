@@ -43,8 +43,9 @@ def _call(op: Overload, /, *args: Any, **kwargs: Any) -> Any:
     others = tensors_in([named[a.name] for a in arguments if not a.is_write])
     if any(i < len(targets) for i, _ in overlapping_tensors([*targets, *others])):
         raise Unsupported(
-            "a tensor that it writes to overlaps another of its arguments, and a functional"
-            " graph cannot show the kernel that. Pass a clone() for the other"
+            "a tensor that it writes to overlaps another of its arguments, and the graph"
+            " would hide that from its kernel. Pass a clone() for the other, or generate a"
+            " module for the operator and name that in libraries="
         )
     results = torch.ops.higher_order.auto_functionalized(op, **named)
     count = len(results) - len(written)

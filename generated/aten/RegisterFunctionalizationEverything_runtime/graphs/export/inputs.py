@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ def inputs_of(program: ExportedProgram) -> list[Input]:
     return [
         Input(
             node.name,
-            copy.deepcopy(spec),
+            copy_of(spec),
             node.meta,
             (
                 next(examples, None)
@@ -61,6 +62,11 @@ def inputs_of(program: ExportedProgram) -> list[Input]:
         )
         for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True)
     ]
+
+
+def copy_of(spec: Any) -> Any:
+    """Not a deep one: its argument may hold a fake object."""
+    return dataclasses.replace(spec, arg=copy.copy(spec.arg))
 
 
 def mutations_of(program: ExportedProgram) -> dict[str, int]:
@@ -77,7 +83,7 @@ def unwrapped(whole: Input) -> list[Input]:
     pairs = zip(_leaves(whole.meta["val"]), _leaves(whole.real), strict=True)
     parts = []
     for number, (fake, real) in enumerate(pairs):
-        spec = copy.deepcopy(whole.spec)
+        spec = copy_of(whole.spec)
         spec.target = ".".join([*path, "parametrizations", name, f"original{number}"])
         spec.arg.name += f"_original{number}"
         if spec.kind is InputKind.PARAMETER:

@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -21,7 +20,7 @@ from ...compat.bindings import tree_flatten, tree_unflatten
 from ...compat.exporting import copy_of_module, guards_of
 from .assumptions import check_state
 from .input_checks import with_state_as_arguments
-from .inputs import inputs_of, mutations_of
+from .inputs import copy_of, inputs_of, mutations_of
 from .nodes import results_of
 
 
@@ -59,7 +58,7 @@ def lifted(program: ExportedProgram) -> ExportedProgram:
     first: fx.Node = next(n for n in module.graph.nodes if n.op != "placeholder")
     for each in given:
         first.prepend(nodes[each.name])
-    outputs = copy.deepcopy(program.graph_signature.output_specs)
+    outputs = [*map(copy_of, program.graph_signature.output_specs)]
     order = [i for i in range(len(outputs)) if i not in mutations.values()]
     for position in (mutations[each.target] for each in written):
         order.append(position)

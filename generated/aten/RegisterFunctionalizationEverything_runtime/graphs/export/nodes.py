@@ -56,7 +56,10 @@ def has_tag(node: fx.Node, tag: torch.Tag) -> bool:
 
 def is_view(node: fx.Node) -> bool:
     """Or the copying form of one."""
-    return getattr(node.target, "is_view", False) or has_tag(node, torch.Tag.view_copy)
+    is_copy = has_tag(node, torch.Tag.view_copy) and "scatter" not in name_of_target(
+        node
+    )
+    return is_copy or getattr(node.target, "is_view", False)
 
 
 def ancestors(

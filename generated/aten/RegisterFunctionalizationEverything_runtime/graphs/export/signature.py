@@ -153,8 +153,8 @@ def _module_calls(source: ExportedProgram, renamed: dict[str, fx.Node]) -> Any:
     calls: list[Any] = [copy.copy(call) for call in source.module_call_graph]
     for call in (call for call in calls if call.signature):
         signature = call.signature = copy.copy(call.signature)
-        signature.inputs = copy.deepcopy(signature.inputs)
-        signature.outputs = copy.deepcopy(signature.outputs)
+        signature.inputs = [*map(copy.copy, signature.inputs)]
+        signature.outputs = [*map(copy.copy, signature.outputs)]
         for argument in (*signature.inputs, *signature.outputs):
             if argument.name in renamed:
                 argument.name = renamed[argument.name].name

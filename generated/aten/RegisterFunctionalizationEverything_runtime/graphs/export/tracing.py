@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import CustomObjArgument, InputKind
 
 from ...compat.exporting import fake_mode_of, fake_object, is_kept_whole, node_of
 from ...compat.operators import name_of
@@ -72,10 +72,8 @@ class Trace:
 
     def _fake(self, each: Input) -> Any:
         value = each.meta["val"]
-        if each.spec.kind is InputKind.CUSTOM_OBJ:
+        if isinstance(each.spec.arg, CustomObjArgument):
             return fake_object(each.real, self._fake_mode)
-        if hasattr(value, "class_fqn"):
-            return value.fake_val or fake_object(each.real, self._fake_mode)
         if hasattr(value, "fake_mode") and is_strided(value):
             return fake_at(geometry_of(value), value.device, self._fake_mode)
         return value

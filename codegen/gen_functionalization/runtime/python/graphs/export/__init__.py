@@ -41,9 +41,10 @@ def export(
     source = without_effect_tokens(source)
     accesses = Accesses(source.graph_module)
     result = _functional(source, accesses, options)
-    keep_guards(source, result)
-    check_inputs(result, accesses, options.remove)
-    add_barriers(result)
+    if result is not source:
+        keep_guards(source, result)
+        check_inputs(result, accesses, options.remove)
+        add_barriers(result)
     return result
 
 

@@ -31,8 +31,8 @@ def functionalize(
 ):
     """Return `fn` without its mutations, or its "mutations_and_views".
 
-    `libraries` are other generated modules, whose kernels join the pass.
-    `decompositions` maps operators to functions, which run above the pass.
+    `libraries` are other generated modules, whose operators `fn` may call.
+    `decompositions` maps operators to functions, which run in their place.
     `preserve` lists composite operators that stay whole.
     """
     return runtime.functionalize(
@@ -107,7 +107,7 @@ def add_back_views(fn, *, libraries=()):
 
 
 def refunctionalize(dispatch_key, ops=None):
-    """Run leaking default kernels under the pass again. The result has `undo()`."""
+    """Functionalize a backend's default kernels too. The result has `undo()`."""
     return runtime.refunctionalize(dispatch_key, ops, LEAKS, REPLACED)
 
 

@@ -134,7 +134,7 @@ class BuiltinCall(NamedTuple):
 # Not tuples: an empty one would be false, and equal to any other.
 @dataclass(frozen=True)
 class Decompose:
-    """Run the operator's CompositeImplicitAutograd kernel above the pass."""
+    """Run the operator's CompositeImplicitAutograd kernel, and functionalize its calls."""
 
 
 @dataclass(frozen=True)

@@ -200,7 +200,7 @@ def _decide(
     base = _base_beside_writes(schema, facts, rule)
     is_replaced = rule.functional or rule.view or (rule.mutates and not base)
     if facts.is_composite and not is_replaced:
-        return Decision(Decompose(), "it is decomposed above the pass")
+        return Decision(Decompose(), "it runs as the operators that it calls")
     if base:
         return refusal(schema, f"it both mutates and returns a view of {base}")
     if rule.returns is not None:

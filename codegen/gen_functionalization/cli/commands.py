@@ -23,7 +23,7 @@ COMMANDS = {
     "generate": ("generate", "write the kernels (the default command)"),
     "build": ("build", "generate, and compile the C++ into a library"),
     "list": ("listing", "show each operator's kind and kernel"),
-    "explain": ("explain", "show what the pass does to one operator, and why"),
+    "explain": ("explain", "show what becomes of one operator, and why"),
     "diff": ("diff", "compare two schema files by meaning"),
     "audit": ("audit", "find the views and mutations that reach a backend"),
     "dump": ("dump", "write the schema file of a library, from the dispatcher"),

@@ -13,19 +13,16 @@ import contextlib
 from typing import Any
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from ...compat.exporting import keep_guards, without_effect_tokens
-from ...core.overlap import overlapping_tensors
 from ..options import Options
 from .accesses import Accesses
 from .assumptions import check_inputs
 from .barriers import add_barriers
 from .capture import captured
-from .gradients import needs_the_pass
-from .inputs import inputs_of, mutations_of
+from .inputs import mutations_of
 from .lifting import lifted
-from .nodes import library_of
+from .route import is_left_to_pytorch
 from .signature import program_from
 from .tracing import Trace
 
@@ -49,14 +46,13 @@ def export(
     return result
 
 
-def lift_state(program: Any, options: Options | None = None) -> ExportedProgram:
+def lift_state(program: Any, options: Options) -> ExportedProgram:
     if not isinstance(program, ExportedProgram):
         raise TypeError(
             f"lift_state() takes an ExportedProgram, not {type(program).__name__}."
             " Pass the result of export()."
         )
     if program.dialect == "TRAINING":
-        assert options is not None
         program = export(program, None, None, None, options)
     return lifted(program)
 
@@ -65,7 +61,7 @@ def _functional(
     source: ExportedProgram, accesses: Accesses, options: Options
 ) -> ExportedProgram:
     is_default = options[1:] == ("mutations", None, None) and not mutations_of(source)
-    if is_default and _is_left_to_pytorch(source, accesses, options):
+    if is_default and is_left_to_pytorch(source, accesses, options):
         # What it refuses, the pass either does or refuses with a reason.
         with contextlib.suppress(Exception):
             return source.run_decompositions({})
@@ -76,20 +72,3 @@ def _functional(
         if is_default and not accesses.writes:
             return source
         raise
-
-
-def _is_left_to_pytorch(
-    source: ExportedProgram, accesses: Accesses, options: Options
-) -> bool:
-    if any(library_of(node, options.libraries[1:]) for node in accesses.calls):
-        return False
-    inputs = inputs_of(source)
-    written = [accesses.is_written(accesses.inputs[each.name]) for each in inputs]
-    pairs = overlapping_tensors([each.real for each in inputs])
-    state = {e.name for e in inputs if e.spec.kind is not InputKind.USER_INPUT}
-    return not (
-        any(written[i] or written[j] for i, j in pairs)
-        or accesses.replaces_any(state)
-        or needs_the_pass(accesses, state)
-        or accesses.writes  # HAZARDS
-    )

@@ -1,0 +1,47 @@
+"""Whether PyTorch's own `run_decompositions({})` can be trusted with a captured graph.
+
+The hazards of `torch.compile` hold here too. Export adds three of its own: it keeps composites
+whole, it drops a final `copy` into a buffer, and its graph is differentiated later.
+"""
+
+from __future__ import annotations
+
+from torch.export import ExportedProgram
+
+from ...compat.exporting import is_kept_whole
+from ..hazards import Findings, look
+from ..hazards.inputs import Inputs
+from ..options import Options
+from .accesses import Accesses
+from .gradients import needs_the_pass
+from .inputs import inputs_of
+from .nodes import library_of
+
+# These lie in the wrappers that torch.compile puts around a graph.
+_NOT_IN_EXPORT = ("backward", "recompute", "result")
+
+
+def is_left_to_pytorch(
+    source: ExportedProgram, accesses: Accesses, options: Options
+) -> bool:
+    inputs = inputs_of(source)
+    state = {each.name for each in inputs if each.is_state}
+    if accesses.replaces_any(state) or needs_the_pass(accesses, state):
+        return False
+    if any(library_of(call, options.libraries[1:]) for call in accesses.calls):
+        return False
+    fakes = [each.meta["val"] for each in inputs]
+    found = look(source.graph_module, fakes, options.libraries)
+    placed = Inputs(found, [each.real for each in inputs], ignores_offsets=True)
+    kinds = {hazard.kind for hazard in (*found.hazards, *placed.hazards)}
+    return kinds.issubset(_NOT_IN_EXPORT) and not _hides_in_a_composite(found)
+
+
+def _hides_in_a_composite(found: Findings) -> bool:
+    """A write, or a view of written memory, as in instance_norm or einsum."""
+    return any(map(_hides_in_a_composite, found.bodies.values())) or any(
+        is_kept_whole(access.node.target)
+        for storage in found.replay.storages
+        for access in (*storage.views, *storage.writes)
+        if storage.writes
+    )

@@ -562,6 +562,11 @@ def overloads_of(op: Any) -> list[Overload]:
 parse_schema: Callable[[str], Any] = _C.parse_schema
 
 
+def schema_text(op: Overload) -> str:
+    """PyTorch prints `Tensor!` in a way that it cannot read."""
+    return re.sub(r"\(\$\d+! -> \)", "!", str(op._schema))
+
+
 def plain_type(item: Any, alias: Any = None) -> str:
     """The type of an argument or a result as schema text, without its own annotation."""
     plain = _C.Argument("x", item.real_type, None, None, False, alias)

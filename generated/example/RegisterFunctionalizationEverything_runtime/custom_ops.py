@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import itertools
 import re
 import threading
@@ -12,7 +13,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, wraps
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -1309,7 +1310,7 @@ class _ZerosForMemory(TorchFunctionMode):
         self.given.append(fake)
         with without_modes(), transforms_cleared():
             self.given[-1] = torch.empty_strided(*layout, dtype=dtype, device=device)
-            self.given[-1].untyped_storage().fill_(0)
+            self.given[-1].untyped_storage()[:] = 0
             return func(self.given[-1], *args[1:], **(kwargs or {}))
 
 
@@ -1426,7 +1427,7 @@ def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
     try:
         is_derivable = op.is_custom and op.kernel.kind == "mutation"
         if is_derivable and (layout := op.layout(ctx, arguments)):
-            return _run_on_copies(op, ctx, arguments, layout)
+            return run_on_copies(op, ctx, arguments, layout)
         result = op.kernel.function(ctx, *values)
     except Unsupported as why:
         raise why.naming(op.name) from None
@@ -1435,9 +1436,10 @@ def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
     return result
 
 
-def _run_on_copies(
+def run_on_copies(
     op: DeclaredOp, ctx: Context, values: list[Any], layout: list[int]
 ) -> Any:
+    """Call a form that is derived from the schema alone, and write its results."""
     form = op.with_layout
     overload = form.variant.overload
     results = as_list(overload, ctx.call(overload, *values, layout))
@@ -1467,7 +1469,7 @@ def run_on_wrappers(op: DeclaredOp, values: list[Any]) -> Any:
         return ctx.decompose(overload, *values)
     is_decomposed = op.is_custom and op.kernel.kind == "composite"
     if is_decomposed and targets and works_on_memory(op, values):
-        return _run_on_copies(op, ctx, values, op.layout(ctx, values))
+        return run_on_copies(op, ctx, values, op.layout(ctx, values))
     return run_kernel(op, ctx, *values)
 
 
@@ -1735,7 +1737,7 @@ def for_the_pass(other: Any) -> ModuleLibrary:
 
 
 def _kernel_of(op: DeclaredOp) -> Function:
-    return lambda ctx, *values: run_kernel(op, ctx, *values)
+    return wraps(op.kernel.function)(lambda ctx, *args: run_kernel(op, ctx, *args))
 
 
 # Gradients of custom operators that write or alias, and have no Autograd kernel.
@@ -2159,9 +2161,8 @@ def _mutating_composites() -> dict[str, Kernel]:
 def fingerprint(library: Library) -> str:
     """Of the generated module and its support package."""
     digest = hashlib.sha256()
-    files = {
-        kernel.function.__code__.co_filename for kernel in library.kernels.values()
-    }
+    functions = (inspect.unwrap(kernel.function) for kernel in library.kernels.values())
+    files = {function.__code__.co_filename for function in functions}
     package = Path(release.__file__).parent
     paths = [*map(Path, files), *package.rglob("*.py")]
     for path in sorted(filter(Path.is_file, paths)):
@@ -2169,6 +2170,3 @@ def fingerprint(library: Library) -> str:
     for kernel in library.kernels.values():
         digest.update(kernel.schema.encode())
     return digest.hexdigest()[:16]
-
-
-_fingerprint = fingerprint

@@ -86,6 +86,8 @@ def test_tensors_that_pytorchs_pass_takes_still_work(with_aten, name):
     unusual = UNUSUAL[name](x)
     passed = functionalize(lambda a, b: (a @ b).add_(1))(unusual, x)
     assert passed.tolist() == [[10, 1], [1, 10]]
+    if name != "subclass":  # The Python pass refuses that, and cannot see it coming.
+        assert torch.equal(functionalize(lambda b: (unusual @ b).add_(1))(x), passed)
 
 
 def test_an_unlisted_operator_keeps_its_authors_kernel(with_aten):

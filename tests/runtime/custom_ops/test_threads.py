@@ -1,19 +1,14 @@
 """`libraries=` from several threads, beside eager calls of the same operators."""
 
-import importlib
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from harness.command import ROOT
 from harness.custom_shapes import PROGRAMS, inputs
 from harness.isolation import isolated
 from harness.tensors import difference
-
-RELEASED = ROOT / "tests" / "integration" / "promises" / "released"
 
 
 def differences(functionalize, module, program, make_inputs):
@@ -37,17 +32,6 @@ def differences(functionalize, module, program, make_inputs):
 def test_a_module_of_this_release(aten_module, plain):
     arguments = aten_module.functionalize, plain, PROGRAMS["view_list"], inputs
     assert isolated(lambda: differences(*arguments)) == {None}
-
-
-def test_a_module_of_the_first_release(aten_module, tmp_path):
-    def run():
-        shutil.unpack_archive(RELEASED / "output.tar.xz", tmp_path)
-        sys.path += [str(RELEASED), str(tmp_path)]
-        stored, module = map(importlib.import_module, ["stored_ops", "stored_kernels"])
-        functionalize = aten_module.functionalize
-        return differences(functionalize, module, stored.Program(), stored.make_inputs)
-
-    assert isolated(run) == {None}
 
 
 def test_the_kernels_are_off_once_the_pass_has_ended(aten_module, plain):

@@ -113,7 +113,7 @@ class _ZerosForMemory(TorchFunctionMode):
         self.given.append(fake)
         with without_modes(), transforms_cleared():
             self.given[-1] = torch.empty_strided(*layout, dtype=dtype, device=device)
-            self.given[-1].untyped_storage().fill_(0)
+            self.given[-1].untyped_storage()[:] = 0
             return func(self.given[-1], *args[1:], **(kwargs or {}))
 
 

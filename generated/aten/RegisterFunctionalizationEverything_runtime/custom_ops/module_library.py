@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from ..core.library import PROTOCOL, Function, Kernel, Library, Variant
@@ -58,4 +58,4 @@ def for_the_pass(other: Any) -> ModuleLibrary:
 
 
 def _kernel_of(op: DeclaredOp) -> Function:
-    return lambda ctx, *values: run_kernel(op, ctx, *values)
+    return wraps(op.kernel.function)(lambda ctx, *args: run_kernel(op, ctx, *args))

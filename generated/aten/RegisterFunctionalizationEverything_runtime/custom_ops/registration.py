@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -207,9 +208,8 @@ def _mutating_composites() -> dict[str, Kernel]:
 def fingerprint(library: Library) -> str:
     """Of the generated module and its support package."""
     digest = hashlib.sha256()
-    files = {
-        kernel.function.__code__.co_filename for kernel in library.kernels.values()
-    }
+    functions = (inspect.unwrap(kernel.function) for kernel in library.kernels.values())
+    files = {function.__code__.co_filename for function in functions}
     package = Path(release.__file__).parent
     paths = [*map(Path, files), *package.rglob("*.py")]
     for path in sorted(filter(Path.is_file, paths)):
@@ -217,6 +217,3 @@ def fingerprint(library: Library) -> str:
     for kernel in library.kernels.values():
         digest.update(kernel.schema.encode())
     return digest.hexdigest()[:16]
-
-
-_fingerprint = fingerprint

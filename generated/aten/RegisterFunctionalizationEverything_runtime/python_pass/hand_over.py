@@ -2,7 +2,7 @@
 """While aten is registered, `torch.func.functionalize` runs its function under this pass.
 
 What PyTorch's own pass can run must still run. So a call with inputs that only it takes stays
-there, and a custom operator that no registered module knows keeps its Functionalize kernel.
+there, and a custom operator that no registered module lists is served from its schema.
 """
 
 from __future__ import annotations
@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 
 from ..compat.dispatch import disabled_torch_function, no_dispatch
-from ..compat.operators import composite_kernel, find_or_none, has_kernel
+from ..compat.operators import (
+    composite_kernel,
+    find,
+    find_or_none,
+    has_kernel,
+    schema_text,
+)
 from ..compat.registrations import has_authors_autograd
 from ..compat.wrapper import call_on_wrappers, share_memory
 from ..core.arguments import map_tensors, tensors_in, with_tensors
@@ -22,6 +28,8 @@ from ..core.checks import Unsupported
 from ..core.context import Context
 from ..core.geometry import geometry_of, is_strided
 from ..core.library import Kernel, Library, Op
+from ..custom_ops.declared import DeclaredOp
+from ..custom_ops.kernels import run_on_copies
 from ..custom_ops.module_library import ModuleLibrary, for_the_pass
 from .functionalize import functionalize
 
@@ -48,33 +56,33 @@ class _UnlistedKernels(dict[str, Kernel]):
         op = find_or_none(name)
         if op is None or composite_kernel(op) or torch.Tag.inplace_view in op.tags:
             return False
-        # Our C++ serves a custom mutation without registering a kernel.
         is_mutation = op._schema.is_mutable and op.namespace != "prims"
         return is_mutation or (op.is_view and has_kernel(op, "Functionalize"))
 
     def __missing__(self, name: str) -> Kernel:
-        op = Op(name)
-        return Kernel(
-            "plain",
-            str(op.overload._schema),
-            lambda ctx, *values: _call_unlisted(op, ctx, *values),
-        )
+        def function(ctx: Context, *values: Any) -> Any:
+            return _call_unlisted(op, ctx, list(values))
+
+        op = DeclaredOp(Kernel("plain", schema_text(find(name)), function))
+        return op.kernel
 
 
 _UNLISTED = ModuleLibrary()
 _UNLISTED.kernels = _UnlistedKernels()
 
 
-def _call_unlisted(op: Op, ctx: Context, *values: Any) -> Any:
+def _call_unlisted(op: DeclaredOp, ctx: Context, values: list[Any]) -> Any:
     overload, tensors = op.overload, tensors_in(values)
     is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     if is_recorded and not has_authors_autograd(overload, tensors[0].device):
         raise Unsupported(
             "its gradient would be lost. Give it an Autograd kernel, or generate a Python"
-            " module for it and call that module's register()"
+            " module for it with this release, and call its register()"
         )
     if overload.is_view:
         return _as_strided_views(op, ctx, values)
+    if not has_kernel(overload, "Functionalize"):
+        return run_on_copies(op, ctx, values, op.layout(ctx, values))
     results, changes = ctx.inline(
         call_on_wrappers, lambda *given: op(*with_tensors(values, given)), tensors
     )

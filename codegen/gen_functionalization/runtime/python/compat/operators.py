@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -170,6 +171,11 @@ def overloads_of(op: Any) -> list[Overload]:
 
 
 parse_schema: Callable[[str], Any] = _C.parse_schema
+
+
+def schema_text(op: Overload) -> str:
+    """PyTorch prints `Tensor!` in a way that it cannot read."""
+    return re.sub(r"\(\$\d+! -> \)", "!", str(op._schema))
 
 
 def plain_type(item: Any, alias: Any = None) -> str:

@@ -24,7 +24,7 @@ def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
     try:
         is_derivable = op.is_custom and op.kernel.kind == "mutation"
         if is_derivable and (layout := op.layout(ctx, arguments)):
-            return _run_on_copies(op, ctx, arguments, layout)
+            return run_on_copies(op, ctx, arguments, layout)
         result = op.kernel.function(ctx, *values)
     except Unsupported as why:
         raise why.naming(op.name) from None
@@ -33,9 +33,10 @@ def run_kernel(op: DeclaredOp, ctx: Context, *values: Any) -> Any:
     return result
 
 
-def _run_on_copies(
+def run_on_copies(
     op: DeclaredOp, ctx: Context, values: list[Any], layout: list[int]
 ) -> Any:
+    """Call a form that is derived from the schema alone, and write its results."""
     form = op.with_layout
     overload = form.variant.overload
     results = as_list(overload, ctx.call(overload, *values, layout))
@@ -65,7 +66,7 @@ def run_on_wrappers(op: DeclaredOp, values: list[Any]) -> Any:
         return ctx.decompose(overload, *values)
     is_decomposed = op.is_custom and op.kernel.kind == "composite"
     if is_decomposed and targets and works_on_memory(op, values):
-        return _run_on_copies(op, ctx, values, op.layout(ctx, values))
+        return run_on_copies(op, ctx, values, op.layout(ctx, values))
     return run_kernel(op, ctx, *values)
 
 

@@ -4,17 +4,25 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
 import torch
 
+from ..release import RUNNING
 from .bindings import _C, Overload
-from .dispatch import without_modes
+from .dispatch import AUTOCAST_KEYS, without_modes
+
+# Whether Inductor knows which operands of control flow its bodies write.
+INDUCTOR_WRITES_IN_BODIES = RUNNING >= (2, 13)
+
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 
 _FIXED_OFFSET = re.compile(r"L\['t\d+'\]\.storage_offset\(\) == \d+")
 
@@ -39,15 +47,6 @@ def switches_mode(target: Any) -> bool:
         torch.set_grad_enabled,
         modes._enter_autocast,
     )
-
-
-def proven(condition: Any) -> bool:
-    """A condition on sizes; true only if it holds for all of them. It adds no guard."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
 
 
 def expression_of(size: Any) -> Any:
@@ -95,8 +94,8 @@ def auto_functionalized_version(target: Any) -> int | None:
     return names.get(target.name()) if is_higher_order(target) else None
 
 
-def parts_of_bases(op: Overload, kwargs: dict[str, Any], part: Any) -> dict[str, Any]:
-    """The arguments that `auto_functionalized_v2` gives to `op`.
+def parts_of_bases(op: Any, kwargs: dict[str, Any], part: Any) -> dict[str, Any]:
+    """The arguments that `auto_functionalized_v2` gives to `op`, or to one with that schema.
 
     Each written tensor is `part(number of its base, view or None, the view's arguments)`.
     """
@@ -117,18 +116,68 @@ def parts_of_bases(op: Overload, kwargs: dict[str, Any], part: Any) -> dict[str,
 
     rest = dict(kwargs)
     bases = rest.pop("_all_bases")
-    names, types = module.get_mutable_args(op)
+    names, types = module.get_mutable_args_from_schema(getattr(op, "_schema", op))
     infos = module.read_view_information_from_args(names, types, rest, bases)
     return rest | {name: described(info) for name, info in infos.items()}
 
 
-def mutating_program(
-    program: Any, module: Any, signature: Any, guards: list[str]
-) -> Any:
-    """`program` with another graph, in the dialect that `torch.export.export` returns.
+def fresh_outs(node: Any) -> dict[str, list[Any]]:
+    """Size, stride, dtype and device of each `out` that `auto_functionalized_v2` makes anew."""
+    if auto_functionalized_version(node.target) != 2 or not is_operator(node.args[0]):
+        return {}
+    names = [a.name for a in node.args[0]._schema.arguments if a.is_write]
+    return {
+        name: [
+            node.kwargs[f"_{name}_{x}"] for x in ("size", "stride", "dtype", "device")
+        ]
+        for name in names
+        if f"_{name}_dtype" in node.kwargs
+    }
 
-    `guards` are conditions that `module()` checks, on inputs named `L['name']`.
-    """
+
+def schema_in(holder: Any) -> Any:
+    """Of the control flow in an `auto_functionalized_v2`, from its argument `_op_schema`."""
+    return holder.unflatten([]).schema
+
+
+def write_hints(op: Any, written: Iterable[int]) -> dict[str, str]:
+    """Later releases must be told which operands the body of a `while_loop` writes."""
+    if "mutated_arg_indices" not in inspect.signature(op.__call__).parameters:
+        return {}
+    return {"mutated_arg_indices": ",".join(map(str, written))}
+
+
+def is_inductor_compiling() -> bool:
+    state = sys.modules.get("torch._inductor.virtualized")
+    return bool(
+        state and isinstance(state.V.fake_mode, torch._subclasses.FakeTensorMode)
+    )
+
+
+def is_compiler_running() -> bool:
+    """Whether the caller is a compiler under AOTAutograd, whose graphs never record."""
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and context.fw_metadata is not None
+
+
+def is_inductor_pattern(target: Any) -> bool:
+    """A function that stands for several pure operators, which Inductor has fused."""
+    return hasattr(target, "_inductor_lowering_function")
+
+
+def lower_scans(module: Any) -> None:
+    """To `while_loop`, as Inductor would do last."""
+    from torch._inductor.fx_passes.post_grad import decompose_scan_to_while_loop
+
+    decompose_scan_to_while_loop(module)
+
+
+def may_autocast(op: Overload) -> bool:
+    return bool(op.has_kernel_for_any_dispatch_key(AUTOCAST_KEYS))
+
+
+def mutating_program(program: Any, module: Any, signature: Any) -> Any:
+    """`program` with another graph, in the dialect that `torch.export.export` returns."""
     from torch._export.verifier import TrainingIRVerifier
 
     # The calls of submodules name nodes that are gone.
@@ -147,20 +196,8 @@ def mutating_program(
         dict(program.constants),
         verifiers=[TrainingIRVerifier],
     )
-    result._guards_code = [*program._guards_code, *guards]
+    result._guards_code = [*program._guards_code]
     return result
-
-
-def input_sources(program: Any) -> list[str]:
-    """How a guard names each user input, in the order of the placeholders."""
-    import torch.utils._pytree as pytree
-
-    spec = program.call_spec.in_spec
-    args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
-    names = program.module_call_graph[0].signature.forward_arg_names
-    names = names or [f"arg_{i}" for i in range(len(args))]
-    paths = pytree.tree_leaves_with_path(dict(zip(names, args, strict=False)) | kwargs)
-    return [f"L{pytree.keystr(path)}" for path, _ in paths]
 
 
 @contextmanager

@@ -4,18 +4,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...compat.functorch import is_functional_wrapper, is_transformed
-from ...compat.fx_graphs import is_fake_tensor
-from ...compat.sizes import example_of
-from ...compat.tensors import storage_key
-from ...compat.whole_graphs import is_any_autocast_enabled
-from . import layouts
+from ...compat.fx_graphs import is_any_autocast_enabled
+from ...core.overlap import overlapping_tensors
+from .layouts import geometry, has_geometry
 from .memory import Buffer
 
 
@@ -35,10 +33,11 @@ class Input(NamedTuple):
     last_use: float
     is_reused: bool
     is_lent: bool
+    is_copied_to: bool
     reaches_storage: bool
 
     def fits(self, tensor: Any, is_recording: bool) -> bool:
-        if not layouts.is_plain(tensor) or _is_wrapped(tensor):
+        if not has_geometry(tensor) or _is_wrapped(tensor):
             return False
         if is_recording and tensor.requires_grad and not self.may_require_grad:
             return False
@@ -65,24 +64,24 @@ def _elements(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def input_of(
-    buffer: Buffer, is_pinned: bool, by_position: bool, may_require_grad: bool
-) -> Input:
-    """`by_position` says whether the graph has a view that addresses storage."""
-    traced, *views = (place.value for place in buffer.views.values())
-    is_concrete = layouts.is_concrete(traced)
-    by_position = by_position or any(view.dtype is not traced.dtype for view in views)
-    offset = example_of(traced.storage_offset(), 0)
+def input_of(buffer: Buffer, is_pinned: bool, may_require_grad: bool) -> Input:
+    value = next(iter(buffer.views.values())).value
+    traced = geometry(value)
+    first_write = math.inf if buffer.first_write is None else buffer.first_write
+    # The caller keeps the other inputs, and would see a write or a result in this one.
+    is_taken = buffer.is_donated and (buffer.is_reused or buffer.is_lent)
+    is_positioned = buffer.is_positioned and not is_pinned
     return Input(
-        tuple(traced.shape) if is_concrete else None,
-        traced.stride() if is_concrete and not layouts.is_contiguous(traced) else None,
-        offset if by_position and not is_pinned else None,
-        _elements(traced),
+        tuple(traced.size) if traced.is_concrete else None,
+        traced.stride if traced.is_concrete and not traced.contiguous else None,
+        traced.offset if is_positioned and type(traced.offset) is int else None,
+        _elements(value),
         may_require_grad,
-        math.inf if buffer.first_write is None else buffer.first_write,
+        0 if is_taken else first_write,
         math.inf if is_pinned else buffer.last_use,
-        buffer.is_reused,
+        buffer.is_reused or is_taken,
         buffer.is_lent,
+        buffer.is_copied_to,
         is_pinned,
     )
 
@@ -92,43 +91,8 @@ def hold(inputs: Sequence[Input], tensors: Sequence[Any]) -> bool:
     for each, tensor in zip(inputs, tensors, strict=True):
         if not each.fits(tensor, is_recording):
             return False
-    for i, j in neighbours(tensors, [each.reaches_storage for each in inputs]):
-        a, b = inputs[i], inputs[j]
-        is_unbounded = a.reaches_storage or b.reaches_storage
-        if (a.disturbs(b) or b.disturbs(a)) and (
-            is_unbounded or overlap(tensors[i], tensors[j])
-        ):
+    unbounded = {i for i, each in enumerate(inputs) if each.reaches_storage}
+    for i, j in overlapping_tensors(tensors, unbounded, guards=False):
+        if inputs[i].disturbs(inputs[j]) or inputs[j].disturbs(inputs[i]):
             return False
     return not is_any_autocast_enabled()
-
-
-def _span(tensor: Tensor, whole_storage: bool) -> tuple[int, int]:
-    """By address, since several storages may lie on one NumPy array."""
-    if is_fake_tensor(tensor) or tensor.is_meta:
-        key = -storage_key(tensor.untyped_storage())
-        return key, key + 1
-    if tensor.is_contiguous() and not whole_storage:
-        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
-    storage = tensor.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-
-
-def neighbours(
-    tensors: Sequence[Tensor], whole_storage: Sequence[bool]
-) -> Iterator[tuple[int, int]]:
-    """Positions of tensors that may share memory, some of them anywhere in their storage."""
-    spans = sorted(
-        zip(map(_span, tensors, whole_storage), range(len(tensors)), strict=True)
-    )
-    reaching: list[tuple[int, int]] = []
-    for (start, end), position in spans:
-        reaching = [each for each in reaching if each[0] > start]
-        for _, other in reaching:
-            yield other, position
-        reaching.append((end, position))
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """For a pair of `neighbours`."""
-    first, second = (storage_key(each.untyped_storage()) for each in (a, b))
-    return first != second or not layouts.are_apart(a, b)

@@ -11,7 +11,17 @@ from torch.fx import Node
 
 from ...compat.fx_graphs import has_data_dependent_symbols
 from .aliases import Aliases, is_external, is_size
-from .forms import Compute, Form, Path, Scatter, Step, Update, View, WriteBack, nodes_in
+from .forms import (
+    Compute,
+    Form,
+    Path,
+    Scatter,
+    Update,
+    ViewOf,
+    ViewOp,
+    WriteBack,
+    nodes_in,
+)
 from .normalize import example
 
 # A value that is the base of more scatters than this counts as read by them.
@@ -29,7 +39,7 @@ class Liveness:
         self._aliases = aliases
         self.order = self._schedule()
         self.last_read: dict[Node, int] = defaultdict(int)
-        self.scatters: dict[Node, list[tuple[int, Step]]] = defaultdict(list)
+        self.scatters: dict[Node, list[tuple[int, ViewOp]]] = defaultdict(list)
         for time, node in enumerate(self.order):
             self._note_reads(time, node)
         returned = self.order[-1].all_input_nodes
@@ -50,10 +60,10 @@ class Liveness:
         form = self._aliases.forms.get(node)
         if is_part and isinstance(form, Compute):
             return True
-        if not (isinstance(form, View) or is_size(node)):
+        if not (isinstance(form, ViewOf) or is_size(node)):
             return False
         involved = [node, *node.all_input_nodes]
-        involved += [form.base] if isinstance(form, View) else []
+        involved += [form.base] if isinstance(form, ViewOf) else []
         if any(map(self._aliases.why_pinned, involved)):
             return False
         return not any(has_data_dependent_symbols(example(each)) for each in involved)
@@ -81,7 +91,7 @@ class Liveness:
             operands = [*operands, *(root for root in roots if not is_external(root))]
         elif is_size(node):
             return
-        elif isinstance(form, View):
+        elif isinstance(form, ViewOf):
             operands = [form.base, *operands]
         elif isinstance(form, WriteBack):
             operands = nodes_in(form.source)
@@ -101,9 +111,9 @@ class Liveness:
         if isinstance(form, WriteBack | Scatter):
             self.stored.update(nodes_in(form.source))
             sources += [(form.source, node)]
-        if isinstance(form, View) and node in self.stored:
+        if isinstance(form, ViewOf) and node in self.stored:
             self.stored.add(form.base)
-        if isinstance(form, View | Scatter):
+        if isinstance(form, ViewOf | Scatter):
             sources += [(form.base, node)]
         elif isinstance(form, Update):
             results = results_of(node)

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat.fx_graphs import proven
+from ...compat.sizes import statically_known_true
 from ...core.arguments import is_differentiable, tensors_in
-from . import layouts, trials
+from . import trials
 from .aliases import Aliases
-from .forms import Step, View, nodes_in
-from .memory import Call, Memory, Place, fakes, in_mode
-from .normalize import example
+from .forms import ViewOf, ViewOp, nodes_in
+from .layouts import geometry, same_layout, same_offset, same_sizes, same_type
+from .memory import Memory, PlannedNode, PlannedTensor, fakes, in_mode
+from .normalize import example, storage_of
 
 
 class Placement:
     """A value may lie in other memory than it did, with other strides.
 
-    `values` has a Place for a tensor, a Call for anything else, and a list of those for a
+    `values` has a PlannedTensor for a tensor, a PlannedNode for anything else, and a list of those for a
     call that was put in place and has several results.
     """
 
@@ -30,10 +31,12 @@ class Placement:
         self._aliases, self._fake_mode = aliases, fake_mode
         self.memory = Memory()
         self.values: dict[Node, Any] = {}
-        self._restored: dict[Node, Place] = {}
-        self._replaced: dict[tuple[Place, int], Place | None] = {}
+        # Values that turned out to need their own memory. The walk starts again for them.
+        self.to_pin: list[tuple[Node, str]] = []
+        self._restored: dict[Node, PlannedTensor] = {}
+        self._replaced: dict[tuple[PlannedTensor, int], PlannedTensor | None] = {}
         # For a call with several results: whether they require grad, and are saved.
-        self._autograd: dict[Call, tuple[bool, bool]] = {}
+        self._autograd: dict[PlannedNode, tuple[bool, bool]] = {}
 
     def traced(self, node: Node) -> Any:
         return in_mode(example(node), self._fake_mode)
@@ -43,10 +46,10 @@ class Placement:
 
     def put(self, node: Node, value: Any) -> None:
         old = self.values.get(node)
-        if isinstance(old, Place):
+        if isinstance(old, PlannedTensor):
             del old.buffer.residents[node]
         self.values[node] = value
-        if isinstance(value, Place):
+        if isinstance(value, PlannedTensor):
             value.buffer.residents[node] = None
 
     def get(self, argument: Any) -> Any:
@@ -55,11 +58,18 @@ class Placement:
     def evacuate(self, node: Node, reason: str) -> None:
         self.put(node, self.memory.copy(self.values[node], self.traced(node), reason))
 
-    def as_traced(self, node: Node, at_start: bool = False) -> Any:
-        """The value with the strides that it was traced with, and maybe the offset 0."""
+    def as_traced(self, node: Node, positioned: bool = False) -> Any:
+        """The value with the strides that it was traced with, and with the offset if `positioned`."""
         place = self.values[node]
-        if self._is_as_traced(node, at_start):
+        if self._is_as_traced(node, positioned):
+            if positioned and isinstance(place, PlannedTensor):
+                place.buffer.is_positioned = True
             return place
+        if positioned and not statically_known_true(
+            example(node).storage_offset() == 0
+        ):
+            why = f"{self.memory.origin.name} depends on the offset of {node.name}"
+            self.to_pin.append((node, why))
         copy = self._restored.get(node)
         if copy is None or copy.buffer.first_write is not None:
             reason = f"{self.memory.origin.name} depends on the strides of {node.name}"
@@ -68,28 +78,26 @@ class Placement:
             )
         return copy
 
-    def _is_as_traced(self, node: Node, at_start: bool = False) -> bool:
+    def _is_as_traced(self, node: Node, positioned: bool = False) -> bool:
         place = self.values[node]
-        if not isinstance(place, Place) or self.is_pinned(node):
+        if not isinstance(place, PlannedTensor) or self.is_pinned(node):
             return True
-        if at_start and not proven(place.value.storage_offset() == 0):
+        if positioned and not same_offset(place.value, example(node)):
             return False
-        return layouts.same_layout(place.value, example(node))
+        return same_layout(place.value, example(node))
 
-    def for_step(self, node: Node, step: Step | None) -> Place:
+    def for_step(self, node: Node, step: ViewOp | None) -> PlannedTensor:
         """The value, laid out as the view needs it if it needs the traced layout."""
         if step is None or step.needs in ("any", "contiguous"):
             return self.values[node]  # type: ignore[no-any-return]
         return self.as_traced(node, step.needs == "offset")  # type: ignore[no-any-return]
 
-    def view(self, base: Place, step: Step, expected: Any = None) -> Place | None:
-        if step.needs == "contiguous" and not _is_decided(base, expected):
+    def view(self, base: PlannedTensor, step: ViewOp) -> PlannedTensor | None:
+        if step.needs == "contiguous" and not _is_decided(base, step.example):
             return None
-        return self.memory.view(
-            base, step._replace(others=self.get(step.others)), expected
-        )
+        return self.memory.view(base, step._replace(others=self.get(step.others)))
 
-    def replaced_in(self, node: Node, step: Step) -> Place | None:
+    def replaced_in(self, node: Node, step: ViewOp) -> PlannedTensor | None:
         """The part of a value that a later scatter replaces, if that is known by now."""
         if any(operand not in self.values for operand in nodes_in(step.others)):
             return None
@@ -100,23 +108,27 @@ class Placement:
             self._replaced[key] = self.view(self.values[node], step)
         return self._replaced[key]
 
-    def view_of(self, node: Node, form: View, base: Place) -> Place | None:
+    def view_of(
+        self, node: Node, form: ViewOf, base: PlannedTensor
+    ) -> PlannedTensor | None:
         """`form` applied to `base`, which holds the contents of the form's own base."""
         if form.step is None:
             return base
-        step = form.step
-        if not form.copies and layouts.same_layout(base.value, example(form.base)):
+        step = form.step._replace(example=example(node))
+        if not form.copies and same_layout(base.value, example(form.base)):
             step = step._replace(needs="any")
-        return self.view(base, step, example(node))
+        return self.view(base, step)
 
     def tracked_operands(self, node: Node) -> list[Node]:
         places = ((n, self.values.get(n)) for n in node.all_input_nodes)
         return [
-            n for n, place in places if isinstance(place, Place) and place.requires_grad
+            n
+            for n, place in places
+            if isinstance(place, PlannedTensor) and place.requires_grad
         ]
 
     def keep(
-        self, node: Node, minds_strides: bool, at_start: Collection[Node] = ()
+        self, node: Node, minds_strides: bool, positioned: Collection[Node] = ()
     ) -> Any:
         """Call the node's own operator."""
         if node.target is operator.getitem and isinstance(node.args[0], Node):
@@ -126,11 +138,11 @@ class Placement:
                 return whole[node.args[1]]  # type: ignore[index]
         operands = {n: self.values[n] for n in node.all_input_nodes}
         value = None
-        is_moved = at_start or not all(map(self._is_as_traced, operands))
+        is_moved = positioned or not all(map(self._is_as_traced, operands))
         if is_moved and (minds_strides or tensors_in(example(node))):
             value = None if minds_strides else self._on_other_strides(node, operands)
             if value is None:
-                operands = {n: self.as_traced(n, n in at_start) for n in operands}
+                operands = {n: self.as_traced(n, n in positioned) for n in operands}
         args: Any = torch.fx.node.map_arg(node.args, operands.__getitem__)
         kwargs = torch.fx.node.map_arg(node.kwargs, operands.__getitem__)
         if node.target is operator.getitem and isinstance(args[0].value, list | tuple):
@@ -150,14 +162,14 @@ class Placement:
         )
         value = trials.attempt(node.target, *args, **kwargs)  # type: ignore[arg-type]
         results, traced = tensors_in(value), tensors_in(example(node))
-        if len(results) != len(traced) or not all(
-            map(layouts.same_type, results, traced)
-        ):
+        if len(results) != len(traced) or not all(map(same_type, results, traced)):
             return None
-        taken = {trials.storage_of(tensor) for tensor in tensors_in((args, kwargs))}
-        return None if taken.intersection(map(trials.storage_of, results)) else value
+        taken = {storage_of(tensor) for tensor in tensors_in((args, kwargs))}
+        return None if taken.intersection(map(storage_of, results)) else value
 
-    def _note_autograd(self, node: Node, call: Call, operands: dict[Node, Any]) -> None:
+    def _note_autograd(
+        self, node: Node, call: PlannedNode, operands: dict[Node, Any]
+    ) -> None:
         tracked = self.tracked_operands(node)
         if node.target is operator.getitem:
             requires_grad, is_saved = self._autograd.get(call.args[0], (False, False))
@@ -168,7 +180,7 @@ class Placement:
             requires_grad, is_saved = True, node in saved
         else:
             return
-        if not isinstance(call, Place):
+        if not isinstance(call, PlannedTensor):
             self._autograd[call] = requires_grad, is_saved
             return
         call.buffer.requires_grad = requires_grad and is_differentiable(call.value)
@@ -176,21 +188,21 @@ class Placement:
             self.save(call, node)
 
     def save(self, place: Any, user: Node) -> None:
-        if isinstance(place, Place):
+        if isinstance(place, PlannedTensor):
             place.buffer.saved.setdefault(place, user)
 
 
-def _is_decided(base: Place, expected: Any) -> bool:
+def _is_decided(base: PlannedTensor, expected: Any) -> bool:
     """Whether a reshape that works at the traced sizes works at all of them.
 
     Any strides allow one that only adds or drops dimensions of size one.
     """
-    if layouts.is_concrete(base.value) or layouts.is_contiguous(base.value):
+    if geometry(base.value).is_concrete or geometry(base.value).contiguous:
         return True
     if expected is None or expected.dtype is not base.value.dtype:
         return False
     old, new = (
-        [size for size in each.shape if not proven(size == 1)]
+        [size for size in each.shape if not statically_known_true(size == 1)]
         for each in (base.value, expected)
     )
-    return layouts.equal(old, new)
+    return same_sizes(old, new)

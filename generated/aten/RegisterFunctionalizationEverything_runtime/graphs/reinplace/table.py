@@ -20,6 +20,8 @@ class Table:
         self.copies: dict[str, View] = {}
         self.scatters: dict[str, View] = {}
         self.mutations: dict[str, str] = {}
+        # For a mutation: the argument that a rule says each of its results is, or "".
+        self.returns: dict[str, Sequence[str]] = {}
         # Operators that write to arguments although their schemas do not say so.
         self.hidden: dict[str, tuple[Sequence[str], str]] = {}
         # Operators whose schemas do not say which results are arguments or views.
@@ -44,9 +46,8 @@ class Table:
 
     def _add_kernels(self, library: Library) -> None:
         for name, kernel in library.kernels.items():
-            # The kernels of older modules lack this field. Their variants say enough.
-            partner = getattr(kernel, "partner", "")
-            if getattr(kernel, "hides_results", False):
+            partner = kernel.partner
+            if kernel.hides_results:
                 self.unreliable.add(name)
             elif kernel.kind == "storage":
                 self._on_storage.add(_family(name))
@@ -58,9 +59,10 @@ class Table:
                 self.mutations.setdefault(partner, name)
         for name, variant in library.variants.items():
             source = name_in(variant.source)
-            is_plain = source not in self.hidden and source not in self.unreliable
-            if variant.role == "functional" and is_plain:
+            # A graph would drop a call whose schema hides its write.
+            if variant.role == "functional" and not library.kernels[source].hidden:
                 self.mutations.setdefault(name, source)
+                self.returns[source] = variant.returns
 
     def view_in(self, name: str) -> View | None:
         """The view that an operator is, or is the copying form of."""

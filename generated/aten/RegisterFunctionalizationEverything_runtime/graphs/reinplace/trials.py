@@ -11,32 +11,20 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...compat.dispatch import without_modes
-from ...compat.fx_graphs import is_operator, proven, quiet_fake_errors
-from ...compat.tensors import set_conj, set_neg, storage_key
+from ...compat.fx_graphs import is_operator, quiet_fake_errors
+from ...compat.sizes import statically_known_true
 from ...core.arguments import is_differentiable, tensors_in
-from ...core.geometry import geometry_of
-from . import layouts
-from .normalize import example
+from .layouts import geometry
+from .normalize import example, storage_of
 
 
 def blank_like(tensor: Tensor) -> Tensor:
     """The same geometry on a storage of its own, in the fake mode that is active."""
-    options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
-    sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-    if proven(offset == 0):
-        blank = torch.empty_strided(sizes, strides, **options)
-    else:
-        length = offset + (
-            0 if layouts.is_empty(tensor) else layouts.extent(sizes, strides)
-        )
-        blank = torch.empty(length, **options).as_strided(sizes, strides, offset)
-    set_conj(blank, tensor.is_conj())
-    set_neg(blank, tensor.is_neg())
-    return blank
-
-
-def storage_of(tensor: Tensor) -> int:
-    return storage_key(tensor.untyped_storage())
+    own = geometry(tensor)
+    if not statically_known_true(own.offset == 0):
+        return own.scratch(tensor.device)
+    options: dict[str, Any] = {"dtype": own.dtype, "device": tensor.device}
+    return own.with_bits(torch.empty_strided(own.size, own.stride, **options))
 
 
 def attempt(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -92,30 +80,16 @@ def saved_for_backward(node: Node, tracked: Collection[Node]) -> set[Node]:
 def custom_view(take: Callable[[Tensor], Any], base: Tensor) -> Tensor | None:
     """What `take` gives, if it is a view within `base`. It may have no fake kernel."""
     view, viewed = attempt(take, base), base
-    if view is None and layouts.is_concrete(base):
+    if view is None and geometry(base).is_concrete:
         with without_modes():
-            viewed = geometry_of(base).scratch(base.device)
+            viewed = geometry(base).scratch(base.device)
             view = attempt(take, viewed)
     if view is None or storage_of(view) != storage_of(viewed):
         return None
-    (start, end), (first, last) = layouts.span(viewed), layouts.span(view)
-    if not (proven(start <= first) and proven(last <= end)):
-        return None
-    if not layouts.is_dense(viewed) and not _is_among(view, viewed):
+    if not geometry(viewed).holds(geometry(view)):
         return None
     if viewed is base:
         return view  # type: ignore[no-any-return]
-    if view.dtype is not base.dtype or layouts.has_bits(view):
+    if geometry(view).element_type != (base.dtype, False, False):
         return None
     return base.as_strided(view.shape, view.stride(), view.storage_offset())
-
-
-def _is_among(view: Tensor, base: Tensor) -> bool:
-    """Whether `view` stays out of the gaps of `base`."""
-    if view.dtype is not base.dtype or not all(map(layouts.is_concrete, (view, base))):
-        return False
-    inner, outer = geometry_of(view), geometry_of(base)
-    with without_modes():
-        cells = torch.zeros(outer.offset + outer.extent, dtype=torch.bool, device="cpu")
-        cells.as_strided(outer.size, outer.stride, outer.offset).fill_(True)
-        return bool(cells.as_strided(inner.size, inner.stride, inner.offset).all())

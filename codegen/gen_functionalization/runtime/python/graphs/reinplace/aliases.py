@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,33 +15,40 @@ from ...compat.fx_graphs import (
     checks_inputs,
     is_higher_order,
     is_operator,
-    proven,
 )
 from ...compat.operators import composite_kernel
+from ...compat.sizes import statically_known_true
 from ...core.arguments import tensors_in
-from . import layouts, trials
+from ...core.geometry import make_geometry
+from . import trials
 from .forms import (
     Compute,
     Form,
     Scatter,
-    Step,
     Unknown,
     Update,
-    View,
+    ViewOf,
+    ViewOp,
     WriteBack,
     form_of,
     has_pieces,
+    is_aten,
     nodes_in,
-    written_in,
 )
-from .normalize import attribute, example, name_of
+from .layouts import geometry, has_geometry, same_offset
+from .normalize import attribute, example, name_of, share_storage
 from .table import Table
 
 aten = torch.ops.aten
 
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
-_SIZE_QUERIES = (aten.sym_size.int, aten.sym_size.default, aten.sym_numel.default)
-_LAYOUT_QUERIES = (aten.sym_stride.int, aten.sym_storage_offset.default)
+LAYOUT_QUERIES = (aten.sym_stride.int, aten.sym_storage_offset.default)
+_QUERIES = (
+    aten.sym_size.int,
+    aten.sym_size.default,
+    aten.sym_numel.default,
+    *LAYOUT_QUERIES,
+)
 
 
 def is_external(node: Node) -> bool:
@@ -49,15 +56,13 @@ def is_external(node: Node) -> bool:
 
 
 def is_size(node: Node) -> bool:
-    """Whether it is a number that stays the same wherever values come to lie."""
+    """Whether it is a number that depends on no element of a tensor."""
     if node.op != "call_function" or not isinstance(example(node), _NUMBERS):
         return False
     operands = example(node.all_input_nodes)
     is_arithmetic = not is_operator(node.target) and bool(operands)
     is_arithmetic = is_arithmetic and all(isinstance(x, _NUMBERS) for x in operands)
-    if node.target in _LAYOUT_QUERIES:
-        return all(map(is_external, node.all_input_nodes))
-    return is_arithmetic or node.target in _SIZE_QUERIES
+    return is_arithmetic or node.target in _QUERIES
 
 
 class Aliases:
@@ -65,17 +70,25 @@ class Aliases:
 
     A pinned root keeps memory of its own with the traced strides. Nothing new writes to
     that memory or is a view of it, and its views stay where they are in the graph.
+    `forms` are those of the nodes that the caller knows more about.
     """
 
-    def __init__(self, module: GraphModule, graph: Graph, table: Table) -> None:
-        self.graph, self._module, self._table = graph, module, table
-        self.forms: dict[Node, Form] = {}
+    def __init__(
+        self,
+        module: GraphModule,
+        graph: Graph,
+        table: Table,
+        forms: Mapping[Node, Form],
+    ) -> None:
+        self.graph, self._module, self.table = graph, module, table
+        self.forms = dict(forms)
         self.roots: dict[Node, Node] = {}
         self.pinned: dict[Node, str] = {}
         # Roots that the graph itself writes to, or may.
         self.written: set[Node] = set()
         self.by_position = False
-        self._at_start: set[Node] = set()
+        # Values whose example has their true offset. Tracing with real tensors records none.
+        self._has_offset: set[Node] = set()
         self._written_back: set[Node] = set()
         self._outdated: set[Node] = set()
         self._deep: set[Node] = set()
@@ -125,11 +138,9 @@ class Aliases:
         stale = [n for n in node.all_input_nodes if n in self._outdated]
         self.pin(stale, "a view of it is used after it is written back")
         if is_external(node):
-            value = example(node)
-            if layouts.is_plain(value) and proven(value.storage_offset() == 0):
-                self._at_start.add(node)
+            self._has_offset.add(node)
         elif node.op != "output":
-            self.forms[node] = self._form(node)
+            self.forms[node] = self.forms.get(node) or self._form(node)
             self._follow(node, self.forms[node])
         else:
             self._pin_containers(node)
@@ -148,37 +159,37 @@ class Aliases:
         if node.target is operator.getitem and isinstance(
             example(node.args[0]), list | tuple
         ):
-            form = form_of(node, self._table)
+            form = form_of(node, self.table)
             is_known = not isinstance(self.forms.get(operands[0]), Unknown)
             return form if is_known else Unknown(operands, may_write=False)
-        is_plain = all(map(layouts.is_plain, tensors_in(value)))
+        is_plain = all(map(has_geometry, tensors_in(value)))
         if node.op != "call_function" or not (
             is_plain and all(map(self._is_known, operands))
         ):
             is_pure = is_operator(node.target) and isinstance(
-                form_of(node, self._table), Compute | View | Update | Scatter
+                form_of(node, self.table), Compute | ViewOf | Update | Scatter
             )
             return Unknown(operands, may_write=not is_pure)
         if self._is_placed_by_data(node):
             return Unknown(operands, may_write=False)
-        if has_pieces(node, self._table):
+        if has_pieces(node, self.table):
             return Compute(True)
         subgraphs = [attribute(self._module, n) for n in operands if n.op == "get_attr"]
         subgraphs = [each for each in subgraphs if isinstance(each, GraphModule)]
         if subgraphs and is_higher_order(node.target):
-            is_pure = not auto_functionalized_version(node.target)
-            is_pure = is_pure and all(
-                _is_pure(each, self._table, value) for each in subgraphs
-            )
-            return Compute(True) if is_pure else Unknown(operands)
-        form = form_of(node, self._table)
+            bodies = [pure_body(each, self.table, value) for each in subgraphs]
+            if auto_functionalized_version(node.target) or None in bodies:
+                return Unknown(operands)
+            by_position = any(body and body.by_position for body in bodies)
+            return Compute(True, operands if by_position else ())
+        form = form_of(node, self.table)
         if not isinstance(form, Unknown) and not self._returns_own_memory(node, form):
             return Unknown(operands, may_write=False)
         return form
 
     def _is_placed_by_data(self, node: Node) -> bool:
         """Whether it is a custom view, or a form of one, that may read where it lies."""
-        name, table = name_of(node), self._table
+        name, table = name_of(node), self.table
         if name.startswith("aten::"):
             return False
         count = len(tensors_in(example([node.args, dict(node.kwargs)])))
@@ -190,25 +201,24 @@ class Aliases:
             found = attribute(self._module, node)
             if isinstance(found, GraphModule | torch.Generator):
                 return True
-        return layouts.is_plain(example(node)) or isinstance(example(node), _NUMBERS)
+        return has_geometry(example(node)) or isinstance(example(node), _NUMBERS)
 
     def _returns_own_memory(self, node: Node, form: Form) -> bool:
         """As far as `form` says so. A composite may return a view without saying that."""
         if not isinstance(form, Compute | Update):
             return example(node) is not None or isinstance(form, WriteBack)
-        if node.target in _LAYOUT_QUERIES:
-            return False
         if node.target is aten._efficientzerotensor.default:
             return False
         if not (is_operator(node.target) and tensors_in(example(node))):
             return example(node) is not None or not node.users
-        if self._table.acts_on_storage(name_of(node)):
+        if self.table.acts_on_storage(name_of(node)):
             return False
         return not (composite_kernel(node.target) and trials.may_return_view(node))
 
     def _follow(self, node: Node, form: Form) -> None:
         if isinstance(form, Unknown):
-            why = f"{node.name} may write to it or share its memory"
+            effect = "write to" if form.may_write else "return a view of"
+            why = f"{node.name} may {effect} its operands"
             self.pin_storage([node, *form.touched], why)
             if form.may_write:
                 self.written.update(self.roots[each] for each in form.touched)
@@ -217,47 +227,59 @@ class Aliases:
             self.roots[node] = form.target
             self.written.add(form.target)
             self._outdated.update(self._members[form.target])
-        elif isinstance(form, View):
+        elif isinstance(form, ViewOf):
             self._check_reach(node, form.base, form.step)
             if not form.copies:
                 self.roots[node] = self.roots[form.base]
         elif isinstance(form, Scatter):
             self._check_reach(node, form.base, form.step)
         elif isinstance(form, Update):
-            for each in written_in(form):
+            for each in form.written:
                 self._check_reach(node, form.targets[each.number][0], each.step)
-        if self._starts_storage(node, form):
-            self._at_start.add(node)
+        if self._shows_offset(node, form):
+            self._has_offset.add(node)
 
-    def _starts_storage(self, node: Node, form: Form) -> bool:
-        """Tracing with real tensors records no offsets, so this follows the graph."""
+    def _shows_offset(self, node: Node, form: Form) -> bool:
         if isinstance(form, WriteBack):
-            return form.target in self._at_start
-        if isinstance(form, View) and not form.copies:
+            return True
+        if isinstance(form, ViewOf) and not form.copies:
             old, new = example((form.base, node))
-            is_whole = layouts.is_dense(old) and proven(old.numel() == new.numel())
-            keeps_all = form.step is not None and not form.step.may_repeat and is_whole
-            return keeps_all and old.dtype is new.dtype and form.base in self._at_start
-        return all(base in self._at_start for base in self._cloned_by(node))
+            is_whole = geometry(old).dense and statically_known_true(
+                old.numel() == new.numel()
+            )
+            keeps_all = form.step is not None and not form.step.may_overlap and is_whole
+            keeps_all = keeps_all and old.dtype is new.dtype and same_offset(old, new)
+            return form.base in self._has_offset and (
+                keeps_all or share_storage(old, new)
+            )
+        if isinstance(form, Scatter) and not same_offset(*example((form.base, node))):
+            return False
+        return self._has_offset.issuperset(self._cloned_by(node))
 
-    def _check_reach(self, node: Node, base: Node, step: Step | None) -> None:
+    def _check_reach(self, node: Node, base: Node, step: ViewOp | None) -> None:
         """A view by position is like any other where it stays within its base."""
-        if (
-            step is None
-            or step.op.namespace != "aten"
-            or step.needs in ("any", "contiguous")
-        ):
+        if not (step and is_aten(step.op) and step.needs in ("strides", "offset")):
             return
         self.by_position = True
-        fits = False
-        if step.op is aten.as_strided.default and layouts.is_dense(example(base)):
-            size, stride, offset = example(step.others)
-            end = (0 if offset is None else offset) + layouts.extent(size, stride)
-            fits = proven(end <= example(base).numel())
-            fits = fits and (offset is None or base in self._at_start)
-        if not fits:
-            why = f"{node.name} addresses its storage by position"
+        if not (step.op is aten.as_strided.default and self._fits(node, base, step)):
+            why = f"{node.name} may address the storage outside {base.name}"
             self.pin_storage([base, node], why)
+
+    def _fits(self, node: Node, base: Node, step: ViewOp) -> bool:
+        size, stride, offset = example(step.others)
+        whole = geometry(example(base))
+        if whole.may_overlap_itself or not (offset is None or base in self._has_offset):
+            return False
+        # `auto_functionalized_v2` takes its views of a clone, which ends with the base.
+        if is_higher_order(node.target) and whole.dense:
+            starts = whole.offset == 0, offset >= whole.offset
+            return any(map(statically_known_true, starts))
+        key = (
+            torch.Size(size),
+            tuple(stride),
+            whole.offset if offset is None else offset,
+        )
+        return whole.holds(make_geometry((*key, *whole.element_type), guards=False))
 
     def all_written(self) -> set[Node]:
         """`written`, and the roots that those may be unknown views of."""
@@ -272,14 +294,15 @@ class Aliases:
         return found
 
 
-def _is_pure(module: Any, table: Table, outer: Any) -> bool:
-    """Whether a subgraph writes to none of its inputs, and lets no view of one into `outer`."""
+def pure_body(module: Any, table: Table, outer: Any) -> Aliases | None:
+    """Its analysis, if a subgraph writes to no input and lets no view of one into `outer`."""
     if any("val" not in n.meta for n in module.graph.find_nodes(op="placeholder")):
-        return False
-    inner = Aliases(module, module.graph, table)
+        return None
+    inner = Aliases(module, module.graph, table, {})
     results = [inner.roots[node] for node in module.graph.output_node().all_input_nodes]
     tensors = [root for root in results if isinstance(example(root), Tensor)]
     if all(tensor.dim() for tensor in tensors_in(outer)):
         # A function of single elements, such as a score_mod, may well return its argument.
         tensors = [root for root in tensors if example(root).dim()]
-    return not any(map(is_external, [*tensors, *inner.pinned, *inner.written]))
+    touched = [*tensors, *inner.pinned, *inner.written]
+    return None if any(map(is_external, touched)) else inner

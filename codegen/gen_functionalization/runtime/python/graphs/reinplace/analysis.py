@@ -1,31 +1,38 @@
-"""From a functional graph to one that writes in place, and what that assumes of its inputs."""
+"""From a functional graph to a plan that writes in place, and what that assumes of its inputs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from ...compat.bindings import tree_leaves
 from ...compat.fx_graphs import fake_mode_among, switches_mode, trying_on_fakes
-from . import layouts
+from ...core.overlap import overlapping_tensors, storage_groups
 from .aliases import Aliases, is_external
-from .assumptions import Input, input_of, neighbours, overlap
-from .memory import in_mode
+from .assumptions import Input, input_of
+from .control_flow import ControlFlow
+from .layouts import geometry, has_geometry
+from .memory import PlannedNode, in_mode
 from .normalize import attribute, example, normalize
+from .options import Options
 from .planner import plan
-from .rewrite import graph_of
-from .table import Table
 
 
-class Rewritten(NamedTuple):
-    """`inputs` goes by the old nodes. Those in `side_by_side` were seen to share a storage."""
+class Analysis(NamedTuple):
+    """`calls` is the new graph. All else goes by the nodes of the old one."""
 
-    graph: Graph
+    aliases: Aliases
+    calls: list[PlannedNode]
     inputs: dict[Node, Input]
+    tracked: Collection[Node]
+    # Inputs that were seen to share a storage.
     side_by_side: set[Node]
+    # Writes whose result would differ with other dtypes, or lack a gradient.
+    typed: list[Node]
+    without_grad: list[Node]
 
 
 def requires_grad(node: Node) -> bool:
@@ -34,74 +41,81 @@ def requires_grad(node: Node) -> bool:
     return any(getattr(each, "requires_grad", False) for each in facts)
 
 
-def rewrite(
-    module: GraphModule,
+def analyse(
+    module: Any,
     graph: Graph,
-    table: Table,
-    real: Mapping[Node, Any],
-    keeps_backward: bool,
-) -> Rewritten:
-    """`graph` is a copy of the module's, to edit. `real` has the inputs that are at hand."""
+    options: Options,
+    real: Mapping[Node, Any] = {},
+    donated: Collection[Node] = (),
+    tracked: Collection[Node] = (),
+    pinned: Collection[Node] = (),
+) -> Analysis:
+    """Normalizes `graph`, whose attributes are those of `module`.
+
+    `real` has the inputs that are at hand. Those in `tracked` may require grad whatever
+    their examples say, and those in `pinned` may lie otherwise than their examples.
+    """
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     if calls and not any("val" in node.meta for node in calls):
         raise ValueError(
             "reinplace needs the example values that make_fx and torch.export leave in"
             " node.meta['val'], and this graph has none. Trace it again with make_fx."
         )
-    normalize(module, graph, table)
+    attributes = {n: attribute(module, n) for n in graph.find_nodes(op="get_attr")}
+    real = {n: v for n, v in {**real, **attributes}.items() if has_geometry(v)}
     externals = [node for node in graph.nodes if is_external(node)]
-    real = {
-        **real,
-        **{n: attribute(module, n) for n in externals if n.op == "get_attr"},
-    }
-    real = {node: value for node, value in real.items() if layouts.is_plain(value)}
     tracked = {
         n
-        for n in externals
-        if requires_grad(n) or (n in real and real[n].requires_grad)
+        for n in (externals if options.may_record else ())
+        if n in tracked or requires_grad(n) or (n in real and real[n].requires_grad)
     }
     fake_mode = fake_mode_among(tree_leaves(example(list(graph.nodes))))
     with trying_on_fakes(fake_mode):
-        for node, tensor in real.items():
-            if node.op == "get_attr":
-                node.meta["val"] = in_mode(tensor, fake_mode)
-        aliases = Aliases(module, graph, table)
+        for node in real.keys() & attributes:
+            node.meta["val"] = in_mode(real[node], fake_mode)
+        normalize(module, graph, options.table)
+        flow = ControlFlow(module, options, analyse)
+        aliases = Aliases(module, graph, options.table, flow.forms_of(graph, tracked))
     if any(switches_mode(node.target) for node in calls):
         aliases.pin(graph.nodes, "the graph switches grad mode or autocast")
-    traced = {
-        node: example(node) for node in externals if layouts.is_plain(example(node))
-    }
+    aliases.pin(pinned, "it may be laid out otherwise than when it was traced")
+    traced = {node: example(node) for node in externals if has_geometry(example(node))}
     # Its views would count as one where they only show the same elements in this trace.
-    repeating = [node for node, value in traced.items() if layouts.may_repeat(value)]
+    repeating = [n for n, value in traced.items() if geometry(value).may_overlap_itself]
     aliases.pin(repeating, "its elements may share memory")
-    side_by_side = _pin_overlapping(aliases, real) | _pin_overlapping(aliases, traced)
+    written = aliases.all_written().union(donated)
+    side_by_side = _pin_overlapping(aliases, real, written)
+    side_by_side |= _pin_overlapping(aliases, traced, written)
     with trying_on_fakes(fake_mode):
-        result = plan(aliases, fake_mode, tracked, keeps_backward)
-        inputs = {
-            node: input_of(
-                buffer,
-                node in aliases.pinned,
-                aliases.by_position,
-                node in tracked and not result.spoils_backward,
-            )
-            for node, buffer in result.inputs.items()
-            if node.users
-        }
-    return Rewritten(graph_of(result.calls), inputs, side_by_side)
+        planner = plan(aliases, fake_mode, options, tracked, donated)
+    keeps_grad = () if planner.safety.spoils_backward else tracked
+    inputs = {
+        node: input_of(buffer, node in aliases.pinned, node in keeps_grad)
+        for node, buffer in planner.inputs.items()
+        if node.users
+    }
+    typed = planner.writes.typed + flow.typed
+    without_grad = planner.writes.without_grad + flow.without_grad
+    return Analysis(
+        aliases,
+        planner.memory.calls,
+        inputs,
+        tracked,
+        side_by_side,
+        typed,
+        without_grad,
+    )
 
 
-def _pin_overlapping(aliases: Aliases, tensors: Mapping[Node, Tensor]) -> set[Node]:
+def _pin_overlapping(
+    aliases: Aliases, tensors: Mapping[Node, Tensor], written: set[Node]
+) -> set[Node]:
     """An input that is written keeps its final copy if it is known to overlap another one."""
     nodes = [node for node in tensors if node.users]
-    written, side_by_side = aliases.all_written(), set()
-    for i, j in neighbours([tensors[node] for node in nodes], [True] * len(nodes)):
-        a, b = nodes[i], nodes[j]
-        if a in written or b in written:
-            side_by_side |= {a, b}
-            if (
-                a in aliases.pinned
-                or b in aliases.pinned
-                or overlap(tensors[a], tensors[b])
-            ):
-                aliases.pin([a, b], f"the inputs {a.name} and {b.name} overlap")
-    return side_by_side
+    values = [tensors[node] for node in nodes]
+    unbounded = {i for i, node in enumerate(nodes) if node in aliases.pinned}
+    for i, j in overlapping_tensors(values, unbounded, guards=False):
+        if written.intersection(pair := (nodes[i], nodes[j])):
+            aliases.pin(pair, f"the inputs {pair[0].name} and {pair[1].name} overlap")
+    groups = ({nodes[i] for i in group} for group in storage_groups(values))
+    return {node for group in groups if group & written for node in group}

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...compat.fx_graphs import codegen_of, guards_hold, size_guards
+from ...compat.fx_graphs import guards_hold, size_guards
 from .assumptions import Input, hold
-from .normalize import copy_of, example
+from .normalize import copy_of_module, example
 
 
 class Check(NamedTuple):
@@ -36,10 +36,9 @@ class Check(NamedTuple):
         return hold(self.inputs, tensors) and guards_hold(self.sizes, flat)
 
 
-def check_for(
-    module: GraphModule, placeholders: list[Node], inputs: dict[Node, Input]
-) -> Check:
-    """`placeholders` and the keys of `inputs` are nodes of a copy of the module's graph."""
+def check_for(module: GraphModule, graph: Graph, inputs: dict[Node, Input]) -> Check:
+    """The keys of `inputs` are nodes of `graph`, which is a copy of the module's."""
+    placeholders = graph.find_nodes(op="placeholder")
     positions = [i for i, node in enumerate(placeholders) if node in inputs]
     attributes = [node for node in inputs if node.op == "get_attr"]
     nodes = [*(placeholders[i] for i in positions), *attributes]
@@ -54,14 +53,8 @@ def check_for(
         [str(node.target) for node in attributes],
         [inputs[node] for node in nodes],
         " and ".join(guards),
-        GraphModule(module, called_like(module, copy_of(module.graph))),
+        copy_of_module(module),
     )
-
-
-def called_like(module: GraphModule, graph: Graph) -> Graph:
-    """Give `graph` the module's way to take and return containers."""
-    graph.set_codegen(copy.copy(codegen_of(module.graph)))
-    return graph
 
 
 class CheckedModule(GraphModule):
@@ -93,6 +86,15 @@ class CheckedModule(GraphModule):
         type(self).forward = forward
         return code
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # The bodies of control flow that only the functional code calls.
+            if self.check is None or name.startswith("__"):
+                raise
+            return getattr(self.check.functional, name)
+
     def __copy__(self) -> GraphModule:
         return checked(self, self.graph, self.check)
 
@@ -108,8 +110,10 @@ class CheckedModule(GraphModule):
         return _loaded, (plain, self.check)
 
 
-def checked(root: GraphModule, graph: Graph, check: Check | None) -> GraphModule:
-    module = CheckedModule(root, graph, type(root).__name__)
+def checked(
+    root: GraphModule, graph: Graph, check: Check | None, name: str = ""
+) -> GraphModule:
+    module = CheckedModule(root, graph, name or type(root).__name__)
     module.check = check
     module.meta.update(root.meta)
     return module

@@ -1,10 +1,15 @@
-"""An ExportedProgram's mutations, moved from its signature into its graph."""
+"""An ExportedProgram's mutations, moved from its signature into its graph.
+
+Such a program cannot fall back on the functional code, so `module()` refuses a call for which
+the plan was not made. It is asked to check only what some write relies on.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,10 +18,18 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, Output
 from torch.fx import Graph, GraphModule, Node
 
 from ...compat.bindings import tree_leaves
-from ...compat.fx_graphs import input_sources, mutating_program
-from . import layouts
-from .assumptions import Input
-from .normalize import copy_of, example
+from ...compat.fx_graphs import (
+    is_higher_order,
+    is_operator,
+    may_autocast,
+    mutating_program,
+)
+from ...compat.operators import composite_kernel
+from ...core.arguments import is_differentiable, tensors_in
+from ..export.input_checks import InputChecks, Use
+from .analysis import Analysis
+from .forms import is_aten
+from .normalize import copy_of_module, example
 
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
@@ -24,21 +37,17 @@ _MUTATIONS = (
     OutputKind.USER_INPUT_MUTATION,
 )
 
-# `module()` evaluates this on each call, and quotes it if it fails. Tracers have no addresses.
-_GUARD = (
-    "'reinplace: inputs that are written must not overlap others'"
-    " and (torch.compiler.is_compiling() or (lambda spans: not any("
-    "i != j and a < d and c < b"
-    " for i, a, b in spans if i < {count} for j, c, d in spans))(["
-    "(i, t.data_ptr(), t.data_ptr() + t.element_size()"
-    " * (1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride()))))"
-    " for i, t in enumerate([{tensors}]) if type(t) is torch.Tensor and t.numel() and not t.is_meta]))"
+_WHOLE = "must hold integers, like the example of the export: a write keeps its dtype"
+_NO_GRAD = (
+    "this program writes where autograd cannot follow. Call it under torch.no_grad(), or"
+    " call the program from before reinplace"
 )
 
 
-def with_write_backs(program: ExportedProgram) -> Graph:
+def with_write_backs(program: ExportedProgram) -> GraphModule:
     """Its graph with the final copies that `module()` adds."""
-    graph = copy_of(program.graph)
+    module = copy_of_module(program.graph_module)
+    graph = module.graph
     signature, output = program.graph_signature, graph.output_node()
     inputs = dict(
         zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
@@ -60,7 +69,7 @@ def with_write_backs(program: ExportedProgram) -> Graph:
         copies[value].meta = {**value.meta, "val": target.meta["val"]}
         copies[value].meta.pop("unbacked_bindings", None)
     output.args = (torch.fx.node.map_arg(tuple(results), lambda n: copies.get(n, n)),)
-    return graph
+    return module
 
 
 def real_inputs(
@@ -85,47 +94,108 @@ def real_inputs(
     return real, users
 
 
-def guards_for(
-    program: ExportedProgram,
-    users: list[Node],
-    inputs: Mapping[Node, Input],
-    known_apart: set[Node],
-) -> list[str]:
-    """The conditions that matter for the result. An exported graph has no other way out."""
-    sources = dict(zip(users, input_sources(program), strict=True))
-    given = {
-        sources[n]: inputs[n] for n in users if n in inputs and n not in known_apart
-    }
-    guards = [
-        f"{sources[node]}.storage_offset() == {each.offset}"
-        + (
-            f" and {sources[node]}.is_contiguous()"
-            if layouts.is_contiguous(example(node))
-            else ""
+class Conditions:
+    """Worked out from the functional graph, before that is edited."""
+
+    def __init__(self, analysis: Analysis, users: list[Node]) -> None:
+        self._analysis, self._users = analysis, users
+        floating = [node for node in analysis.typed if _is_floating(node)]
+        self._floating = _ancestors(floating, lambda _: True)
+        self._integers = _ancestors(
+            set(analysis.typed) - set(floating), lambda n: not _is_floating(n)
         )
-        for node, each in inputs.items()
-        if node in sources
-        and each.offset is not None
-        and (each.is_reused or each.is_lent)
-    ]
-    written = {s: each for s, each in given.items() if each.first_write < math.inf}
-    pairs = [
-        (source, other)
-        for source, each in written.items()
-        for other in given
-        if other != source and each.disturbs(given[other])
-    ]
-    if pairs:
-        writers = dict.fromkeys(source for source, _ in pairs)
-        tensors = writers | dict.fromkeys(other for _, other in pairs)
-        guards.append(_GUARD.format(count=len(writers), tensors=", ".join(tensors)))
-    return guards
+        self._without_grad = _ancestors(analysis.without_grad, lambda _: True)
+        calls = [node for node in self._floating if node.op == "call_function"]
+        self._minds_autocast = any(map(_may_autocast, calls))
+        dtypes = {t.dtype for n in self._floating for t in _floats(n)}
+        self._takes_any_dtype = len(dtypes) == 1 and not any(map(_sets_dtype, calls))
+        loops = (n for n in analysis.without_grad if is_higher_order(n.target))
+        self._forbids_grad = not _ancestors(loops, _is_floating).isdisjoint(
+            analysis.tracked
+        )
+
+    def add_to(self, program: ExportedProgram) -> None:
+        checks, inputs = InputChecks(program), self._analysis.inputs
+        positioned = [
+            node.name
+            for node, each in inputs.items()
+            if each.offset is not None and (each.is_reused or each.is_lent)
+        ]
+        checks.strides(positioned)
+        checks.offsets(positioned)
+        floating = [n.name for n in inputs if n in self._floating and _is_floating(n)]
+        (checks.one_dtype if self._takes_any_dtype else checks.dtypes)(floating)
+        checks.dtypes(node.name for node in inputs if node in self._integers)
+        if self._minds_autocast:
+            checks.no_autocast()
+        for position, node in enumerate(self._users):
+            given = f"args[{position}]"
+            if node in inputs and node in self._floating and not _is_floating(node):
+                checks.require(
+                    f"not {given}.is_floating_point()", f"{node.name} {_WHOLE}"
+                )
+            if (
+                node in self._without_grad
+                and _is_floating(node)
+                and node not in self._analysis.tracked
+            ):
+                condition = f"not (torch.is_grad_enabled() and {given}.requires_grad)"
+                checks.require(condition, f"{node.name} requires grad, but {_NO_GRAD}")
+        if self._forbids_grad:
+            checks.require("not torch.is_grad_enabled()", _NO_GRAD)
+        is_lent = any(each.is_lent for each in inputs.values())
+        checks.apart(
+            {
+                node.name: Use(
+                    each.first_write if each.is_reused or is_lent else math.inf,
+                    each.last_use + 0.5,
+                )
+                for node, each in inputs.items()
+                if node.op == "placeholder" and node not in self._analysis.side_by_side
+            }
+        )
+
+
+def _ancestors(nodes: Iterable[Node], follows: Callable[[Node], bool]) -> set[Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += (
+                n for n in node.all_input_nodes if tensors_in(example(n)) and follows(n)
+            )
+    return found
+
+
+def _floats(node: Node) -> list[torch.Tensor]:
+    return [*filter(is_differentiable, tensors_in(example(node)))]
+
+
+def _is_floating(node: Node) -> bool:
+    return bool(_floats(node))
+
+
+def _may_autocast(node: Node) -> bool:
+    op: Any = node.target
+    if not is_operator(op):
+        return is_higher_order(op)
+    return not is_aten(op) or may_autocast(op) or bool(composite_kernel(op))
+
+
+def _sets_dtype(node: Node) -> bool:
+    """Whether it may return floats of one dtype whatever its operands are."""
+    leaves = tree_leaves((node.args, dict(node.kwargs)))
+    is_told = any(isinstance(leaf, torch.dtype) for leaf in leaves)
+    is_made = not any(map(_is_floating, node.all_input_nodes))
+    is_opaque = not is_aten(node.target) and node.target is not operator.getitem
+    return _is_floating(node) and (is_told or is_made or is_opaque)
 
 
 def program_with(
-    program: ExportedProgram, owner: ExportedProgram, graph: Graph, guards: list[str]
+    program: ExportedProgram, owner: ExportedProgram, edited: GraphModule
 ) -> ExportedProgram:
-    """`program` with `graph`, and the parameters and buffers of `owner`."""
+    """`program` with the graph of `edited`, and the parameters and buffers of `owner`."""
+    graph = edited.graph
     signature = program.graph_signature
     kept = [
         copy.deepcopy(s) for s in signature.output_specs if s.kind not in _MUTATIONS
@@ -139,8 +209,8 @@ def program_with(
     for spec, result in zip(kept, results, strict=True):
         if isinstance(result, Node):
             spec.arg.name = result.name
-    module = GraphModule(program.graph_module, graph)
+    module = GraphModule(edited, graph)
     module.meta.update(program.graph_module.meta)
     signature = ExportGraphSignature(copy.deepcopy(signature.input_specs), kept)
-    made: ExportedProgram = mutating_program(owner, module, signature, guards)
+    made: ExportedProgram = mutating_program(owner, module, signature)
     return made

@@ -3,7 +3,7 @@
 A write to some elements of a buffer is safe if nothing that comes later can tell: no value
 that holds one of those elements is read again, and autograd keeps nothing of the buffer. A
 scatter does not read the part of its base that it replaces. The memory of an input is
-written only on the way to that input's own final value, and a constant's never.
+written only on the way to that input's own final value, unless the caller has donated it.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 
 from torch.fx import Node
 
-from . import layouts
-from .forms import Step
+from .forms import ViewOp, is_aten
+from .layouts import cost_of, geometry, same_elements
 from .liveness import Liveness
-from .memory import Place
+from .memory import PlannedTensor
 
 # Past this many values in one buffer a write copies, which keeps the analysis linear.
 MOST_NEIGHBOURS = 128
@@ -25,20 +25,29 @@ class Unsafe(Exception):
     """Says why the write has to copy."""
 
 
-def are_apart(a: Place, b: Place) -> bool:
-    if a.buffer is not b.buffer or layouts.are_apart(a.value, b.value):
+def are_apart(a: PlannedTensor, b: PlannedTensor) -> bool:
+    if a.buffer is not b.buffer or not _meet(a, b):
         return True
-    if layouts.is_concrete(a.value) and layouts.is_concrete(b.value):
+    if geometry(a.value).is_concrete and geometry(b.value).is_concrete:
         return False
     # Symbolic bounds are simplest where the two views part.
     ours, theirs = list(a.lineage()), list(b.lineage())
     while ours and theirs and ours[-1] is theirs[-1]:
         del ours[-1], theirs[-1]
-    return bool(ours and theirs) and layouts.are_apart(ours[-1].value, theirs[-1].value)
+    return bool(ours and theirs) and not _meet(ours[-1], theirs[-1])
 
 
-def _contains(outer: Place, inner: Place) -> bool:
-    return any(layouts.covers(outer.value, each.value) for each in inner.lineage())
+def _meet(a: PlannedTensor, b: PlannedTensor) -> bool:
+    return geometry(a.value).shares_elements(geometry(b.value))
+
+
+def _contains(outer: PlannedTensor, inner: PlannedTensor) -> bool:
+    own = geometry(outer.value)
+    return any(
+        same_elements(outer.value, each.value)
+        or (own.dense and own.covers(geometry(each.value)))
+        for each in inner.lineage()
+    )
 
 
 class Safety:
@@ -51,15 +60,20 @@ class Safety:
     def __init__(
         self,
         liveness: Liveness,
-        places: dict[Node, Place],
-        take: Callable[[Node, Step], Place | None],
+        places: dict[Node, PlannedTensor],
+        take: Callable[[Node, ViewOp], PlannedTensor | None],
         keeps_backward: bool,
     ) -> None:
         self._liveness, self._places, self._take = liveness, places, take
         self.keeps_backward, self.spoils_backward = keeps_backward, False
 
     def check(
-        self, base: Place, region: Place, result: Node | None, time: int, tracked: bool
+        self,
+        base: PlannedTensor,
+        region: PlannedTensor,
+        result: Node | None,
+        time: int,
+        tracked: bool,
     ) -> list[Node]:
         """For a write to `region` that turns `base` into `result`, with a gradient if `tracked`.
 
@@ -69,16 +83,14 @@ class Safety:
         if buffer.read_only:
             raise Unsafe(buffer.read_only)
         destination = result and self._liveness.destinations.get(result)
-        if buffer.external is not None and buffer.external is not destination:
-            raise Unsafe(
-                f"it is not the next value of the input {buffer.external.name}"
-            )
-        if base.may_repeat or region.may_repeat:
+        if buffer.owner is not None and buffer.owner is not destination:
+            raise Unsafe(f"it is not the next value of the input {buffer.owner.name}")
+        if base.may_overlap:
             raise Unsafe("elements of its operand may share memory")
         self._check_autograd(region, tracked or buffer.requires_grad)
-        needed, budget = [], layouts.cost_of(base.value) // 2
+        needed, budget = [], cost_of(base.value) // 2
         for node in self.overwritten(region, time, MOST_NEIGHBOURS):
-            budget -= layouts.cost_of(self._places[node].value)
+            budget -= cost_of(self._places[node].value)
             if budget < 0:
                 raise Unsafe(self.why_needed(node))
             needed.append(node)
@@ -91,7 +103,9 @@ class Safety:
         use = "returned" if reader.op == "output" else f"read later, by {reader.name}"
         return f"the old value {node.name} is {use}"
 
-    def overwritten(self, region: Place, time: int, limit: float) -> Iterator[Node]:
+    def overwritten(
+        self, region: PlannedTensor, time: int, limit: float
+    ) -> Iterator[Node]:
         """The values that have elements in `region` which are read after `time`."""
         residents, live, dead = region.buffer.residents, list[Node](), list[Node]()
         for node in residents:
@@ -109,7 +123,7 @@ class Safety:
             ):
                 yield node
 
-    def _is_replaced(self, node: Node, region: Place, time: int) -> bool:
+    def _is_replaced(self, node: Node, region: PlannedTensor, time: int) -> bool:
         """Whether the value only goes through scatters, until one replaces all of `region`."""
         liveness, carriers = self._liveness, [node]
         for carrier in carriers:
@@ -122,14 +136,14 @@ class Safety:
                 replaced = self._take(node, step) if is_known else None
                 if replaced is None or not _contains(replaced, region):
                     carriers.append(liveness.order[when])
-        return not self._places[node].may_repeat
+        return not self._places[node].may_overlap
 
-    def _check_autograd(self, region: Place, tracked: bool) -> None:
+    def _check_autograd(self, region: PlannedTensor, tracked: bool) -> None:
         buffer = region.buffer
-        if tracked and any(map(_hides_history, region.lineage())):
+        if tracked and hides_history(region):
             raise Unsafe("autograd cannot follow a write through this view")
         # Autograd counts writes for the buffer as a whole.
-        is_strict = self.keeps_backward or buffer.external is None
+        is_strict = self.keeps_backward or buffer.owner is None
         for place, user in buffer.saved.items():
             if (
                 is_strict
@@ -140,12 +154,12 @@ class Safety:
         self.spoils_backward |= bool(buffer.saved)
 
 
-def _hides_history(place: Place) -> bool:
-    if place.parent is None:
-        return False
-    is_custom = getattr(place.target, "namespace", "") != "aten"
-    return (
-        is_custom
-        or place.is_detached
-        or place.value.dtype is not place.parent.value.dtype
+def hides_history(place: PlannedTensor) -> bool:
+    """Whether autograd would lose track of a write through this view."""
+    return any(
+        not is_aten(view.target)
+        or view.is_detached
+        or view.value.dtype is not view.parent.value.dtype
+        for view in place.lineage()
+        if view.parent is not None
     )

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
-from ...compat.bindings import tree_leaves
+from ...compat.fx_graphs import is_higher_order
 from ...compat.operators import composite_kernel
 from ...compat.registrations import has_derivative
+from ...compat.sizes import statically_known_true
 from ...core.arguments import as_result, is_differentiable
-from . import layouts, trials
-from .forms import Path, Scatter, Update, WriteBack, Written, minds_strides, written_in
+from . import trials
+from .forms import (
+    Path,
+    Scatter,
+    Update,
+    WriteBack,
+    Written,
+    is_aten,
+    item_at,
+    minds_strides,
+    nodes_in,
+)
+from .layouts import cost_of, geometry, has_geometry, same_elements, same_type
 from .liveness import Liveness, results_of
-from .memory import Call, Place, fakes
+from .memory import PlannedNode, PlannedTensor, fakes
 from .normalize import example
 from .placement import Placement
-from .safety import MOST_NEIGHBOURS, Safety, Unsafe, are_apart
+from .safety import MOST_NEIGHBOURS, Safety, Unsafe, are_apart, hides_history
 
 aten = torch.ops.aten
 
@@ -32,12 +46,17 @@ class Writes:
     ) -> None:
         self._placement, self._memory = placement, placement.memory
         self._liveness, self._safety = liveness, safety
+        # Writes whose result would differ with other dtypes, or lack a gradient.
+        self.typed: list[Node] = []
+        self.without_grad: list[Node] = []
 
-    def scatter(self, node: Node, form: Scatter) -> Place:
+    def scatter(self, node: Node, form: Scatter) -> PlannedTensor:
         base = self._placement.for_step(form.base, form.step)
         region = self._region(base, form)
+        if node.meta.get("restored"):
+            self.typed.append(node)
         # Views of pinned memory have their traced values, which may lack the offsets.
-        is_known = not (base.may_repeat or self._placement.is_pinned(form.base))
+        is_known = not (base.may_overlap or self._placement.is_pinned(form.base))
         if not (is_known and _holds(region, self._placement.get(form.source))):
             tracked = bool(self._placement.tracked_operands(node))
             self._check_worth(node, base)
@@ -46,26 +65,28 @@ class Writes:
             )
             self._copy_into(region, self._placement.get(form.source))
             base.buffer.is_reused = True
+            if hides_history(region):
+                self.without_grad.append(node)
         return base
 
-    def scatter_to_copy(self, node: Node, form: Scatter, reason: str) -> Place:
+    def scatter_to_copy(self, node: Node, form: Scatter, reason: str) -> PlannedTensor:
         """Unlike the operator, it copies no more of the storage than the base."""
         like = self._placement.traced(node)
-        if layouts.may_repeat(like) or not layouts.is_dense(like):
+        if geometry(like).may_overlap_itself or not geometry(like).dense:
             like = torch.empty_like(like)
         base = self._memory.copy(self._placement.values[form.base], like, reason)
         self._copy_into(self._region(base, form), self._placement.get(form.source))
         return base
 
-    def _region(self, base: Place, form: Scatter) -> Place:
+    def _region(self, base: PlannedTensor, form: Scatter) -> PlannedTensor:
         region = base if form.step is None else self._placement.view(base, form.step)
-        if region is None or region.may_repeat:
+        if region is None or region.may_overlap:
             raise Unsafe(
                 "its view may repeat elements, or cannot be taken of this base"
             )
         return region
 
-    def write_back(self, form: WriteBack) -> Place:
+    def write_back(self, form: WriteBack) -> PlannedTensor:
         target = self._placement.values[form.target]
         self._memory.use(target)
         if not _holds(target, self._placement.get(form.source)):
@@ -75,8 +96,9 @@ class Writes:
                 list(self._safety.overwritten(target, self._memory.time, math.inf))
             )
             call = self._copy_into(target, self._placement.get(form.source))
+            target.buffer.is_copied_to = True
             source = self._placement.get(form.source)
-            cause = source.root.reason if isinstance(source, Place) else None
+            cause = source.root.reason if isinstance(source, PlannedTensor) else None
             call.reason = (
                 cause or "the final value is not computed from the old one in place"
             )
@@ -86,8 +108,8 @@ class Writes:
         for node in needed:
             self._placement.evacuate(node, self._safety.why_needed(node))
 
-    def _copy_into(self, target: Place, source: Any) -> Call:
-        if isinstance(source, Place):
+    def _copy_into(self, target: PlannedTensor, source: Any) -> PlannedNode:
+        if isinstance(source, PlannedTensor):
             if not are_apart(source, target):
                 source = self._memory.contiguous_copy(
                     source, "it overlaps where it goes"
@@ -97,45 +119,35 @@ class Writes:
             aten.copy_.default, (target, source), {}, target.value, target
         )
 
-    def _check_worth(self, node: Node | None, target: Place) -> None:
-        if node in self._liveness.returned and target.buffer.external is None:
+    def _check_worth(self, node: Node | None, target: PlannedTensor) -> None:
+        if node in self._liveness.returned and target.buffer.owner is None:
             assert node is not None
             if not target.can_be_returned_as(example(node)):
                 raise Unsafe("it is returned, and its operand is laid out otherwise")
 
     def update(self, node: Node, form: Update) -> Any:
-        placement, results = self._placement, results_of(node)
+        placement = self._placement
         tracked = placement.tracked_operands(node)
         self._check_types(node, form)
         saved = self._saved(node, form, tracked)
         is_exact = minds_strides(form.op) or len(form.targets) > 1
-        read = placement.as_traced if is_exact else placement.values.__getitem__
-        at_start = {
-            w.number for w in written_in(form) if w.step and w.step.needs == "offset"
-        }
-        targets = [
-            placement.as_traced(target, True) if number in at_start else read(target)
-            for number, (target, _) in enumerate(form.targets)
-        ]
-        _check_apart(targets)
-        needed: dict[Node, None] = {}
-        for target, (_, path) in zip(targets, form.targets, strict=True):
-            result, time = results.get(path), self._memory.time
-            self._check_worth(result, target)
-            needed |= dict.fromkeys(
-                self._safety.check(target, target, result, time, bool(tracked))
+
+        def read(operand: Node) -> Any:
+            if not is_exact:
+                return placement.values[operand]
+            return placement.as_traced(operand, operand in form.positioned)
+
+        others = nodes_in((form.args, dict(form.kwargs)))
+        operands = {operand: read(operand) for operand in others}
+        targets = [read(target) for target, _ in form.targets]
+        needed, overlapping = self._make_room(node, form, targets, operands, saved)
+        parts = {each: self._part(targets, each) for each in form.written}
+        for operand in dict.fromkeys(overlapping):
+            reason, like = f"it overlaps what {node.name} writes", placement.traced(
+                operand
             )
-        parts = {id(each): self._part(targets, each) for each in written_in(form)}
-        operands = self._operands(node, form, targets, read, saved)
-        self._clear(list(needed))
-
-        def given(value: Any) -> Any:
-            if isinstance(value, Written):
-                return parts[id(value)]
-            if isinstance(value, list | tuple):
-                return [given(item) for item in value]
-            return operands[value] if isinstance(value, Node) else value
-
+            operands[operand] = self._memory.copy(operands[operand], like, reason)
+        self._clear(list(dict.fromkeys(needed)))
         for target in targets:
             target.buffer.is_reused = True
             target.buffer.requires_grad |= bool(tracked) and is_differentiable(
@@ -145,15 +157,100 @@ class Writes:
             placement.save(operands[operand], node)
         for target in targets if node in saved else ():
             placement.save(target, node)
-        arguments = {name: given(value) for name, value in form.arguments.items()}
-        return self._call(node, form, arguments, targets)
+        if is_aten(form.op):
+            self.typed.append(node)
+        if is_higher_order(form.op) or any(map(hides_history, parts.values())):
+            self.without_grad.append(node)
+        given: dict[Any, Any] = {**operands, **parts}
+        args, kwargs = map_aggregate(
+            (tuple(form.args), dict(form.kwargs)),
+            lambda item: given[item] if isinstance(item, Node | Written) else item,
+        )
+        placed = {path: parts[each] for path, each in form.aliases.items()}
+        placed |= zip((path for _, path in form.targets), targets, strict=True)
+        return self._call(node, form, args, kwargs, placed)
+
+    def _make_room(
+        self,
+        node: Node,
+        form: Update,
+        targets: list[PlannedTensor],
+        operands: dict[Node, Any],
+        saved: set[Node],
+    ) -> tuple[list[Node], list[Node]]:
+        """The old values and the operands that must be copied out of the way, being small.
+
+        A custom operator or a loop gets a copy of each target that it cannot write.
+        """
+        results, time = results_of(node), self._memory.time
+        is_tracked = bool(self._placement.tracked_operands(node))
+        parts, readers, written = (
+            defaultdict(list),
+            defaultdict(list),
+            defaultdict(list),
+        )
+        for each in form.written:
+            parts[each.number].append(each)
+        for operand, place in operands.items():
+            readers[getattr(place, "buffer", None)].append((operand, place))
+        is_pointwise = is_aten(form.op) and torch.Tag.pointwise in form.op.tags
+        is_pointwise = is_pointwise and len(targets) == 1
+
+        def check(number: int, target: PlannedTensor) -> tuple[list[Node], list[Node]]:
+            result, others = (
+                results.get(form.targets[number][1]),
+                written[target.buffer],
+            )
+            self._check_worth(result, target)
+            if len(others) > MOST_NEIGHBOURS or not all(
+                are_apart(target, o) for o in others
+            ):
+                raise Unsafe("two of the tensors that it updates may overlap")
+            needed, overlapping = [], []
+            for part in (self._part(targets, each) for each in parts[number]):
+                needed += self._safety.check(target, part, result, time, is_tracked)
+                for operand, place in readers[target.buffer]:
+                    is_harmless = (is_pointwise and place is part) or are_apart(
+                        place, part
+                    )
+                    if operand in saved or not is_harmless:
+                        if 2 * cost_of(place.value) > cost_of(target.value):
+                            raise Unsafe(
+                                f"its operand {operand.name} overlaps what it writes"
+                            )
+                        overlapping.append(operand)
+            others.append(target)
+            return needed, overlapping
+
+        needed, overlapping, refused = [], [], {}
+        for number, target in enumerate(targets):
+            try:
+                old, read = check(number, target)
+            except Unsafe as unsafe:
+                is_placed = not statically_known_true(
+                    target.value.storage_offset() == 0
+                )
+                if is_aten(form.op) or (
+                    is_placed and form.targets[number][0] in form.positioned
+                ):
+                    raise
+                refused[number] = str(unsafe)
+            else:
+                needed += old
+                overlapping += read
+        if refused and len(refused) == len(targets) and not is_higher_order(form.op):
+            raise Unsafe(refused[0])
+        for number, why in refused.items():
+            like = self._placement.traced(form.targets[number][0])
+            if geometry(like).may_overlap_itself:
+                raise Unsafe(why)
+            targets[number] = self._memory.copy(targets[number], like, why)
+        return needed, overlapping
 
     def _check_types(self, node: Node, form: Update) -> None:
         for target, path in form.targets:
-            result = _at(example(node), path)
-            if not (
-                layouts.is_plain(result) and layouts.same_type(result, example(target))
-            ):
+            result = item_at(example(node), path)
+            if not (has_geometry(result) and same_type(result, example(target))):
                 raise Unsafe(
                     f"its result has another shape or dtype than {target.name}"
                 )
@@ -162,10 +259,12 @@ class Writes:
         """What autograd keeps of the call's other operands, and `node` for its results."""
         if not tracked:
             return set()
-        if form.op.namespace != "aten":
-            device = example(tracked[0]).device
-            is_derivable = has_derivative(form.op, device)
-            if self._safety.keeps_backward or is_derivable or composite_kernel(form.op):
+        if not is_aten(form.op):
+            is_opaque = is_higher_order(form.op) or not (
+                has_derivative(form.op, example(tracked[0]).device)
+                or composite_kernel(form.op)
+            )
+            if self._safety.keeps_backward or not is_opaque:
                 raise Unsafe(
                     "an operand requires grad, and what autograd keeps is not known"
                 )
@@ -176,7 +275,7 @@ class Writes:
             raise Unsafe("its backward pass needs the old value")
         return saved
 
-    def _part(self, targets: list[Place], written: Written) -> Place:
+    def _part(self, targets: list[PlannedTensor], written: Written) -> PlannedTensor:
         target = targets[written.number]
         part = (
             target
@@ -187,65 +286,30 @@ class Writes:
             raise Unsafe("the view that it writes to cannot be taken of this base")
         return part
 
-    def _operands(
-        self,
-        node: Node,
-        form: Update,
-        targets: list[Place],
-        read: Any,
-        saved: set[Node],
-    ) -> dict[Node, Any]:
-        """The arguments that are only read. One that overlaps a target is copied, if small."""
-        by_buffer: dict[Any, list[Place]] = {}
-        for target in targets:
-            by_buffer.setdefault(target.buffer, []).append(target)
-        is_pointwise = torch.Tag.pointwise in form.op.tags and len(targets) == 1
-        is_pointwise = is_pointwise and form.op.namespace == "aten"
-        operands, overlapping = {}, []
-        for operand in tree_leaves(form.arguments, lambda x: isinstance(x, Written)):
-            if not isinstance(operand, Node) or operand in operands:
-                continue
-            place = operands[operand] = read(operand)
-            for target in by_buffer.get(getattr(place, "buffer", None), ()):
-                is_harmless = (is_pointwise and place is target) or are_apart(
-                    place, target
-                )
-                if operand in saved or not is_harmless:
-                    if 2 * layouts.cost_of(place.value) > layouts.cost_of(target.value):
-                        raise Unsafe(
-                            f"its operand {operand.name} overlaps what it writes"
-                        )
-                    overlapping.append(operand)
-        for operand in overlapping:
-            reason = f"it overlaps what {node.name} writes"
-            like = self._placement.traced(operand)
-            operands[operand] = self._memory.copy(operands[operand], like, reason)
-        return operands
-
     def _call(
-        self, node: Node, form: Update, named: dict[str, Any], targets: list[Place]
+        self, node: Node, form: Update, args: Any, kwargs: Any, placed: dict[Path, Any]
     ) -> Any:
         """The mutation itself. Returns the results in the shape that `node` gave them."""
-        schema, traced = form.op._schema, self._placement.traced(node)
-        placed: dict[Path, Call] = dict(
-            zip((path for _, path in form.targets), targets, strict=True)
-        )
+        traced, targets = self._placement.traced(node), list(placed.values())
         values = [fakes(_filled(traced, path, placed)) for path in form.returns]
-        args = []
-        for argument in schema.arguments:
-            if argument.kwarg_only or argument.name not in named:
-                break
-            args.append(named.pop(argument.name))
-        call = self._memory.write(
-            form.op, tuple(args), named, as_result(values), *targets
-        )
+        is_tuple = len(values) > 1 or is_higher_order(form.op)
+        if is_higher_order(form.op):
+            # See control_flow.py: a scalar stands in for each result that is now a write.
+            values = [
+                value.new_empty(()) if path in placed else value
+                for path, value in zip(form.returns, values, strict=True)
+            ]
+        result = tuple(values) if is_tuple else as_result(values)
+        call = self._memory.write(form.op, args, kwargs, result, *targets)
+        if is_higher_order(form.op):
+            self._keep_alive(call)
         requires_grad = any(target.requires_grad for target in targets)
 
-        def spread(source: Call, path: Path) -> None:
+        def spread(source: PlannedNode, path: Path) -> None:
             if isinstance(source.value, list | tuple):
                 for index in range(len(source.value)):
                     spread(self._memory.item(source, index), (*path, index))
-            elif layouts.is_plain(source.value):
+            elif has_geometry(source.value):
                 placed[path] = self._memory.own(source, requires_grad=requires_grad)
                 if requires_grad:
                     self._placement.save(placed[path], node)
@@ -254,44 +318,33 @@ class Writes:
 
         for number, path in enumerate(form.returns):
             if not any(path == each[: len(path)] for each in placed):
-                spread(
-                    self._memory.item(call, number) if len(values) > 1 else call, path
-                )
+                spread(self._memory.item(call, number) if is_tuple else call, path)
         return _filled(traced, (), placed)
 
+    def _keep_alive(self, call: PlannedNode) -> None:
+        """To the elimination of dead code control flow is pure, and an assertion is not."""
+        for index, value in enumerate(call.value):
+            if has_geometry(value):
+                item, op = self._memory.item(call, index), aten._assert_tensor_metadata
+                self._memory.call(op.default, (item,), {"dtype": value.dtype}, None)
+                return
 
-def _holds(region: Place, source: Any) -> bool:
+
+def _holds(region: PlannedTensor, source: Any) -> bool:
     """Whether `source` was computed right there."""
     return (
-        isinstance(source, Place)
+        isinstance(source, PlannedTensor)
         and source.buffer is region.buffer
         and source.requires_grad == region.requires_grad
-        and layouts.same_elements(source.value, region.value)
+        and same_elements(source.value, region.value)
     )
 
 
-def _check_apart(targets: list[Place]) -> None:
-    by_buffer: dict[Any, list[Place]] = {}
-    for target in targets:
-        others = by_buffer.setdefault(target.buffer, [])
-        if len(others) > MOST_NEIGHBOURS or not all(
-            are_apart(target, o) for o in others
-        ):
-            raise Unsafe("two of the tensors that it updates may overlap")
-        others.append(target)
-
-
-def _at(value: Any, path: Path) -> Any:
-    for index in path:
-        value = value[index] if value is not None and index < len(value) else None
-    return value
-
-
-def _filled(traced: Any, path: Path, placed: Mapping[Path, Call]) -> Any:
+def _filled(traced: Any, path: Path, placed: Mapping[Path, PlannedNode]) -> Any:
     """The part of a traced value at `path`, with the items of `placed` in it."""
     if path in placed:
         return placed[path]
-    value = _at(traced, path)
+    value = item_at(traced, path)
     if isinstance(value, list | tuple):
         return [_filled(traced, (*path, i), placed) for i in range(len(value))]
     return value

@@ -46,20 +46,36 @@ aten = torch.ops.aten
 
 # Inductor has no lowering for it, so it can neither drop nor fuse it.
 OPAQUE_COPY = aten.detach_copy.default
+_LOOPS = torch.ops.higher_order.while_loop, torch.ops.higher_order.scan
+_WRAPPER = torch.ops.higher_order.auto_functionalized_v2
 _BY_INDEX = (aten.index_put_, aten.scatter_, aten.scatter_add_, aten.scatter_reduce_)
 
 
 def may_gain(graph: Graph, table: Table) -> bool:
-    return any(
-        node.target is aten.copy_.default or auto_functionalized_version(node.target)
-        # In the body of a loop. With stale examples, Inductor would write to the input.
-        or (name_of(node) in table.scatters and is_external(node.all_input_nodes[0]))
+    return concerns_a_loop(graph) or any(
+        node.target is aten.copy_.default
+        or auto_functionalized_version(node.target)
         or (name_of(node) in table.mutations and not is_aten(node.target))
-        or (
-            is_higher_order(node.target)
-            and node.target.name() in ("while_loop", "scan")
-        )
         for node in graph.nodes
+    )
+
+
+def concerns_a_loop(graph: Graph) -> bool:
+    """Whether it has a loop, or may be the body of one that writes to a clone of its carry.
+
+    Inductor drops that clone, and then goes by stale examples and writes to the carry.
+    """
+    calls = graph.find_nodes(op="call_function", target=_WRAPPER)
+    if any(call.args[0] in _LOOPS for call in calls):
+        return True
+    if any(graph.find_nodes(op="call_function", target=loop) for loop in _LOOPS):
+        return True
+    inputs = graph.find_nodes(op="placeholder")
+    views = (u for n in inputs for u in n.users if getattr(u.target, "is_view", False))
+    return any(
+        not share_storage(*example((view, view.args[0])))
+        for view in views
+        if has_geometry(example(view))
     )
 
 
@@ -90,10 +106,9 @@ def check(node: Node, form: Scatter | Update, places: Mapping[Node, Any]) -> Non
 def finish(graph: Graph, table: Table) -> None:
     """Edits a graph that has been put in place."""
     _protect_writes(graph, table)
-    loops = torch.ops.higher_order.scan, torch.ops.higher_order.while_loop
-    if INDUCTOR_WRITES_IN_BODIES and any(node.target in loops for node in graph.nodes):
+    if INDUCTOR_WRITES_IN_BODIES and any(node.target in _LOOPS for node in graph.nodes):
         lower_scans(graph.owning_module)
-        for node in graph.find_nodes(op="call_function", target=loops[1]):
+        for node in graph.find_nodes(op="call_function", target=_LOOPS[0]):
             _carry_what_is_written(node, table)
 
 

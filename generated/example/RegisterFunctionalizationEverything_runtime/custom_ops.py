@@ -661,9 +661,6 @@ class _Underivable(SingleLevelFunction):  # type: ignore[misc]
 # A kernel that is written with PyTorch's operators records its own history, which is kept.
 
 
-StridedArguments = tuple[Any, Any, Any]
-
-
 def counting_writes(run: Callable[[], Any], targets: Sequence[Tensor]) -> Any:
     """Autograd notices by a tensor's version that a value it saved has changed."""
     versions = [(t, t._version) for t in targets if not t.is_inference()]
@@ -733,10 +730,8 @@ def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
     return map_tensors(tracked, run())
 
 
-def geometry_after(
-    name: str, run: Callable[[Tensor], Any], base: Tensor
-) -> StridedArguments:
-    """What the in-place view `run` would make of `base`, as arguments of `as_strided`."""
+def geometry_after(name: str, run: Callable[[Tensor], Any], base: Tensor) -> Geometry:
+    """What the in-place view `run` would make of `base`."""
     probe = base.detach()
     run(probe)
     if not reads_like(base, probe):
@@ -744,7 +739,7 @@ def geometry_after(
             f"{name} changes more than the sizes and strides of a tensor that requires"
             " grad. Register an Autograd kernel for it, or call it on a detached tensor."
         )
-    return strided_arguments(probe)
+    return geometry_of(probe)
 
 
 def _is_recorded(base: Tensor, view: Tensor) -> bool:
@@ -758,24 +753,15 @@ def _is_recorded(base: Tensor, view: Tensor) -> bool:
 
 
 def reads_like(base: Tensor, view: Tensor) -> bool:
-    def reading(tensor: Tensor) -> tuple[Any, ...]:
-        return tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-    return reading(base) == reading(view)
-
-
-def strided_arguments(tensor: Tensor) -> StridedArguments:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+    return geometry_of(base).element_type == geometry_of(view).element_type
 
 
 def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
-    geometry = strided_arguments(view)
-    is_observed = mode_count() or has_python_key(base)
-    if is_transformed(base) or not is_observed:
-        return base.as_strided(*geometry)
+    if is_transformed(base) or not (mode_count() or has_python_key(base)):
+        return geometry_of(view).view_of(base)
     # Only autograd is to see this call.
     with substituted(torch.ops.aten.as_strided.default, lambda *_: view):
-        return base.as_strided(*geometry)
+        return base.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 # Define the variants that a process lacks, from the operators that they derive from.
@@ -997,7 +983,7 @@ class _OfView(Implementation):
                 name, lambda: self._call_with_autograd(arguments), tensors_in(arguments)
             )
         base, change = arguments[self._changed], partial(self._change, arguments)
-        return base.as_strided(*geometry_after(name, change, base))
+        return geometry_after(name, change, base).view_of(base)
 
 
 class Copy(_OfView):
@@ -1043,7 +1029,7 @@ class Scatter(_OfView):
             )
         if view.requires_grad and reads_like(result, view):
             # Autograd refuses a write to one of several outputs.
-            view = result.as_strided(*strided_arguments(view))
+            view = geometry_of(view).view_of(result)
         view.copy_(changed)
         return result
 
@@ -1069,7 +1055,7 @@ def _is_another_view(result: Any, target: Any, arguments: list[Any]) -> bool:
     if result.shape != target.shape:
         return True
     if share_memory(result, target):
-        return strided_arguments(result) != strided_arguments(target)
+        return not geometry_of(result).same_elements(geometry_of(target))
     return any(share_memory(result, t) for t in tensors_in(arguments))
 
 
@@ -1817,7 +1803,7 @@ class ViewTracker(Tracker):
             lambda base: self.run([*values[:at], base, *values[at + 1 :]]),
             values[at],
         )
-        values[at].as_strided_(*geometry)
+        values[at].as_strided_(geometry.size, geometry.stride, geometry.offset)
         return values[at] if op.schema.returns else None
 
 

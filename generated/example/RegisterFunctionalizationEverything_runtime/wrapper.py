@@ -26,7 +26,6 @@ from .compat import (
     is_base_wrapper,
     is_functional_wrapper,
     is_on_lazy_device,
-    is_strided_view,
     is_transformed,
     is_wrapped_below,
     last_value,
@@ -37,6 +36,7 @@ from .compat import (
     only_mode,
     overloads_of,
     owner_of,
+    replace_base,
     replace_value,
     replay_views,
     share_memory,
@@ -46,6 +46,7 @@ from .compat import (
     tree_leaves,
     under_func_functionalize,
     untraced,
+    view_names,
     wrapper_in,
     write_count,
 )
@@ -72,45 +73,6 @@ from .core import (
     signature_of,
     tensors_in,
 )
-
-# Let autograd record one call while the backend computes another.
-
-
-class _Substitute(DispatchMode):
-    def __init__(self, op: Overload, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self._pending = {op: function}
-
-    def __torch_dispatch__(
-        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return self._pending.pop(func, func)(*args, **(kwargs or {}))
-
-
-@contextmanager
-def substituted(op: Overload, function: Callable[..., Any]) -> Iterator[None]:
-    """Below autograd and every transform, the first call of `op` runs `function`."""
-    with NoTorchFunction(), mode_pushed(_Substitute(op, function)):
-        yield
-
-
-def has_history(value: Tensor) -> bool:
-    return any(layer.grad_fn is not None for layer in layers_of(value))
-
-
-def with_history_of(old: Tensor, new: Tensor) -> Tensor:
-    """The elements of `new`, with their gradient going to `old`. It needs grad mode."""
-    # With no mode to see a mutation, this is exact. A mode pushed here would not be asked.
-    if not mode_count():
-        result = old.clone()
-        with torch.no_grad():
-            return result.copy_(new)
-    constant = old.detach()
-    # Infinities leave NaN. Seen by autograd, removing that would remove their gradient too.
-    with substituted(torch.ops.aten.sub.Tensor, lambda a, b: (a - b).nan_to_num()):
-        zeros = constant - old
-    return new.detach() - zeros
-
 
 # Where the tensors under PyTorch's pass lie, for the rules on overlap.
 #
@@ -191,6 +153,41 @@ def _view_in_base(wrapper: Tensor) -> Tensor:
             "two of its tensors have one base, and may overlap. Pass a clone() of one"
         )
     return view
+
+
+# Let autograd record one call while the backend computes another.
+
+
+class _Substitute(DispatchMode):
+    def __init__(self, op: Overload, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self._pending = {op: function}
+
+    def __torch_dispatch__(
+        self, func: Overload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self._pending.pop(func, func)(*args, **(kwargs or {}))
+
+
+@contextmanager
+def substituted(op: Overload, function: Callable[..., Any]) -> Iterator[None]:
+    """Below autograd and every transform, the first call of `op` runs `function`."""
+    with NoTorchFunction(), mode_pushed(_Substitute(op, function)):
+        yield
+
+
+def with_history_of(old: Tensor, new: Tensor) -> Tensor:
+    """The elements of `new`, with their gradient going to `old`. It needs grad mode."""
+    # With no mode to see a mutation, this is exact. A mode pushed here would not be asked.
+    if not mode_count():
+        result = old.clone()
+        with torch.no_grad():
+            return result.copy_(new)
+    constant = old.detach()
+    # Infinities leave NaN. Seen by autograd, removing that would remove their gradient too.
+    with substituted(torch.ops.aten.sub.Tensor, lambda a, b: (a - b).nan_to_num()):
+        zeros = constant - old
+    return new.detach() - zeros
 
 
 # Inputs of `torch.func.functionalize` that share memory.
@@ -310,6 +307,54 @@ def _refusal(why: str) -> NotImplementedError:
     )
 
 
+# Giving a wrapper its new value, where PyTorch would take it back to the base wrongly.
+#
+# Its inverses of `unfold` and `expand` lose the other elements, so such a write goes to the base by
+# position. Under `torch.func.functionalize` autograd runs below, on the values, so a write that
+# eager's autograd does not see has to leave the base's history as it was.
+
+
+_REPEATING = {"expand", "unfold"}
+_UNSEEN = {"detach", "view_dtype"}
+_ON_STORAGE = {"as_strided", "as_strided_"}
+# A tensor of positions cannot be taken through these.
+_REINTERPRETING = {
+    "view_dtype",
+    "view_as_real",
+    "view_as_complex",
+    "_conj",
+    "_neg_view",
+}
+
+
+def store(target: Tensor, value: Tensor) -> None:
+    views = view_names(target)
+    old = base_value(target) if under_func_functionalize() else None
+    if old is not None and not any(layer.grad_fn for layer in layers_of(old)):
+        old = None
+    is_unseen = not torch.is_grad_enabled() or bool(views & _UNSEEN)
+    with below_functionalization():
+        if views & _REPEATING and not views & (_ON_STORAGE | _REINTERPRETING):
+            base = base_value(target)
+            numbers = torch.arange(base.numel(), device=base.device)
+            positions = replay_views(target, torch.view_copy(numbers, base.shape))
+            replace_base(target, base.put(positions, value))
+        elif old is not None and views & _ON_STORAGE and not is_unseen:
+            # PyTorch's write-back has a wrong derivative there. That of `copy` raises.
+            own = from_functional_wrapper(target)
+            replace_value(target, torch.ops.aten.copy.default(own, value))
+        else:
+            replace_value(target, value)
+        if (
+            old is not None
+            and is_unseen
+            and (new := base_value(target)).shape == old.shape
+        ):
+            with torch.enable_grad():
+                replace_base(target, with_history_of(old, new))
+                from_functional_wrapper(target)
+
+
 # `ctx` for the kernels that `register()` runs.
 
 
@@ -349,12 +394,8 @@ class WrapperContext:
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        is_above_autograd = under_func_functionalize()
-        pairs = [
-            (t, v, is_above_autograd and has_history(_read(t)))
-            for t, v in paired(targets, values)
-        ]
-        for target, value, had_history in pairs:
+        pairs = list(paired(targets, values))
+        for target, value in pairs:
             if not is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
@@ -367,11 +408,8 @@ class WrapperContext:
             if not is_alike or may_have_wider_tangent(value):
                 with below_functionalization():
                     value = value.to(target.device, target.dtype, copy=True)
-            if had_history and value.shape == target.shape:
-                _replace_with_history(target, value)
-            else:
-                replace_value(target, value)
-        for target, *_ in pairs:
+            store(target, value)
+        for target, _ in pairs:
             _read(target)
 
     def assign(
@@ -436,20 +474,6 @@ def _read_restrided(tensor: Tensor) -> Tensor:
     with below_functionalization():
         blank = value.new_empty_strided(tensor.shape, tensor.stride())
         return blank.slice_scatter(value)
-
-
-def _replace_with_history(target: Tensor, value: Tensor) -> None:
-    if not torch.is_grad_enabled():
-        # In eager, a write under no_grad leaves the tensor's history as it was.
-        with torch.enable_grad(), below_functionalization():
-            replace_value(target, with_history_of(_read(target), value))
-            _read(target)
-        return
-    if is_strided_view(target):
-        # PyTorch's write-back through as_strided has a wrong derivative. This one raises.
-        with below_functionalization():
-            value = torch.ops.aten.copy.default(_read(target), value)
-    replace_value(target, value)
 
 
 def _wrap(value: Tensor) -> Tensor:

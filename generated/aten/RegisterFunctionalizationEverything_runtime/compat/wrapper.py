@@ -155,6 +155,12 @@ def base_value(wrapper: Tensor) -> Tensor:
     return base
 
 
+def replace_base(wrapper: Tensor, value: Tensor) -> None:
+    probe = to_functional_wrapper(value)
+    vars(torch)["_functionalize_unsafe_set"](probe, wrapper)
+    replace_value(probe, value)
+
+
 def replay_views(wrapper: Tensor, base: Tensor) -> Tensor:
     """The views that lead from the wrapper's base to it, taken of `base`."""
     views = _C._functionalization.get_view_meta_sequence(wrapper)
@@ -180,10 +186,10 @@ def call_on_wrappers(
     ]
 
 
-def is_strided_view(wrapper: Tensor) -> bool:
-    """Whether `as_strided` is among the views from its base to it."""
+def view_names(wrapper: Tensor) -> set[str]:
+    """Of PyTorch's views from its base to it, such as "unfold" and "view_dtype"."""
     views = _C._functionalization.get_view_meta_sequence(wrapper)
-    return any(type(view).__name__.startswith("as_strided") for view in views)
+    return {type(view).__name__.removesuffix("_ViewMeta") for view in views}
 
 
 def is_on_lazy_device(tensor: Tensor) -> bool:

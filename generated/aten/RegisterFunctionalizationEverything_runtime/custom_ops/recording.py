@@ -17,10 +17,9 @@ from ..compat.dispatch import has_python_key, mode_count
 from ..compat.functorch import is_transformed
 from ..compat.wrapper import share_memory
 from ..core.arguments import is_differentiable, map_tensors, tensors_in
+from ..core.geometry import Geometry, geometry_of
 from ..wrapper.history import substituted
 from .derivatives import mark_underivable, needs_history
-
-StridedArguments = tuple[Any, Any, Any]
 
 
 def counting_writes(run: Callable[[], Any], targets: Sequence[Tensor]) -> Any:
@@ -92,10 +91,8 @@ def call_view(name: str, run: Callable[[], Any], inputs: list[Tensor]) -> Any:
     return map_tensors(tracked, run())
 
 
-def geometry_after(
-    name: str, run: Callable[[Tensor], Any], base: Tensor
-) -> StridedArguments:
-    """What the in-place view `run` would make of `base`, as arguments of `as_strided`."""
+def geometry_after(name: str, run: Callable[[Tensor], Any], base: Tensor) -> Geometry:
+    """What the in-place view `run` would make of `base`."""
     probe = base.detach()
     run(probe)
     if not reads_like(base, probe):
@@ -103,7 +100,7 @@ def geometry_after(
             f"{name} changes more than the sizes and strides of a tensor that requires"
             " grad. Register an Autograd kernel for it, or call it on a detached tensor."
         )
-    return strided_arguments(probe)
+    return geometry_of(probe)
 
 
 def _is_recorded(base: Tensor, view: Tensor) -> bool:
@@ -117,21 +114,12 @@ def _is_recorded(base: Tensor, view: Tensor) -> bool:
 
 
 def reads_like(base: Tensor, view: Tensor) -> bool:
-    def reading(tensor: Tensor) -> tuple[Any, ...]:
-        return tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-    return reading(base) == reading(view)
-
-
-def strided_arguments(tensor: Tensor) -> StridedArguments:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+    return geometry_of(base).element_type == geometry_of(view).element_type
 
 
 def _as_view_of(base: Tensor, view: Tensor) -> Tensor:
-    geometry = strided_arguments(view)
-    is_observed = mode_count() or has_python_key(base)
-    if is_transformed(base) or not is_observed:
-        return base.as_strided(*geometry)
+    if is_transformed(base) or not (mode_count() or has_python_key(base)):
+        return geometry_of(view).view_of(base)
     # Only autograd is to see this call.
     with substituted(torch.ops.aten.as_strided.default, lambda *_: view):
-        return base.as_strided(*geometry)
+        return base.as_strided(view.shape, view.stride(), view.storage_offset())

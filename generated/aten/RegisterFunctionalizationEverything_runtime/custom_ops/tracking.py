@@ -125,7 +125,7 @@ class ViewTracker(Tracker):
             lambda base: self.run([*values[:at], base, *values[at + 1 :]]),
             values[at],
         )
-        values[at].as_strided_(*geometry)
+        values[at].as_strided_(geometry.size, geometry.stride, geometry.offset)
         return values[at] if op.schema.returns else None
 
 

@@ -56,7 +56,6 @@ from .recording import (
     call_view,
     geometry_after,
     reads_like,
-    strided_arguments,
 )
 
 _COMPOSITE_KEYS = ("CompositeExplicitAutograd", "CompositeImplicitAutograd")
@@ -275,7 +274,7 @@ class _OfView(Implementation):
                 name, lambda: self._call_with_autograd(arguments), tensors_in(arguments)
             )
         base, change = arguments[self._changed], partial(self._change, arguments)
-        return base.as_strided(*geometry_after(name, change, base))
+        return geometry_after(name, change, base).view_of(base)
 
 
 class Copy(_OfView):
@@ -321,7 +320,7 @@ class Scatter(_OfView):
             )
         if view.requires_grad and reads_like(result, view):
             # Autograd refuses a write to one of several outputs.
-            view = result.as_strided(*strided_arguments(view))
+            view = geometry_of(view).view_of(result)
         view.copy_(changed)
         return result
 
@@ -347,7 +346,7 @@ def _is_another_view(result: Any, target: Any, arguments: list[Any]) -> bool:
     if result.shape != target.shape:
         return True
     if share_memory(result, target):
-        return strided_arguments(result) != strided_arguments(target)
+        return not geometry_of(result).same_elements(geometry_of(target))
     return any(share_memory(result, t) for t in tensors_in(arguments))
 
 

@@ -6,7 +6,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..compat.bindings import Overload
@@ -17,10 +16,7 @@ from ..compat.wrapper import (
     from_functional_wrapper,
     is_base_wrapper,
     is_on_lazy_device,
-    is_strided_view,
-    replace_value,
     to_functional_wrapper,
-    under_func_functionalize,
     wrapper_in,
 )
 from ..core.arguments import (
@@ -34,8 +30,8 @@ from ..core.arguments import (
 from ..core.checks import Unsupported, check_write, may_have_wider_tangent
 from ..core.geometry import geometry_of, is_strided, same_sizes
 from ..core.library import View, signature_of
-from .history import has_history, with_history_of
 from .overlap import check_overlap, items_overlap, regions_of
+from .storing import store
 
 
 class WrapperContext:
@@ -74,12 +70,8 @@ class WrapperContext:
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
     ) -> None:
-        is_above_autograd = under_func_functionalize()
-        pairs = [
-            (t, v, is_above_autograd and has_history(_read(t)))
-            for t, v in paired(targets, values)
-        ]
-        for target, value, had_history in pairs:
+        pairs = list(paired(targets, values))
+        for target, value in pairs:
             if not is_functional_wrapper(target):
                 raise RuntimeError(
                     "mutating a non-functional tensor with a functional tensor is not"
@@ -92,11 +84,8 @@ class WrapperContext:
             if not is_alike or may_have_wider_tangent(value):
                 with below_functionalization():
                     value = value.to(target.device, target.dtype, copy=True)
-            if had_history and value.shape == target.shape:
-                _replace_with_history(target, value)
-            else:
-                replace_value(target, value)
-        for target, *_ in pairs:
+            store(target, value)
+        for target, _ in pairs:
             _read(target)
 
     def assign(
@@ -161,20 +150,6 @@ def _read_restrided(tensor: Tensor) -> Tensor:
     with below_functionalization():
         blank = value.new_empty_strided(tensor.shape, tensor.stride())
         return blank.slice_scatter(value)
-
-
-def _replace_with_history(target: Tensor, value: Tensor) -> None:
-    if not torch.is_grad_enabled():
-        # In eager, a write under no_grad leaves the tensor's history as it was.
-        with torch.enable_grad(), below_functionalization():
-            replace_value(target, with_history_of(_read(target), value))
-            _read(target)
-        return
-    if is_strided_view(target):
-        # PyTorch's write-back through as_strided has a wrong derivative. This one raises.
-        with below_functionalization():
-            value = torch.ops.aten.copy.default(_read(target), value)
-    replace_value(target, value)
 
 
 def _wrap(value: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..compat.bindings import Overload
 from ..compat.dispatch import DispatchMode, NoTorchFunction, mode_count, mode_pushed
-from ..compat.functorch import layers_of
 
 
 class _Substitute(DispatchMode):
@@ -31,10 +30,6 @@ def substituted(op: Overload, function: Callable[..., Any]) -> Iterator[None]:
     """Below autograd and every transform, the first call of `op` runs `function`."""
     with NoTorchFunction(), mode_pushed(_Substitute(op, function)):
         yield
-
-
-def has_history(value: Tensor) -> bool:
-    return any(layer.grad_fn is not None for layer in layers_of(value))
 
 
 def with_history_of(old: Tensor, new: Tensor) -> Tensor:

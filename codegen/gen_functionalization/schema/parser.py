@@ -73,13 +73,21 @@ def _plain_name(text: str, namespace: str) -> Name | None:
 def _parse_by_pieces(text: str, namespace: str) -> Schema | None:
     """The quick way, for a well-formed schema that is spaced as usual.
 
-    Most arguments are spelt alike in many schemas, so each is parsed and stored once:
-    `generate-tenfold` shows both gains. None leaves the verdict to the whole's parser.
+    Most arguments are spelt alike in many schemas, so each is parsed and stored once.
+    None leaves the verdict to the whole's parser.
     """
     head, _, rest = text.partition("(")
-    listed, arrow, results = rest.rpartition(") -> ")
     name = _plain_name(head, namespace)
-    if name is None or not arrow or "#" in text:
+    signature = name and _signature_from(rest)
+    return Schema(name, *signature) if name and signature else None
+
+
+@lru_cache(maxsize=1 << 12)
+def _signature_from(
+    text: str,
+) -> tuple[tuple[Argument, ...], tuple[Return, ...]] | None:
+    listed, arrow, results = text.rpartition(") -> ")
+    if not arrow or "#" in text:
         return None
     arguments = []
     keyword_only = False
@@ -92,7 +100,7 @@ def _parse_by_pieces(text: str, namespace: str) -> Schema | None:
         returns = _returns_from(results)
     except SchemaError:
         return None
-    return None if _misfit(arguments) else Schema(name, tuple(arguments), returns)
+    return None if _misfit(arguments) else (tuple(arguments), returns)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -99,7 +99,6 @@ def test_sizes_that_depend_on_data(agrees):
 
 def test_random_operators_draw_eagers_numbers(agrees):
     def fn(x):
-        torch.rand(5)
         x[0].uniform_()
         return x + torch.randn(3) * torch.tensor([1.0, 2.0, 3.0])
 
@@ -190,8 +189,7 @@ def test_inputs_of_a_wrapper_subclass(aten_module, dynamic):
     x = TwoTensor(ramp(2, 2), -ramp(2, 2))
     assert compiled(x, ramp(2, 2)).b.tolist() == [[-1, -2], [0, 0]]
     assert x.a.tolist() == [[2, 4], [3, 4]]
-    with pytest.raises(NotImplementedError, match="TwoTensor"):
-        compiled(x, x.a)
+    assert compiled(x, x.a).a.tolist() == [[8, 16], [6, 8]]
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,9 @@ class Interface(NamedTuple):
     """How a mended graph is called. A slot is a position among `count` inputs."""
 
     count: int  # type: ignore[assignment]
-    # The slots that the graph takes. Without any, it does its own epilogue.
-    passed: Sequence[int] = ()
+    # The slots that the graph takes. Without them, it keeps its own inputs and results, as
+    # the body of an operator must, and holds its epilogue.
+    passed: Sequence[int] | None = None
     links: Sequence[Link] = ()
     # Inputs of which it gets a copy, since its backward pass may read them.
     copied: frozenset[int] = frozenset()
@@ -52,7 +53,6 @@ class Session:
 
     def __init__(self, options: Options, is_static: bool) -> None:
         self.options, self.is_static = options, is_static
-        self.selects_all = bool(options.preserve or options.decompositions)
         self.interfaces: list[Interface] = []
         self.epilogue: Epilogue | None = None
         # The pass, while a node runs under it. That node may raise.
@@ -102,7 +102,7 @@ class SelectivePass(RunningPass):
         # AOTAutograd's first run has no tracer, and must do just what its second does.
         self.is_eager, self.is_observed, self.shortcuts = False, True, {}
 
-    def run(self, op: Overload, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
+    def run(self, op: Overload, args: Any, kwargs: Any) -> Any:
         if op not in self.settings.composites:
             return super().run(op, args, kwargs)
         result = call_whole(op, *self.read_restrided((tuple(args), kwargs or {})))
@@ -126,7 +126,7 @@ class SelectivePass(RunningPass):
         values = signature_of(op).flatten(tuple(args), kwargs)
         pairs = zip(op._schema.arguments, values, strict=True)
         first = tensors_in([v for a, v in pairs if a.alias_info])[:1]
-        owner = next((t.place[0].owner for t in first if type(t) is Handle), self)
+        owner: Any = next((t.place[0].owner for t in first if type(t) is Handle), self)
         if first and type(first[0]) is not Handle:
             owner = None
 
@@ -148,7 +148,7 @@ def _plain(handle: Any) -> Any:
     """Its value as a tensor of its own, with eager's strides where a value can have them."""
     if type(handle) is not Handle:
         return handle
-    state = handle.place[0].owner
+    state: Any = handle.place[0].owner
     with state.in_kernel("functionalize"):
         value, geometry = state.read_restrided(handle), state.geometry_of(handle)
         is_regular = not (geometry.may_overlap_itself or any(geometry.key[4:]))
@@ -286,7 +286,7 @@ class Mending:
         with torch.no_grad():
             for slot, value in writes.items():
                 self._inputs[slot].copy_(value)
-        if self._interface.passed:
+        if self._interface.passed is not None:
             self._session.epilogue = self._session.epilogue or epilogue
             return values
         inputs = [self._inputs.get(slot) for slot in range(self._interface.count)]

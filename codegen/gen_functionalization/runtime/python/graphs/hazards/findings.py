@@ -48,7 +48,9 @@ class Findings:
             slot
             for storage in replay.storages
             for access in (*storage.writes, *storage.moves)
-            if storage.requires_grad and access.has_grad and CUTS.isdisjoint(access.alias.path)
+            if storage.requires_grad
+            and access.has_grad
+            and CUTS.isdisjoint(access.alias.path)
             for slot in storage.slots
         }
         is_differentiated = _is_differentiated(replay)

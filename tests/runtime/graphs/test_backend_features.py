@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import fresh_cache, run_and_get_code
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -101,16 +101,15 @@ def test_checkpoints(mended, fn):
     assert saved_bytes(compiled, *args) <= args[0].nbytes
 
 
-def test_a_checkpoint_writes_to_its_argument(mended):
-    def body(y):
-        y.unfold(0, 2, 3).fill_(1)
-        return y.sin()
+def test_a_checkpoint_writes_to_a_buffer(mended):
+    def body(x):
+        seen.unfold(0, 2, 3).fill_(1)
+        return x.sin().sin()
 
     def fn(x):
-        y = x * 2
-        return checkpoint(body, y, use_reentrant=False) + y
+        return checkpoint(body, x, use_reentrant=False) + seen
 
-    args = leaves(7)
+    args, seen = leaves(7), torch.zeros(7)
     assert_close(gradients(mended(fn), *args), gradients(fn, *args))
 
 
@@ -293,7 +292,9 @@ def test_autocast_inside(mended):
             return (y @ w).float()
 
     args = leaves((4, 8), (8, 8))
-    assert_close(gradients(mended(fn), *args), gradients(fn, *args))
+    got, wanted = gradients(mended(fn), *args), gradients(fn, *args)
+    # Eager casts `w` once, and so adds its two gradients in bfloat16.
+    assert_close(got, wanted, rtol=1e-2, atol=1e-3)
 
 
 @pytest.mark.slow
@@ -314,13 +315,16 @@ def test_freezing(mended):
 
 
 @pytest.mark.slow
-def test_a_warm_cache_serves_the_graph_and_its_aliases(mended):
+def test_a_warm_cache_serves_the_graph_and_its_aliases(mended, monkeypatch):
     def fn(x, state):
         state.unfold(0, 2, 3).add_(1)
         y = marked(x)
         return y, y[1:]
 
-    with torch._functorch.config.patch(enable_autograd_cache=True):
+    # The tests turn it off for good, through the environment.
+    switch = "torch._functorch.aot_autograd.should_use_local_autograd_cache"
+    monkeypatch.setattr(switch, lambda: True)
+    with fresh_cache():
         for _ in range(2):
             torch._dynamo.reset(), counters.clear()
             (x,), state = leaves(7), torch.zeros(7)

@@ -129,6 +129,10 @@ class Rewrite:
             if name_of_target(node) not in _METADATA:
                 operands |= {n: self._call("value_of", operands[n]) for n in selected}
             copy = self._copy_outside(node, operands)
+        # To compute a checkpoint again under the pass would write again.
+        is_kept = node in selection.inside or node in selection.findings.kept
+        if is_kept and name_of_target(node) == "tag_activation_checkpoint":
+            copy.target, copy.kwargs = _call_body, {}
         if self._session.is_static:
             copy.meta.pop("unbacked_bindings", None)
         if same is not None:
@@ -150,9 +154,6 @@ class Rewrite:
                 operands[each] = self._call("adopt", operands[each])
         self._call("enter")
         copy = self._graph.node_copy(node, operands.__getitem__)
-        if name_of_target(node) == "tag_activation_checkpoint":
-            # Computing it again would write again.
-            copy.target, copy.kwargs = _call_body, {}
         self._call("exit")
         return copy
 

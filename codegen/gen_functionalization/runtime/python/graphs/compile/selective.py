@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ...compat.backends import call_whole, was_written
+from ...compat.backends import call_whole, recompute_positions, was_written
 from ...compat.bindings import Overload, tree_map
 from ...core.arguments import tensors_in
 from ...core.geometry import geometry_of, is_strided
@@ -286,6 +286,7 @@ class Mending:
         with torch.no_grad():
             for slot, value in writes.items():
                 self._inputs[slot].copy_(value)
+        recompute_positions()
         if self._interface.passed is not None:
             self._session.epilogue = self._session.epilogue or epilogue
             return values

@@ -27,6 +27,7 @@ INLINED = frozenset(
         "wrap_with_set_grad_enabled",
     }
 )
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl")
 
 
 class Findings:
@@ -37,6 +38,8 @@ class Findings:
         self.hazards: list[Hazard] = []
         self.at_risk: set[Storage] = set()
         self.bodies: dict[fx.Node, Findings] = {}
+        # Checkpoints that must not be computed again.
+        self.kept: set[fx.Node] = set()
         self.written = {
             slot
             for storage in replay.storages
@@ -89,6 +92,14 @@ class Findings:
         for attribute, replay in bodies.items():
             body = self.bodies[attribute] = Findings(replay, is_strict, is_body=True)
             self.hazards += body.hazards
+        is_checkpoint = name_of_target(node) == "tag_activation_checkpoint"
+        if is_checkpoint and any(map(_cannot_be_repeated, bodies.values())):
+            self.kept.add(node)
+            message = (
+                "This checkpoint holds control flow, or draws random numbers inside a"
+                " higher-order operator, and PyTorch cannot compute that again as it was."
+            )
+            self.hazards.append(hazard_at(node, "checkpoint", message))
         if bodies and name_of_target(node) in INLINED:
             first = self.bodies[next(iter(bodies))]
             for operand, storage in first.replay.paired_with(tree_leaves(node.args)):
@@ -106,6 +117,18 @@ def look(
     """Inputs are taken to lie apart, but for the slots in each of `groups`."""
     replay = Replay(module, inputs, libraries, torch.is_grad_enabled(), groups)
     return Findings(replay, is_strict)
+
+
+def _cannot_be_repeated(replay: Replay, is_nested: bool = False) -> bool:
+    calls = (op for ops in replay.calls.values() for op in ops)
+    if is_nested and any(torch.Tag.nondeterministic_seeded in op.tags for op in calls):
+        return True
+    return any(
+        name_of_target(node) in _CONTROL_FLOW
+        or _cannot_be_repeated(body, is_nested or name_of_target(node) not in INLINED)
+        for node, bodies in replay.bodies.items()
+        for body in bodies.values()
+    )
 
 
 def _is_differentiated(replay: Replay) -> bool:

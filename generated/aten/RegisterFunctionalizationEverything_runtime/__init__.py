@@ -54,12 +54,10 @@ def export(
     return export(program, args, kwargs, dynamic_shapes, checked, **more)
 
 
-def lift_state(program: Any, library: Library | None = None) -> Any:
+def lift_state(program: Any, library: Library) -> Any:
     from .graphs.export import lift_state
 
-    return lift_state(
-        program, library and _graph_options(library, "mutations", (), None, None)
-    )
+    return lift_state(program, _graph_options(library, "mutations", (), None, None))
 
 
 def backend(

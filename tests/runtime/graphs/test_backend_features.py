@@ -144,7 +144,9 @@ def test_compiled_autograd(mended):
 def test_compiled_autograd_of_an_eager_forward(aten_module):
     model, x = Model(), torch.randn(4, 16)
     wanted = torch.autograd.grad(model(x).sum(), model.first.weight)
-    loss, compiler = model(x).sum(), torch.compile(backend=aten_module.backend("aot_eager"))
+    loss, compiler = model(x).sum(), torch.compile(
+        backend=aten_module.backend("aot_eager")
+    )
     with torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward()
     assert_close(model.first.weight.grad, wanted[0])
@@ -184,8 +186,13 @@ def test_dtensor(mended, monkeypatch):
 
     def work(mesh):
         def wrap(model):
-            plan = {"first": parallel.ColwiseParallel(), "second": parallel.RowwiseParallel()}
-            return mended(parallel.parallelize_module(model, mesh, plan), fullgraph=True)
+            plan = {
+                "first": parallel.ColwiseParallel(),
+                "second": parallel.RowwiseParallel(),
+            }
+            return mended(
+                parallel.parallelize_module(model, mesh, plan), fullgraph=True
+            )
 
         trains_like_eager(Direct(), wrap, torch.randn(4, 16), lambda g: g.full_tensor())
 
@@ -342,7 +349,9 @@ def test_a_warm_cache_serves_the_graph_and_its_aliases(mended, monkeypatch):
 def test_equal_arguments_give_equal_backends(aten_module, mended):
     backend = aten_module.backend
     assert backend("aot_eager") == backend("aot_eager") != backend("eager")
-    assert backend(preserve=[torch.ops.aten.linear]) == backend(preserve=torch.ops.aten.linear)
+    assert backend(preserve=[torch.ops.aten.linear]) == backend(
+        preserve=torch.ops.aten.linear
+    )
     assert len({backend(), backend(), backend(keep_input_mutations=True)}) == 2
     for _ in range(3):
         mended(marked)(torch.ones(7))
@@ -382,7 +391,9 @@ def test_a_compiler_gets_reset_and_its_settings_and_may_be_boxed(aten_module):
 def test_a_compiler_may_ask_for_the_final_writes(aten_module, keeps, view):
     def compiler(graph, inputs):
         graph(*inputs)
-        writes.extend(n for n in graph.graph.nodes if n.target is torch.ops.aten.copy_.default)
+        writes.extend(
+            n for n in graph.graph.nodes if n.target is torch.ops.aten.copy_.default
+        )
         return graph
 
     writes, x, twin = [], torch.zeros(3), torch.zeros(3)

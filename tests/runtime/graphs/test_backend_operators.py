@@ -97,6 +97,43 @@ def test_a_custom_write_needs_no_library(agrees, name, is_mended):
     agrees(fn, torch.no_grad()(lambda fn: (fn(x := ramp(3, 3) - 9), x)))
 
 
+def write_in_a_branch(x):
+    return torch.cond(
+        x.sum() > 0, lambda x: x.unfold(0, 1, 2).add_(1).sum(), torch.sum, (x,)
+    )
+
+
+def write_in_a_loop(x):
+    def body(i, total):
+        x.unfold(0, 1, 2).mul_(2)
+        return i + 1, total + x.sum()
+
+    return torch.while_loop(
+        lambda i, _: i < 3, body, (torch.tensor(0), torch.tensor(0.0))
+    )
+
+
+def write_in_a_scan(x):
+    def body(carry, row):
+        carry = carry.clone()
+        carry.unfold(0, 1, 2).add_(row.sum())
+        return carry, carry * 2
+
+    return torch._higher_order_ops.scan(body, x[0].clone(), x)
+
+
+def statistics_in_the_input(x):
+    x.unfold(0, 1, 2).neg_()
+    return F.batch_norm(x[1:] * 1, x[0], torch.ones(3), training=True)
+
+
+@pytest.mark.parametrize(
+    "fn", [write_in_a_branch, write_in_a_loop, write_in_a_scan, statistics_in_the_input]
+)
+def test_writes_inside_an_operator(agrees, fn):
+    agrees(fn, torch.no_grad()(lambda fn: (fn(x := ramp(3, 3)), x)))
+
+
 def test_a_custom_write_to_inputs_at_any_offset(agrees):
     def use(fn):
         x = ramp(5, 2, 2)
@@ -186,7 +223,9 @@ def test_a_checkpoint_does_not_draw_again_in_a_branch(aten_module, is_mended):
         return checkpoint(region, y, flag, use_reentrant=False)
 
     x = torch.ones(64, requires_grad=True)
-    y = torch.compile(fn, backend=aten_module.backend("aot_eager"))(x, torch.tensor(True))
+    y = torch.compile(fn, backend=aten_module.backend("aot_eager"))(
+        x, torch.tensor(True)
+    )
     y.sum().backward()
     assert torch.allclose(x.grad, 2 * y)
 

@@ -89,7 +89,7 @@ def module_like(module: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
 
 def copy_source(node: fx.Node, original: fx.Node | None) -> None:
     """AOTAutograd asks each placeholder where in the frame it came from."""
-    node._dynamo_source = getattr(original, "_dynamo_source", None)  # type: ignore[attr-defined]
+    node._dynamo_source = getattr(original, "_dynamo_source", None)
 
 
 def recompile_limit() -> int:
@@ -247,11 +247,37 @@ def was_written(tensor: Tensor) -> bool:
     return bool(has_data_mutation(tensor))
 
 
+def recompute_positions() -> None:
+    """In the graph being traced. The partitioner would save them, at 8 bytes an element."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    mode: Any = get_proxy_mode()
+    positions: set[fx.Node] = set()
+    for node in mode.tracer.graph.nodes if mode else ():
+        operands = [
+            n for n in node.all_input_nodes if isinstance(n.meta.get("val"), Tensor)
+        ]
+        is_start = getattr(node.target, "overloadpacket", None) is torch.ops.aten.arange
+        is_start = is_start or node.target is torch.ops.prims.iota.default
+        is_index = getattr(node.meta.get("val"), "dtype", None) is torch.int64
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if (
+            is_index
+            and not is_drawn
+            and (is_start or (operands and positions.issuperset(operands)))
+        ):
+            positions.add(node)
+            node.meta.update(
+                recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=1 << 30
+            )
+
+
 def call_whole(op: Any, args: Any, kwargs: Any) -> Any:
     """Call a functional composite past PyTorch's functionalization, which takes it apart."""
     from torch._subclasses import functional_tensor
 
-    api = functional_tensor.PythonFunctionalizeAPI(
+    api: Any = functional_tensor.PythonFunctionalizeAPI(
         _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL)
     )
     args, kwargs = api.unwrap_tensors((tuple(args), kwargs))
@@ -285,12 +311,14 @@ def over_aot_autograd(compiler: Any, keep_input_mutations: bool) -> Any:
 
 def boxed(function: Any) -> Callable[[list[Any]], Any]:
     """In AOTAutograd's calling convention: one list, which the callee may empty."""
-    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._functorch._aot_autograd.utils import make_boxed_func
 
     # The result of AOTAutograd itself has copied that mark from a function inside it.
-    is_wrapped = not isinstance(function, torch.nn.Module) and hasattr(function, "zero_grad")
+    is_wrapped = not isinstance(function, torch.nn.Module) and hasattr(
+        function, "zero_grad"
+    )
     is_boxed = getattr(function, "_boxed_call", False) and not is_wrapped
-    return function if is_boxed else make_boxed_func(function)  # type: ignore[no-any-return]
+    return function if is_boxed else make_boxed_func(function)
 
 
 def written_parts(node: fx.Node) -> list[tuple[Any, Any, Any]]:

@@ -254,14 +254,22 @@ def recompute_positions() -> None:
     mode: Any = get_proxy_mode()
     positions: set[fx.Node] = set()
     for node in mode.tracer.graph.nodes if mode else ():
-        operands = [n for n in node.all_input_nodes if isinstance(n.meta.get("val"), Tensor)]
+        operands = [
+            n for n in node.all_input_nodes if isinstance(n.meta.get("val"), Tensor)
+        ]
         is_start = getattr(node.target, "overloadpacket", None) is torch.ops.aten.arange
         is_start = is_start or node.target is torch.ops.prims.iota.default
         is_index = getattr(node.meta.get("val"), "dtype", None) is torch.int64
         is_drawn = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_index and not is_drawn and (is_start or (operands and positions.issuperset(operands))):
+        if (
+            is_index
+            and not is_drawn
+            and (is_start or (operands and positions.issuperset(operands)))
+        ):
             positions.add(node)
-            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=1 << 30)
+            node.meta.update(
+                recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=1 << 30
+            )
 
 
 def call_whole(op: Any, args: Any, kwargs: Any) -> Any:

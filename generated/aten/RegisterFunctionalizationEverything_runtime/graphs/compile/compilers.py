@@ -28,7 +28,6 @@ from ...custom_ops.registration import fingerprint
 from ...python_pass.engine.values import restrided
 from ..hazards import Hazard, inductor
 from ..options import Options
-from ..reinplace import reinplace
 
 Function = Callable[..., Any]
 
@@ -87,6 +86,8 @@ class Compiler(NamedTuple):
         return functools.partial(self.chosen, **self.settings)
 
     def _reinplace(self, graph: fx.Graph) -> None:
+        from ..reinplace import reinplace
+
         reinplace(graph, self.options.libraries, ())
 
     def _compile_functional(
@@ -161,13 +162,15 @@ def watch(
 def _without_views(graph: fx.GraphModule, options: Options) -> fx.GraphModule:
     """Its results keep their strides, which the other graph and the caller count on."""
     values = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    wanted = fx.map_arg(graph.graph.output_node().args[0], lambda n: n.meta.get("val"))
+    wanted: Any = fx.map_arg(
+        graph.graph.output_node().args[0], lambda n: n.meta.get("val")
+    )
     pure = options._replace(decompositions=None).functionalize(interpret)
 
     def run(*inputs: Any) -> list[Any]:
         return [
             restrided(result, geometry_of(like)) if _is_strided(like) else result
-            for result, like in zip(pure(graph, inputs), wanted, strict=True)  # type: ignore[arg-type]
+            for result, like in zip(pure(graph, inputs), wanted, strict=True)
         ]
 
     mode = fake_mode_of(values)
@@ -184,11 +187,13 @@ def _is_strided(value: Any) -> bool:
     return isinstance(value, Tensor) and is_strided(value)
 
 
-def apart(fake: Any, is_at_start: bool = False) -> Tensor:
+def apart(fake: Any, keeps_offset: bool = True) -> Tensor:
     """A fake like this one, on a storage of its own and without history."""
     geometry = geometry_of(fake)
     with fake.fake_mode, torch.inference_mode(False), torch.no_grad():
-        if is_at_start or (isinstance(geometry.offset, int) and not geometry.offset):
+        if not keeps_offset or (
+            isinstance(geometry.offset, int) and not geometry.offset
+        ):
             blank = torch.empty_strided(
                 geometry.size, geometry.stride, dtype=fake.dtype, device=fake.device
             )

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -67,7 +68,8 @@ def find_hazards(
 
 
 def _under_inductor(module: fx.GraphModule, examples: Sequence[Any]) -> list[Hazard]:
-    graph, copies = fx.Graph(), {}
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))
     for node in module.graph.find_nodes(op="placeholder"):
         copy_source(copies[node], node)
@@ -78,10 +80,8 @@ def _under_inductor(module: fx.GraphModule, examples: Sequence[Any]) -> list[Haz
 
     inductor = named_backend("inductor")
     watch(inductor, found.extend, stop, None)
-    try:
+    with suppress(_Seen):
         inductor(module_like(module, graph), examples)
-    except _Seen:
-        pass
     return found
 
 

@@ -16,7 +16,6 @@ from torch import fx
 from ...compat.backends import copy_source, module_like
 from ...compat.bindings import tree_leaves
 from ...core.arguments import tensors_in
-from ..hazards.findings import Findings
 from ..hazards.replay import example_of, name_of_target
 from .aliased_arguments import with_aliases_written
 from .selection import Selection, is_item
@@ -28,21 +27,18 @@ _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Rewrite:
-    """Without an `interface` the graph keeps its own, as the body of an operator must."""
-
     def __init__(
-        self, findings: Findings, session: Session, interface: Interface | None = None
+        self, selection: Selection, session: Session, interface: Interface
     ) -> None:
-        self._findings, self._session, self._interface = findings, session, interface
-        self._replay = findings.replay
-        self.selection = Selection(findings, session.selects_all)
+        self._selection, self._session, self._interface = selection, session, interface
+        self._replay = selection.findings.replay
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, Any] = {}
         self._bodies: dict[str, fx.GraphModule] = {}
         self._source = self._replay.module.graph.output_node()
         self._copy_placeholders()
-        if self.selection.storages:
-            self._begin(interface or Interface(len(self._replay.inputs)))
+        if self._selection.storages:
+            self._begin(interface)
         for node in self._replay.module.graph.nodes:
             if node.op not in ("placeholder", "output") and node not in self._copies:
                 self._copy(node)
@@ -70,7 +66,7 @@ class Rewrite:
             self._copies[node] = self._graph.node_copy(node)
             copy_source(self._copies[node], node)
         self._inputs: dict[int, fx.Node] = {}
-        for slot in self._interface.passed if self._interface else ():
+        for slot in self._interface.passed or ():
             node = (
                 self._replay.inputs[slot] if slot < len(self._replay.inputs) else None
             )
@@ -81,7 +77,7 @@ class Rewrite:
                 self._inputs[slot] = self._copies[node]
             if node is not None:
                 self._copies[node] = self._inputs[slot]
-        for slot, number in self._interface.numbers.items() if self._interface else ():
+        for slot, number in self._interface.numbers.items():
             node = self._replay.inputs[slot]
             items = [n for n in node.users if name_of_target(n) == "item"]
             for each in items if node in self._replay.aliases else [node]:
@@ -105,14 +101,23 @@ class Rewrite:
     def _call(self, method: str, *args: Any) -> fx.Node:
         node = self._graph.call_function(mend, (self._mending, method, *args))
         node.meta.update({k: v for k, v in self._source.meta.items() if k in _ORIGIN})
+        # The cache of AOTAutograd takes a method call only on a node that has an example.
+        node.meta["example_value"] = (
+            example_of(args[-1]) if args and isinstance(args[-1], fx.Node) else None
+        )
+        return node
+
+    def _item(self, values: fx.Node, index: int) -> fx.Node:
+        node = self._graph.call_function(operator.getitem, (values, index))
+        node.meta["example_value"] = None
         return node
 
     def _is_selected(self, node: fx.Node) -> bool:
         alias = self._replay.aliases.get(node)
-        return alias is not None and alias.storage in self.selection.storages
+        return alias is not None and alias.storage in self._selection.storages
 
     def _copy(self, node: fx.Node) -> None:
-        self._source, selection = node, self.selection
+        self._source, selection = node, self._selection
         same = self._replay.identities.get(node)
         if same is not None and "dropout" in name_of_target(node):
             self._copies[node] = self._copies[same]
@@ -124,9 +129,7 @@ class Rewrite:
         elif node in selection.lent:
             lent = self._call("lend", *(operands[each] for each in selected))
             for index, each in enumerate(selected):
-                operands[each] = self._graph.call_function(
-                    operator.getitem, (lent, index)
-                )
+                operands[each] = self._item(lent, index)
             copy = self._copy_outside(node, operands)
             copy.target = with_aliases_written(node, selection.lent[node])
             self._call("take_back")
@@ -134,6 +137,10 @@ class Rewrite:
             if name_of_target(node) not in _METADATA:
                 operands |= {n: self._call("value_of", operands[n]) for n in selected}
             copy = self._copy_outside(node, operands)
+        # To compute a checkpoint again under the pass would write again.
+        is_kept = node in selection.inside or node in selection.findings.kept
+        if is_kept and name_of_target(node) == "tag_activation_checkpoint":
+            copy.target, copy.kwargs = _call_body, {}
         if self._session.is_static:
             copy.meta.pop("unbacked_bindings", None)
         if same is not None:
@@ -145,7 +152,7 @@ class Rewrite:
         self._copies[node] = copy
 
     def _comes_from_inside(self, node: fx.Node) -> bool:
-        return (node.args[0] if is_item(node) else node) in self.selection.inside
+        return (node.args[0] if is_item(node) else node) in self._selection.inside
 
     def _copy_inside(
         self, node: fx.Node, operands: dict[fx.Node, Any], selected: Sequence[fx.Node]
@@ -155,40 +162,39 @@ class Rewrite:
                 operands[each] = self._call("adopt", operands[each])
         self._call("enter")
         copy = self._graph.node_copy(node, operands.__getitem__)
-        if name_of_target(node) == "tag_activation_checkpoint":
-            # Computing it again would write again.
-            copy.target, copy.kwargs = _call_body, {}
         self._call("exit")
         return copy
 
     def _copy_outside(self, node: fx.Node, operands: dict[fx.Node, Any]) -> fx.Node:
+        session = self._session
+        # The bodies of flex_attention are on scalars, and Inductor makes a kernel of them.
+        selects_all = (
+            session.options.changes_operators and "flex" not in name_of_target(node)
+        )
         for attribute in self._replay.bodies.get(node, ()):
-            body, name = self._findings.bodies[attribute], str(attribute.target)
-            has_scalars = "flex_attention" in name_of_target(node)
-            is_needed = (
-                body.hazards or self._session.is_static or self._session.selects_all
-            )
-            if is_needed and not has_scalars and name not in self._bodies:
-                self._bodies[name] = Rewrite(body, self._session).module()
+            body, name = self._selection.findings.bodies[attribute], attribute.target
+            if name not in self._bodies and (
+                body.hazards or selects_all or session.is_static
+            ):
+                interface = Interface(len(body.replay.inputs))
+                rewrite = Rewrite(Selection(body, selects_all), session, interface)
+                self._bodies[str(name)] = rewrite.module()
         return self._graph.node_copy(node, operands.__getitem__)
 
     def _finish(self) -> None:
         results = fx.map_arg(self._results, self._copies.__getitem__)
-        if self.selection.storages:
-            writes = [w.node for s in self.selection.storages for w in s.writes]
+        if self._selection.storages:
+            writes = [w.node for s in self._selection.storages for w in s.writes]
             self._source = max(writes, default=self._source)
             leaves = tree_leaves(results)
             values = self._call("finish", *leaves)
             indices = iter(range(len(leaves)))
 
             def item(_: Any) -> fx.Node:
-                return self._graph.call_function(
-                    operator.getitem, (values, next(indices))
-                )
+                return self._item(values, next(indices))
 
-            results = (
-                values if self._interface else fx.node.map_aggregate(results, item)
-            )
+            is_closed = self._interface.passed is None
+            results = fx.node.map_aggregate(results, item) if is_closed else values
         self._graph.output(results)
 
 

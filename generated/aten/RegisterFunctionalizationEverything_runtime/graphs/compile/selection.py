@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import fx
 
-from ...compat.fx_graphs import is_higher_order
+from ...compat.backends import holds_float
+from ...compat.fx_graphs import is_fake_tensor, is_higher_order
 from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ..hazards.accesses import DATA, Access, Storage
@@ -39,13 +40,10 @@ class Selection:
         is_whole = replay.has_transforms and bool(findings.at_risk or selects_all)
         self._add(findings.at_risk)
         if selects_all or is_whole:
-            self._add(each for each in replay.storages if not each.is_subclass)
-            for node in replay.module.graph.nodes:
-                is_call = node.op.startswith("call_") and not is_item(node)
-                has_tensors = replay.operands_of(node) or tensors_in(example_of(node))
-                if is_call and has_tensors and node not in self.lent:
-                    if is_whole or self._is_plain(node):
-                        self.inside.add(node)
+            self._add(filter(_can_be_selected, replay.storages))
+            calls = filter(self._is_on_tensors, replay.module.graph.nodes)
+            self.inside.update(calls if is_whole else filter(self._is_plain, calls))
+            self.inside.difference_update(self.lent)
         for storage in self.storages:
             _check(storage)
 
@@ -74,6 +72,7 @@ class Selection:
         replay = self._replay
         accesses = (*storage.views, *storage.writes, *storage.moves)
         yield from (access.node for access in accesses)
+        yield from self.findings.taken_whole.intersection(storage.users)
         touching = self._touching.get(storage, [])
         yield from (node for node in touching if node is not storage.origin)
         if touching.count(storage.origin) > 1:
@@ -99,20 +98,29 @@ class Selection:
             ):
                 yield node
 
+    def _is_on_tensors(self, node: fx.Node) -> bool:
+        if not node.op.startswith("call_") or is_item(node):
+            return False
+        example = example_of(node)
+        is_write = example is None and self._replay.operands_of(node)
+        return bool(is_write or tensors_in(example))
+
     def _is_plain(self, node: fx.Node) -> bool:
         """Whether it is made of operators on plain tensors."""
         examples = tensors_in([example_of(n) for n in (node, *node.all_input_nodes)])
-        is_subclass = any(type(each).__module__ != FAKES for each in examples)
+        is_subclass = not all(map(is_fake_tensor, examples))
         return node in self._replay.calls and not is_subclass
 
     def _is_pytorchs(self, write: Access) -> bool:
         if write.op is None:
             is_inlined = name_of_target(write.node) in INLINED
-            return is_higher_order(write.node.target) and not is_inlined
+            is_whole = is_inlined or write.node in self.findings.taken_whole
+            return is_higher_order(write.node.target) and not is_whole
         return is_custom(write) and not needs_our_kernel(write, self.findings.around)
 
 
-FAKES = "torch._subclasses.fake_tensor"
+def _can_be_selected(storage: Storage) -> bool:
+    return not (storage.is_subclass or holds_float(example_of(storage.origin)))
 
 
 def is_item(node: fx.Node) -> bool:

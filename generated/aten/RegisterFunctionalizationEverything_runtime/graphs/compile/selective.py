@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ...compat.backends import call_whole, was_written
+from ...compat.backends import call_whole, recompute_positions, was_written
 from ...compat.bindings import Overload, tree_map
 from ...core.arguments import tensors_in
 from ...core.geometry import geometry_of, is_strided
@@ -27,9 +27,11 @@ from ...core.overlap import Region, overlapping_pairs
 from ...custom_ops.tracking import tracked
 from ...python_pass.boundary.running import RunningPass
 from ...python_pass.engine.handle import Handle
+from ...python_pass.engine.state import Settings
 from ...python_pass.engine.steps import Step
 from ...python_pass.functionalize import settings_for
 from ..options import Options
+from ..unlisted import decompositions_for
 from .edges import Edges
 from .epilogue import Epilogue, with_history
 from .sharing import Link
@@ -39,8 +41,9 @@ class Interface(NamedTuple):
     """How a mended graph is called. A slot is a position among `count` inputs."""
 
     count: int  # type: ignore[assignment]
-    # The slots that the graph takes. Without any, it does its own epilogue.
-    passed: Sequence[int] = ()
+    # The slots that the graph takes. Without them, it keeps its own inputs and results, as
+    # the body of an operator must, and holds its epilogue.
+    passed: Sequence[int] | None = None
     links: Sequence[Link] = ()
     # Inputs of which it gets a copy, since its backward pass may read them.
     copied: frozenset[int] = frozenset()
@@ -51,9 +54,13 @@ class Interface(NamedTuple):
 class Session:
     """One compile of a mended graph. Its nodes hold only literals, and find the rest here."""
 
-    def __init__(self, options: Options, is_static: bool) -> None:
+    def __init__(self, options: Options, operators: set[Any], is_static: bool) -> None:
         self.options, self.is_static = options, is_static
-        self.selects_all = bool(options.preserve or options.decompositions)
+        libraries, _, decompositions, preserve = options
+        table = {**decompositions_for(operators, libraries), **(decompositions or {})}
+        self.settings = settings_for(
+            tuple(libraries), "mutations", table, preserve or ()
+        )
         self.interfaces: list[Interface] = []
         self.epilogue: Epilogue | None = None
         # The pass, while a node runs under it. That node may raise.
@@ -95,15 +102,12 @@ def mend(mending: Mending, method: str, *args: Any) -> Any:
 class SelectivePass(RunningPass):
     is_differentiated_later = False
 
-    def __init__(self, options: Options) -> None:
-        libraries, _, decompositions, preserve = options
-        super().__init__(
-            settings_for(tuple(libraries), "mutations", decompositions, preserve or ())
-        )
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         # AOTAutograd's first run has no tracer, and must do just what its second does.
         self.is_eager, self.is_observed, self.shortcuts = False, True, {}
 
-    def run(self, op: Overload, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
+    def run(self, op: Overload, args: Any, kwargs: Any) -> Any:
         if op not in self.settings.composites:
             return super().run(op, args, kwargs)
         result = call_whole(op, *self.read_restrided((tuple(args), kwargs or {})))
@@ -127,7 +131,7 @@ class SelectivePass(RunningPass):
         values = signature_of(op).flatten(tuple(args), kwargs)
         pairs = zip(op._schema.arguments, values, strict=True)
         first = tensors_in([v for a, v in pairs if a.alias_info])[:1]
-        owner = next((t.place[0].owner for t in first if type(t) is Handle), self)
+        owner: Any = next((t.place[0].owner for t in first if type(t) is Handle), self)
         if first and type(first[0]) is not Handle:
             owner = None
 
@@ -149,7 +153,7 @@ def _plain(handle: Any) -> Any:
     """Its value as a tensor of its own, with eager's strides where a value can have them."""
     if type(handle) is not Handle:
         return handle
-    state = handle.place[0].owner
+    state: Any = handle.place[0].owner
     with state.in_kernel("functionalize"):
         value, geometry = state.read_restrided(handle), state.geometry_of(handle)
         is_regular = not (geometry.may_overlap_itself or any(geometry.key[4:]))
@@ -193,7 +197,7 @@ class Mending:
 
     def __init__(self, session: Session, interface: Interface) -> None:
         self._session, self._interface = session, interface
-        self._state = SelectivePass(session.options)
+        self._state = SelectivePass(session.settings)
         self._edges = Edges(self._state, interface.count, self.running, self.value_of)
         self._inputs: dict[int, Tensor] = {}
         self._lent: list[tuple[Tensor, Tensor, Any]] = []
@@ -287,7 +291,8 @@ class Mending:
         with torch.no_grad():
             for slot, value in writes.items():
                 self._inputs[slot].copy_(value)
-        if self._interface.passed:
+        recompute_positions()
+        if self._interface.passed is not None:
             self._session.epilogue = self._session.epilogue or epilogue
             return values
         inputs = [self._inputs.get(slot) for slot in range(self._interface.count)]

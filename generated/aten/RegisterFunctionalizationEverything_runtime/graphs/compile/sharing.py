@@ -7,15 +7,23 @@ Dynamo does not guard on this, so it is worked out on every call.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...compat.backends import follows_its_base, storage_address
+from ...compat.backends import (
+    data_address,
+    follows_its_base,
+    inner_tensors,
+    storage_address,
+)
 from ...compat.tensors import base_of
-from ...core.geometry import geometry_of
-from ...core.overlap import overlapping_tensors
+from ...core.geometry import geometry_of, is_strided
+from ...core.overlap import overlapping_tensors, storage_groups
+from ..hazards import Findings
+from ..hazards.inputs import Inputs
 from .epilogue import Window, window_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,38 +41,93 @@ class Link(NamedTuple):
     is_view: bool
 
 
-def shared_groups(
-    inputs: Sequence[Any],
-    tensors: Sequence[int],
-    written: Collection[int],
-    is_differentiated: bool,
-) -> list[list[int]]:
-    """The inputs on each storage where a write to one of them may reach another."""
-    addresses = [storage_address(inputs[slot]) for slot in tensors]
-    if len(set(addresses)) == len(addresses):
-        return []
-    groups: dict[int, list[int]] = {}
-    for slot, address in zip(tensors, addresses, strict=True):
-        groups.setdefault(address, []).append(slot)
-    return [
-        group
-        for group in groups.values()
-        if len(group) > 1 and any(slot in written for slot in group)
+class Sharing:
+    """The check of each call. With `is_static`, Dynamo has fixed all sizes and strides."""
+
+    def __init__(
+        self,
+        findings: Findings,
+        relied_on: Inputs,
+        examples: Sequence[Any],
+        is_static: bool,
+    ) -> None:
+        self._written, self._rewritten = findings.written, findings.rewritten
+        self._relied_on, self._is_static = relied_on, is_static
         # Aliases share a history and a version counter, even where they share no element.
-        if is_differentiated
-        or reaches_another([inputs[s] for s in group], group, written)
-    ]
+        self._is_tied = findings.around.is_differentiated or bool(relied_on.addressed)
+        tensors = {s: x for s, x in enumerate(examples) if isinstance(x, Tensor)}
+        if any(isinstance(example, list) for example in examples):
+            tensors = {}  # Compiled autograd's, which is compiled for each structure.
+        self._wrappers = [s for s, x in tensors.items() if inner_tensors(x)[0] is not x]
+        self._plain = [
+            s for s, x in tensors.items() if s not in self._wrappers and is_strided(x)
+        ]
+        self._pinned = relied_on.pinned.intersection(tensors)
+        self._flattened = relied_on.flattened.intersection(tensors)
+        self.may_be_usual = not self._flattened
+        can_share = bool(self._written) and len(tensors) > 1
+        self.needs_checking = can_share or bool(self._pinned)
+        # Storages that start apart can still lie on one array. Only examples are searched so.
+        self.is_quick = len(self._plain) > 1 and not (
+            self._wrappers or self._pinned or storage_groups(examples)
+        )
+        self._pick = itemgetter(*self._plain) if self.is_quick else None
+        self._last_apart: Any = None
+
+    def are_apart(self, inputs: Sequence[Any]) -> bool:
+        """The quick test. If it fails, `groups` decides."""
+        tensors = self._pick(inputs)  # type: ignore[misc]
+        return len({*map(data_address, tensors)}) == len(tensors)
+
+    def groups(self, inputs: Sequence[Any]) -> list[list[int]] | None:
+        """The inputs that have to reach the graph as one flat tensor for each storage.
+
+        None if a write reaches another input, and no flat tensor can hold both.
+        """
+        parts = [(slot, inputs[slot]) for slot in self._plain]
+        parts += [(s, t) for s in self._wrappers for t in inner_tensors(inputs[s])]
+        parts = [(slot, tensor) for slot, tensor in parts if is_strided(tensor)]
+        # The parameters of an optimizer may lie in one buffer, at the same places each step.
+        places = [(data_address(t), t.storage_offset()) for _, t in parts]
+        if self._is_static and places == self._last_apart:
+            return []
+        on_storage: dict[int, list[int]] = {}
+        for slot in self._plain:
+            on_storage.setdefault(storage_address(inputs[slot]), []).append(slot)
+        groups = [
+            group
+            for group in on_storage.values()
+            if len(group) > 1 and not self._written.isdisjoint(group)
+            if self._is_tied or _reaches([(s, inputs[s]) for s in group], self._written)
+        ]
+        first = {slot: group[0] for group in groups for slot in group}
+        written = {first.get(slot, slot) for slot in self._written}
+        if written and _reaches([(first.get(s, s), t) for s, t in parts], written):
+            return None
+        moved = {slot for slot in self._pinned if inputs[slot].storage_offset()}
+        groups += [
+            [slot] for slot in sorted((self._flattened | moved).difference(first))
+        ]
+        self._last_apart = None if groups else places
+        return groups
+
+    def link(self, inputs: list[Any], groups: list[list[int]]) -> list[Link]:
+        links = []
+        for group in groups:
+            is_whole = not self._relied_on.addressed.isdisjoint(group)
+            has_history = not self._rewritten.isdisjoint(group)
+            links += _link_group(inputs, group, is_whole, has_history)
+        return links
 
 
-def reaches_another(
-    tensors: Sequence[Tensor], slots: Sequence[int], written: Collection[int]
-) -> bool:
+def _reaches(parts: Sequence[tuple[int, Tensor]], written: Collection[int]) -> bool:
     """Whether a write to one slot reaches a tensor of another."""
-    pairs = ({slots[i], slots[j]} for i, j in overlapping_tensors(tensors))
-    return any(len(pair) > 1 and not pair.isdisjoint(written) for pair in pairs)
+    pairs = overlapping_tensors([tensor for _, tensor in parts])
+    slots = ({parts[first][0], parts[second][0]} for first, second in pairs)
+    return any(len(pair) > 1 and not pair.isdisjoint(written) for pair in slots)
 
 
-def link_group(
+def _link_group(
     inputs: list[Any], group: list[int], is_whole: bool, has_history: bool
 ) -> list[Link]:
     """Append a flat tensor for the group to `inputs`, and any bases that hold its history.

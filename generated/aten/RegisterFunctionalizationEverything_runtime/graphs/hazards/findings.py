@@ -15,7 +15,7 @@ from ...core.arguments import tensors_in
 from ...core.library import Library
 from .accesses import Hazard, Storage, hazard_at
 from .replay import Replay, example_of, name_of_target
-from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings
+from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings, is_custom
 
 # Higher-order operators that just call their bodies, on the very tensors that they get.
 INLINED = frozenset(
@@ -28,6 +28,7 @@ INLINED = frozenset(
         "wrap_with_set_grad_enabled",
     }
 )
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "associative_scan", "map_impl")
 
 
 class Findings:
@@ -38,6 +39,10 @@ class Findings:
         self.hazards: list[Hazard] = []
         self.at_risk: set[Storage] = set()
         self.bodies: dict[fx.Node, Findings] = {}
+        # Higher-order operators that run under the pass, bodies and all.
+        self.taken_whole: set[fx.Node] = set()
+        # Checkpoints that must not be computed again.
+        self.kept: set[fx.Node] = set()
         self.written = {
             slot
             for storage in replay.storages
@@ -49,7 +54,9 @@ class Findings:
             slot
             for storage in replay.storages
             for access in (*storage.writes, *storage.moves)
-            if storage.requires_grad and access.has_grad and CUTS.isdisjoint(access.alias.path)
+            if storage.requires_grad
+            and access.has_grad
+            and CUTS.isdisjoint(access.alias.path)
             for slot in storage.slots
         }
         is_differentiated = _is_differentiated(replay)
@@ -88,11 +95,34 @@ class Findings:
         for attribute, replay in bodies.items():
             body = self.bodies[attribute] = Findings(replay, is_strict, is_body=True)
             self.hazards += body.hazards
-        if bodies and name_of_target(node) in INLINED:
-            first = self.bodies[next(iter(bodies))]
-            for operand, storage in first.replay.paired_with(tree_leaves(node.args)):
-                if storage in first.at_risk and operand in self.replay.aliases:
+        is_checkpoint = name_of_target(node) == "tag_activation_checkpoint"
+        if is_checkpoint and any(map(_cannot_be_repeated, bodies.values())):
+            self.kept.add(node)
+            message = (
+                "This checkpoint holds control flow, or draws random numbers inside a"
+                " higher-order operator, and PyTorch cannot compute that again as it was."
+            )
+            self.hazards.append(hazard_at(node, "checkpoint", message))
+        is_inlined = name_of_target(node) in INLINED
+        # The second body of an autograd.Function runs on other tensors.
+        for attribute in [*bodies][:1] if is_inlined else bodies:
+            body = self.bodies[attribute]
+            for operand, storage in body.replay.paired_with(tree_leaves(node.args)):
+                custom = [] if is_inlined else [*filter(is_custom, storage.writes)]
+                for write in custom:
+                    message = (
+                        f"{name_of(write.op)} writes to an operand of control flow, which"
+                        " PyTorch cannot compile."
+                    )
+                    self.hazards.append(hazard_at(write.node, "operator", message))
+                # PyTorch runs a body that writes under a transform, where none can be mended.
+                is_lost = body.hazards and storage.writes and not is_inlined
+                is_inside = (
+                    custom or is_lost or (is_inlined and storage in body.at_risk)
+                )
+                if is_inside and operand in self.replay.aliases:
                     self.at_risk.add(self.replay.aliases[operand].storage)
+                    self.taken_whole.add(node)
 
 
 def look(
@@ -105,6 +135,18 @@ def look(
     """Inputs are taken to lie apart, but for the slots in each of `groups`."""
     replay = Replay(module, inputs, libraries, torch.is_grad_enabled(), groups)
     return Findings(replay, is_strict)
+
+
+def _cannot_be_repeated(replay: Replay, is_nested: bool = False) -> bool:
+    calls = (op for ops in replay.calls.values() for op in ops)
+    if is_nested and any(torch.Tag.nondeterministic_seeded in op.tags for op in calls):
+        return True
+    return any(
+        name_of_target(node) in _CONTROL_FLOW
+        or _cannot_be_repeated(body, is_nested or name_of_target(node) not in INLINED)
+        for node, bodies in replay.bodies.items()
+        for body in bodies.values()
+    )
 
 
 def _is_differentiated(replay: Replay) -> bool:

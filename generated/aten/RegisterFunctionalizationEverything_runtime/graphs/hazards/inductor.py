@@ -148,8 +148,7 @@ class Writes:
     def _reads_of(self, node: fx.Node, reads: Any) -> dict[fx.Node, Reads]:
         home = self._homes[node]
         if _is_tensor(node) and (home in self._changed or home in self._inputs):
-            if home is node or _viewed(node) or node in self._stored:
-                return {home: frozenset({(_geometry(node), True)})}
+            return {home: frozenset({(_geometry(node), True)})}
         if is_higher_order(node.target) or any(
             w in str(node.target) for w in _EXTERNAL
         ):
@@ -169,7 +168,7 @@ class Writes:
         self, node: fx.Node, target: fx.Node, region: Geometry | None, reads: Any
     ) -> Iterator[Hazard]:
         home, is_final = self._homes.get(target), node in self._final
-        bases = node.kwargs.get("_all_bases", ())
+        bases: Any = node.kwargs.get("_all_bases", ())
         if target in bases and not statically_known_true(_geometry(target).offset == 0):
             copy = _kept_copy(target)
             node.update_kwarg("_all_bases", [copy if b is target else b for b in bases])
@@ -180,6 +179,7 @@ class Writes:
         is_fused = has_changed and (is_final or node.target in _VIEW_OF_SCATTER)
 
         def guarded(operand: fx.Node) -> fx.Node:
+            views: Any
             if self._homes.get(operand) is not home:
                 views = reads.get(operand, {}).get(home, ()) if is_fused else ()
             elif is_final:
@@ -190,7 +190,7 @@ class Writes:
             else:
                 # An older or a newer value, for whose sake one of the two is copied.
                 views = ()
-            if all(_is_harmless(*view, region) for view in views):
+            if all(_is_harmless(read, aligned, region) for read, aligned in views):
                 return operand
             return _kept_copy(operand)
 
@@ -268,7 +268,7 @@ def _updates(value: Any, start: fx.Node) -> list[fx.Node]:
     chain = []
     while isinstance(value, fx.Node) and value is not start:
         chain.append(value)
-        call = value.args[0] if value.target is operator.getitem else value
+        call: Any = value.args[0] if value.target is operator.getitem else value
         earlier = _viewed(value) or _target_of(value)
         if earlier is None and is_higher_order(call.target):
             alike = (n for n in call.all_input_nodes if _same_shape(n, value))

@@ -95,6 +95,12 @@ class Replay:
             (s.kernels[name] for s in self.libraries if name in s.kernels), None
         )
 
+    def operators(self) -> set[Any]:
+        """Those of its bodies too."""
+        bodies = (body for each in self.bodies.values() for body in each.values())
+        own = {op for ops in self.calls.values() for op in ops}
+        return own.union(*(body.operators() for body in bodies))
+
     def operands_of(self, node: fx.Node) -> list[Alias]:
         return [self.aliases[n] for n in node.all_input_nodes if n in self.aliases]
 
@@ -112,13 +118,13 @@ class Replay:
         first_of = {slot: group[0] for group in groups for slot in group[1:]}
         for slot, (node, example) in enumerate(given.items()):
             self.inputs.append(node)
-            first = self._values[self.inputs[first_of[slot]]] if slot in first_of else 0
             value = self._values[node] = self._blank(example, node)
             if not isinstance(value, Tensor):
                 continue
             if slot in first_of:
                 self.storages.pop()
-                self._add(value, self._alias(first).storage, (), node)
+                first = self.aliases[self.inputs[first_of[slot]]]
+                self._add(value, first.storage, (), node)
             self._name(node, example)
             self.aliases[node].storage.slots.append(slot)
 
@@ -142,7 +148,8 @@ class Replay:
             alias.storage.requires_grad |= getattr(example, "requires_grad", False)
 
     def _call(self, node: fx.Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        given: Any = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        args, kwargs = given
         example, name = example_of(node), name_of_target(node)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]

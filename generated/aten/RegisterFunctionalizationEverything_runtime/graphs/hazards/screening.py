@@ -20,7 +20,7 @@ def needs_watching(replay: Replay) -> bool:
     for write in (write for each in replay.storages for write in each.writes):
         if write.op is None or write.alias.path or write.op.namespace != "aten":
             return True
-    names = {name_of(op) for ops in replay.calls.values() for op in ops}
+    names = set(map(name_of, replay.operators()))
     if any(word in name for name in names for word in (*_PARTIAL, "copy_")):
         return True
     results = replay.module.graph.output_node().all_input_nodes

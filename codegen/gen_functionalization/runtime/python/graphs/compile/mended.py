@@ -45,7 +45,8 @@ class Mended:
         links: Sequence[Link] = (),
         numbers: Mapping[int, Any] | None = None,
     ) -> None:
-        session = Session(compiler.options, is_static=numbers is not None)
+        operators = findings.replay.operators()
+        session = Session(compiler.options, operators, is_static=numbers is not None)
         linked = {link.slot for link in links}
         findings.at_risk |= {s for s in findings.replay.storages if linked & {*s.slots}}
         selection = Selection(findings, compiler.options.changes_operators)

@@ -100,6 +100,15 @@ class Rewrite:
     def _call(self, method: str, *args: Any) -> fx.Node:
         node = self._graph.call_function(mend, (self._mending, method, *args))
         node.meta.update({k: v for k, v in self._source.meta.items() if k in _ORIGIN})
+        # The cache of AOTAutograd takes a method call only on a node that has an example.
+        node.meta["example_value"] = (
+            example_of(args[-1]) if args and isinstance(args[-1], fx.Node) else None
+        )
+        return node
+
+    def _item(self, values: fx.Node, index: int) -> fx.Node:
+        node = self._graph.call_function(operator.getitem, (values, index))
+        node.meta["example_value"] = None
         return node
 
     def _is_selected(self, node: fx.Node) -> bool:
@@ -119,9 +128,7 @@ class Rewrite:
         elif node in selection.lent:
             lent = self._call("lend", *(operands[each] for each in selected))
             for index, each in enumerate(selected):
-                operands[each] = self._graph.call_function(
-                    operator.getitem, (lent, index)
-                )
+                operands[each] = self._item(lent, index)
             copy = self._copy_outside(node, operands)
             copy.target = with_aliases_written(node, selection.lent[node])
             self._call("take_back")
@@ -183,9 +190,7 @@ class Rewrite:
             indices = iter(range(len(leaves)))
 
             def item(_: Any) -> fx.Node:
-                return self._graph.call_function(
-                    operator.getitem, (values, next(indices))
-                )
+                return self._item(values, next(indices))
 
             is_closed = self._interface.passed is None
             results = fx.node.map_aggregate(results, item) if is_closed else values

@@ -71,6 +71,7 @@ class Selection:
         replay = self._replay
         accesses = (*storage.views, *storage.writes, *storage.moves)
         yield from (access.node for access in accesses)
+        yield from self.findings.taken_whole.intersection(storage.users)
         touching = self._touching.get(storage, [])
         yield from (node for node in touching if node is not storage.origin)
         if touching.count(storage.origin) > 1:
@@ -112,7 +113,8 @@ class Selection:
     def _is_pytorchs(self, write: Access) -> bool:
         if write.op is None:
             is_inlined = name_of_target(write.node) in INLINED
-            return is_higher_order(write.node.target) and not is_inlined
+            is_whole = is_inlined or write.node in self.findings.taken_whole
+            return is_higher_order(write.node.target) and not is_whole
         return is_custom(write) and not needs_our_kernel(write, self.findings.around)
 
 

@@ -26,9 +26,11 @@ from ...core.overlap import Region, overlapping_pairs
 from ...custom_ops.tracking import tracked
 from ...python_pass.boundary.running import RunningPass
 from ...python_pass.engine.handle import Handle
+from ...python_pass.engine.state import Settings
 from ...python_pass.engine.steps import Step
 from ...python_pass.functionalize import settings_for
 from ..options import Options
+from ..unlisted import decompositions_for
 from .edges import Edges
 from .epilogue import Epilogue, with_history
 from .sharing import Link
@@ -51,8 +53,13 @@ class Interface(NamedTuple):
 class Session:
     """One compile of a mended graph. Its nodes hold only literals, and find the rest here."""
 
-    def __init__(self, options: Options, is_static: bool) -> None:
+    def __init__(self, options: Options, operators: set[Any], is_static: bool) -> None:
         self.options, self.is_static = options, is_static
+        libraries, _, decompositions, preserve = options
+        table = {**decompositions_for(operators, libraries), **(decompositions or {})}
+        self.settings = settings_for(
+            tuple(libraries), "mutations", table, preserve or ()
+        )
         self.interfaces: list[Interface] = []
         self.epilogue: Epilogue | None = None
         # The pass, while a node runs under it. That node may raise.
@@ -94,11 +101,8 @@ def mend(mending: Mending, method: str, *args: Any) -> Any:
 class SelectivePass(RunningPass):
     is_differentiated_later = False
 
-    def __init__(self, options: Options) -> None:
-        libraries, _, decompositions, preserve = options
-        super().__init__(
-            settings_for(tuple(libraries), "mutations", decompositions, preserve or ())
-        )
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
         # AOTAutograd's first run has no tracer, and must do just what its second does.
         self.is_eager, self.is_observed, self.shortcuts = False, True, {}
 
@@ -192,7 +196,7 @@ class Mending:
 
     def __init__(self, session: Session, interface: Interface) -> None:
         self._session, self._interface = session, interface
-        self._state = SelectivePass(session.options)
+        self._state = SelectivePass(session.settings)
         self._edges = Edges(self._state, interface.count, self.running, self.value_of)
         self._inputs: dict[int, Tensor] = {}
         self._lent: list[tuple[Tensor, Tensor, Any]] = []

@@ -14,7 +14,7 @@ from ...core.arguments import tensors_in
 from ...core.library import Library
 from .accesses import Hazard, Storage, hazard_at
 from .replay import Replay, example_of, name_of_target
-from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings
+from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings, is_custom
 
 # Higher-order operators that just call their bodies, on the very tensors that they get.
 INLINED = frozenset(
@@ -38,6 +38,8 @@ class Findings:
         self.hazards: list[Hazard] = []
         self.at_risk: set[Storage] = set()
         self.bodies: dict[fx.Node, Findings] = {}
+        # Higher-order operators that run under the pass, bodies and all.
+        self.taken_whole: set[fx.Node] = set()
         # Checkpoints that must not be computed again.
         self.kept: set[fx.Node] = set()
         self.written = {
@@ -100,11 +102,26 @@ class Findings:
                 " higher-order operator, and PyTorch cannot compute that again as it was."
             )
             self.hazards.append(hazard_at(node, "checkpoint", message))
-        if bodies and name_of_target(node) in INLINED:
-            first = self.bodies[next(iter(bodies))]
-            for operand, storage in first.replay.paired_with(tree_leaves(node.args)):
-                if storage in first.at_risk and operand in self.replay.aliases:
+        is_inlined = name_of_target(node) in INLINED
+        # The second body of an autograd.Function runs on other tensors.
+        for attribute in [*bodies][:1] if is_inlined else bodies:
+            body = self.bodies[attribute]
+            for operand, storage in body.replay.paired_with(tree_leaves(node.args)):
+                custom = [] if is_inlined else [*filter(is_custom, storage.writes)]
+                for write in custom:
+                    message = (
+                        f"{name_of(write.op)} writes to an operand of control flow, which"
+                        " PyTorch cannot compile."
+                    )
+                    self.hazards.append(hazard_at(write.node, "operator", message))
+                # PyTorch runs a body that writes under a transform, where none can be mended.
+                is_lost = body.hazards and storage.writes and not is_inlined
+                is_inside = (
+                    custom or is_lost or (is_inlined and storage in body.at_risk)
+                )
+                if is_inside and operand in self.replay.aliases:
                     self.at_risk.add(self.replay.aliases[operand].storage)
+                    self.taken_whole.add(node)
 
 
 def look(

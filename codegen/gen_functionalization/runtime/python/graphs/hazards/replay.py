@@ -94,6 +94,12 @@ class Replay:
             (s.kernels[name] for s in self.libraries if name in s.kernels), None
         )
 
+    def operators(self) -> set[Any]:
+        """Those of its bodies too."""
+        bodies = (body for each in self.bodies.values() for body in each.values())
+        own = {op for ops in self.calls.values() for op in ops}
+        return own.union(*(body.operators() for body in bodies))
+
     def operands_of(self, node: fx.Node) -> list[Alias]:
         return [self.aliases[n] for n in node.all_input_nodes if n in self.aliases]
 

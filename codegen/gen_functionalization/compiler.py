@@ -16,7 +16,7 @@ from .emit.cpp import source_files
 from .reader.installed import include_dir, require_torch
 
 COMPILE_FLAGS = (
-    *("-std=c++20", "-O1", "-fPIC", "-Wall", "-Wextra"),
+    *("-std=c++20", "-O1", "-fPIC", "-fno-plt", "-Wall", "-Wextra"),
     *("-fvisibility=hidden", "-fvisibility-inlines-hidden"),
 )
 

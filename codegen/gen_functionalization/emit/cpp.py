@@ -43,13 +43,13 @@ def render_cpp(
         "name": options.name,
         "imports": imports,
         "runtime_version": runtime_version(),
-        "needed_headers": needed_headers(plan),
+        "needed_headers": needed_headers(plan) if imports else [],
     }
     source = environment.get_template("cpp/source.cpp.jinja")
     blocks = list(_blocks(plan, plan.operators, environment))
 
     def part(index: int, parts: int) -> str:
-        own = [text for name, text in blocks if stable_hash(name) % parts == index]
+        own = [t for n, t in blocks if parts == 1 or stable_hash(n) % parts == index]
         return source.render(common, blocks=own, part=index, parts=parts)
 
     files = {f"{options.name}.cpp": part(0, 1)}

@@ -45,7 +45,11 @@ _BY_VALUE = ("ScalarType", "SymInt", "bool", "float", "int")
 
 
 def string(text: str | Name | Schema) -> str:
-    return f'"{_NEEDS_ESCAPE.sub(_escaped, str(text))}"'
+    text = str(text)
+    is_usual = text.isascii() and text.isprintable() and "??" not in text
+    if not is_usual or '"' in text or "\\" in text:
+        text = _NEEDS_ESCAPE.sub(_escaped, text)
+    return f'"{text}"'
 
 
 def _escaped(match: re.Match[str]) -> str:

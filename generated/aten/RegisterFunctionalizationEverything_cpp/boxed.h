@@ -33,7 +33,9 @@ void each_tensor(const IValue& value, const Visit& visit) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor());
   } else if (value.isList()) {
-    for (const IValue& item : value.toListRef()) each_tensor(item, visit);
+    const auto items = value.toListRef();
+    if (items.empty() || items[0].isInt()) return;
+    for (const IValue& item : items) each_tensor(item, visit);
   } else if (value.isTuple()) {
     for (const IValue& item : value.toTupleRef().elements()) each_tensor(item, visit);
   } else if (value.isGenericDict()) {
@@ -50,6 +52,11 @@ inline std::vector<Tensor> tensors_in(c10::ArrayRef<IValue> values) {
   std::vector<Tensor> tensors;
   each_tensor(values, [&](const Tensor& tensor) { tensors.push_back(tensor); });
   return tensors;
+}
+
+inline bool is_among(c10::ArrayRef<Tensor> tensors, const Tensor& tensor) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [&](const Tensor& it) { return it.is_same(tensor); });
 }
 
 using TensorMap = c10::function_ref<Tensor(const Tensor&)>;
@@ -83,11 +90,15 @@ inline IValue map_tensors(const IValue& value, TensorMap map) {
 }
 
 // Maps the tensors of the last `count` values in place.
-inline void map_last(Stack& stack, size_t count, TensorMap map) {
+template <class Map>
+void map_last(Stack& stack, size_t count, const Map& map) {
   for (size_t i = stack.size() - count; i < stack.size(); ++i) {
     IValue& value = stack[i];
-    if (value.isTensor() || value.isList() || value.isTuple() || value.isGenericDict())
-      value = map_tensors(value, map);
+    if (value.isTensor()) {
+      if (Tensor& tensor = value.toTensor(); tensor.defined()) tensor = map(tensor);
+    } else if (value.isList() || value.isTuple() || value.isGenericDict()) {
+      value = map_tensors(value, [&](const Tensor& tensor) -> Tensor { return map(tensor); });
+    }
   }
 }
 

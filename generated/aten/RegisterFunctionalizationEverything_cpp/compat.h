@@ -33,6 +33,7 @@ EXPOSE_FIELD(Wrapper, generation_, size_t);
 EXPOSE_FIELD(Wrapper, has_metadata_mutation_, bool);
 
 EXPOSE_FIELD(SharedStorage, updates_, std::vector<SharedStorage::Update>);
+EXPOSE_FIELD(SharedStorage, base_, Tensor);
 EXPOSE_FIELD(SharedStorage, frozen_, bool);
 
 using Fallbacks = std::array<c10::impl::AnnotatedKernel, c10::num_runtime_entries>;
@@ -43,110 +44,122 @@ EXPOSE_FIELD(c10::Dispatcher, backendFallbackKernels_, Fallbacks);
 }  // namespace
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
-// ---- compat/stacks.h ----
-// What PyTorch's compiler, transforms, autocast and loader are doing, and how to step in.
-
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
-// Declared here because their headers include all of ATen.
-namespace at::autocast {
-TORCH_API int increment_nesting();
-TORCH_API int decrement_nesting();
-TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
-TORCH_API void set_autocast_dtype(at::DeviceType device_type, at::ScalarType dtype);
-}  // namespace at::autocast
-
-extern "C" TORCH_API uint64_t aoti_torch_abi_version();
+// ---- compat/protocol.h ----
+// Where the generated libraries of one process meet. Each has a private copy of the runtime,
+// so they share no symbol and no type_info. They share one `Protocol`, which the first to be
+// loaded makes, and whose address an operator gives to the others.
 
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
-// The release of the PyTorch in this process, counted as GEN_FUNCTIONALIZATION_TORCH is.
-inline int running_release() {
-  const uint64_t version = aoti_torch_abi_version();
-  return static_cast<int>((version >> 56) * 100 + ((version >> 48) & 0xff));
-}
+// Raised whenever `Protocol` or `Notes` changes. Libraries that differ in it refuse to meet.
+constexpr int kProtocolVersion = 1;
 
-// The keys of the backends themselves, which no transform, mode or tracer has.
-#if GEN_FUNCTIONALIZATION_TORCH >= 213
-constexpr DispatchKeySet kBackendKeys(DispatchKeySet::FULL_AFTER, DispatchKey::Fake);
-#else
-constexpr DispatchKeySet kBackendKeys(DispatchKeySet::FULL_AFTER, DispatchKey::Python);
-#endif
+struct Protocol {
+  // These two come first in every version.
+  int version = kProtocolVersion;
+  const char* first_library = "RegisterFunctionalizationEverything";
 
-// Also true within an operator that autocast has already handled.
-inline bool is_inside_autocast_block() {
-  at::autocast::increment_nesting();
-  return at::autocast::decrement_nesting() > 0;
-}
+  c10::DeleterFnPtr destroy_notes = nullptr;
 
-class WithoutTorchFunction {
- public:
-  WithoutTorchFunction() { State::set_disabled_state(at::impl::ALL_DISABLED); }
-  WithoutTorchFunction(const WithoutTorchFunction&) = delete;
-  ~WithoutTorchFunction() { State::set_disabled_state(before_); }
+  // Of each library that pairs links: the one that it has paired with PyTorch's, or null.
+  ViewMeta* (*find_own_link)(const Link&) = nullptr;
 
- private:
-  using State = at::impl::PythonTorchFunctionTLS;
-  at::impl::TorchFunctionDisabledState before_ = State::get_disabled_state();
+  // The aten library follows inputs that share memory. While there are no `memories`, no call
+  // concerns it. `before_call` returns true if it has served the call.
+  std::atomic<int> memories = 0;
+  bool (*before_call)(const OperatorHandle&, Stack&) = nullptr;
+  void (*before_write)(const Tensor&) = nullptr;
+  void (*after_write)(const Tensor&) = nullptr;
+  void (*follow)(SharedStorage&) = nullptr;
 };
 
-// Whether a compiler's FunctionalTensorMode has yet to see the call.
-inline bool has_functional_mode() {
-  using Modes = c10::impl::TorchDispatchModeTLS;
-  return Modes::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
-}
+Protocol* protocol = nullptr;
 
-template <class Tag = at::Tag>
-bool is_tagged_as_mutation(const OperatorHandle& op) {
-  if constexpr (requires { Tag::inplace; }) {
-    if (op.hasTag(Tag::inplace)) return true;
-  }
-  if constexpr (requires { Tag::out; }) return op.hasTag(Tag::out);
-  return false;
-}
-
-// Whether a compiler wraps this custom operator in `auto_functionalized`, without the pass.
-inline bool is_auto_functionalized(const OperatorHandle& op) {
-  if (op.hasKernelForDispatchKey(DispatchKey::Functionalize)) return false;
-  const auto& returns = op.schema().returns();
-  return is_tagged_as_mutation(op) ||
-         std::all_of(returns.begin(), returns.end(), [](const c10::Argument& item) {
-           const auto kind = item.type()->kind();
-           return !item.alias_info() &&
-                  (kind == c10::TypeKind::TensorType || kind == c10::TypeKind::NoneType);
-         });
-}
-
-// Puts `serve(op, stack)` in front of the operator's kernel for `key`, which still gets
-// the calls for which it returns false.
-template <class Serve>
-c10::RegistrationHandleRAII extend_kernel(const OperatorHandle& op, DispatchKey key, Serve serve) {
-  const auto* earlier = new c10::SafeKernelFunction(op.getComputedKernelForDispatchKey(key));
-  const auto kernel = [earlier, serve](const OperatorHandle& op, DispatchKeySet keys,
-                                       Stack& stack) {
-    if (!serve(op, stack)) earlier->callBoxed(op, keys, &stack);
-  };
-  return register_kernel(op.operator_name(), key, boxed_kernel(kernel));
-}
-
-// Puts `serve(op, keys, stack)` in front of the dispatcher's fallback for `key`, which
-// still gets the calls for which it returns false. A registered kernel comes before both,
-// whenever it is registered, and PyTorch goes on treating the operator as one without.
-template <class Serve>
-void extend_fallback(DispatchKey key, Serve serve) {
+// Sets `protocol`, or says why this library cannot work with those before it.
+inline std::optional<std::string> join_other_libraries() {
+  const c10::OperatorName name("gen_functionalization::cpp_libraries", "");
+  constexpr DispatchKey key = DispatchKey::CompositeExplicitAutograd;
   auto& dispatcher = c10::Dispatcher::singleton();
-  auto& slot =
-      fields::backendFallbackKernels_(dispatcher)[c10::getDispatchTableIndexForDispatchKey(key)];
-  if (!slot.kernel.isValid() || slot.kernel.isFallthrough()) return;
-  const auto* earlier = new c10::KernelFunction(std::move(slot.kernel));
-  slot.kernel = c10::KernelFunction();  // the dispatcher takes no second fallback
-  const auto kernel = [earlier, serve](const OperatorHandle& op, DispatchKeySet keys,
-                                       Stack& stack) {
-    if (!serve(op, keys, stack)) earlier->callBoxed(op, keys, &stack);
+  if (!dispatcher.findSchema(name)) {
+    const auto give = [address = reinterpret_cast<int64_t>(new Protocol)](
+                          const OperatorHandle&, DispatchKeySet, Stack& stack) {
+      stack.emplace_back(address);
+    };
+    c10::FunctionSchema schema(name.name, "", {}, {c10::Argument("", c10::IntType::get())});
+    new auto(dispatcher.registerDef(std::move(schema), kOrigin));
+    new auto(register_kernel(name, key, boxed_kernel(give)));
+  }
+  Stack stack;
+  dispatcher.findSchema(name)->callBoxedForDispatchKey(key, stack);
+  protocol = reinterpret_cast<Protocol*>(stack[0].toInt());
+  if (protocol->version == kProtocolVersion) return std::nullopt;
+  return c10::str("RegisterFunctionalizationEverything" " cannot be loaded beside ", protocol->first_library,
+                  ", which another release of gen-functionalization wrote. Generate and build ",
+                  protocol->version < kProtocolVersion ? protocol->first_library : "RegisterFunctionalizationEverything",
+                  " again, with the newer release.");
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- compat/links.h ----
+// AOTAutograd rebuilds an output that is a view by replaying its links, and pickles them for
+// its cache. It can pickle only PyTorch's own classes. So under a compiler a link is
+// PyTorch's, and carries ours in its deleter.
+
+namespace gen_functionalization_links {
+struct Pair {
+  std::shared_ptr<at::functionalization::ViewMeta> pytorchs, own;
+  void operator()(void* /*link*/) { pytorchs = own = nullptr; }
+};
+}  // namespace gen_functionalization_links
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+inline Link paired(const Link& pytorchs, Link own) {
+  return Link(pytorchs.get(), gen_functionalization_links::Pair{pytorchs, std::move(own)});
+}
+
+// Only the library that made a pair can be sure to find it: libc++ tells the deleter's type in
+// one library from the same type in another. So it searches for the others too.
+inline void share_paired_links() {
+  static const auto earlier = protocol->find_own_link;
+  protocol->find_own_link = [](const Link& link) {
+    const auto* pair = std::get_deleter<gen_functionalization_links::Pair>(link);
+    return pair ? pair->own.get() : earlier ? earlier(link) : nullptr;
   };
-  new c10::RegistrationHandleRAII(dispatcher.registerFallback(key, boxed_kernel(kernel), kOrigin));
+}
+
+inline ViewMeta& own_of(const Link& link) {
+  ViewMeta* own = protocol->find_own_link ? protocol->find_own_link(link) : nullptr;
+  // A library of release 0.1 takes no part in the protocol.
+  if (const auto* pair = own ? nullptr : std::get_deleter<gen_functionalization_links::Pair>(link))
+    own = pair->own.get();
+  return own ? *own : *link;
+}
+
+inline auto& pytorchs_view_kernels() {
+  static auto& kernels = *new std::unordered_map<OperatorHandle, c10::SafeKernelFunction>;
+  return kernels;
+}
+
+// To be called before the operator's kernel is replaced.
+inline void remember_view_kernel(const OperatorHandle& op) {
+  if (op.hasKernelForDispatchKey(DispatchKey::Functionalize) && op.schema().hasAnyAliasInfo() &&
+      !op.schema().is_mutable())
+    pytorchs_view_kernels().emplace(op,
+                                    op.getComputedKernelForDispatchKey(DispatchKey::Functionalize));
+}
+
+// Takes the view through PyTorch's kernel, if it has one. The outputs are then wrappers.
+inline bool call_pytorchs_view(const OperatorHandle& op, Stack& stack, int base) {
+  const auto found = pytorchs_view_kernels().find(op);
+  if (found == pytorchs_view_kernels().end()) return false;
+  stack[base] = wrapped(stack[base].toTensor());
+  found->second.callBoxed(op, DispatchKeySet(DispatchKey::Functionalize), &stack);
+  return true;
 }
 
 }  // namespace
@@ -194,8 +207,12 @@ inline const c10::Storage& storage_if_any(const Tensor& tensor) {
   return impl_of(tensor).unsafe_storage();
 }
 
+inline const void* storage_id(const Tensor& tensor) {
+  return storage_if_any(tensor).unsafeGetStorageImpl();
+}
+
 inline bool share_storage(const Tensor& a, const Tensor& b) {
-  return storage_if_any(a) && storage_if_any(a).is_alias_of(storage_if_any(b));
+  return storage_if_any(a) && storage_if_any(b) && storage_if_any(a).is_alias_of(storage_if_any(b));
 }
 
 inline bool is_known_to_python(const Tensor& tensor) {
@@ -216,6 +233,38 @@ inline void give_tangent_of(const Tensor& source, const Tensor& tensor) {
 inline const Tensor& unbatched(const Tensor& tensor) {
   const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
   return batched ? unbatched(batched->value()) : tensor;
+}
+
+// What grad, jvp or vmap has wrapped, or null.
+inline const Tensor* inside_transform(const Tensor& tensor) {
+  struct GradWrapper : c10::TensorImpl {  // the start of a class whose header cannot be included
+    Tensor value;
+  };
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) return &batched->value();
+  if (!tensor.key_set().has(DispatchKey::FuncTorchGradWrapper)) return nullptr;
+  return &static_cast<const GradWrapper&>(impl_of(tensor)).value;
+}
+
+inline const Tensor& innermost(const Tensor& tensor) {
+  const Tensor* inner = inside_transform(tensor);
+  return inner ? innermost(*inner) : tensor;
+}
+
+// The level, size and stride of each dimension that vmap hides.
+inline std::vector<std::array<int64_t, 3>> batch_dims_of(const Tensor& tensor) {
+  std::vector<std::array<int64_t, 3>> dims;
+  for (const Tensor* layer = &tensor; layer; layer = inside_transform(*layer)) {
+    if (const auto* it = at::functorch::maybeGetBatchedImpl(*layer))
+      dims.push_back({it->level(), it->value().size(it->bdim()), it->value().stride(it->bdim())});
+  }
+  return dims;
+}
+
+// Asking for the address of its data then raises, where a meta tensor would give null.
+inline void forbid_data_access(const Tensor& tensor) {
+  storage_if_any(tensor)
+      .unsafeGetStorageImpl()
+      ->release_data_and_set_meta_custom_data_ptr_error_msg_(std::nullopt);
 }
 
 inline bool needs_gradient(const Tensor& tensor) { return unbatched(tensor).requires_grad(); }
@@ -298,6 +347,11 @@ inline void drop_newest_update(SharedStorage& storage) {
   if (!fields::frozen_(storage)) fields::updates_(storage).pop_back();
 }
 
+// Not a write: the tensors that are up to date keep their values.
+inline void set_root_value(SharedStorage& storage, Tensor value) {
+  fields::base_(storage) = std::move(value);
+}
+
 // Gives the wrapper a new storage, whose root is its value.
 inline void reset_storage(Wrapper& wrapper) { wrapper._unsafe_reset_storage(); }
 
@@ -311,10 +365,9 @@ inline void join_storage(Wrapper& wrapper, const Wrapper& source, bool freezes) 
 }
 
 // The storage has no memory, so the context of its data pointer can hold a `T`.
-// Null if it holds none, or another library's.
+// Null if it holds none, or something that `destroy` is not for.
 template <class T>
-T* attachment(SharedStorage& storage, bool create) {
-  static constexpr c10::DeleterFnPtr destroy = [](void* it) { delete static_cast<T*>(it); };
+T* attachment(SharedStorage& storage, c10::DeleterFnPtr destroy, bool create) {
   c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
   if (create && pointer.get_context() == nullptr)
     pointer = c10::DataPtr(nullptr, new T, destroy, pointer.device());
@@ -381,56 +434,6 @@ class StridedWrapper : public Wrapper {
 }  // namespace
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
-// ---- compat/links.h ----
-// AOTAutograd rebuilds an output that is a view by replaying its links, and pickles them for
-// its cache. It can pickle only PyTorch's own classes. So under a compiler a link is
-// PyTorch's, and carries ours in its deleter.
-
-// Every generated library knows this type by the same name.
-namespace gen_functionalization_links {
-struct Pair {
-  std::shared_ptr<at::functionalization::ViewMeta> pytorchs, own;
-  void operator()(void* /*link*/) { pytorchs = own = nullptr; }
-};
-}  // namespace gen_functionalization_links
-
-namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
-namespace {
-
-inline Link paired(const Link& pytorchs, Link own) {
-  return Link(pytorchs.get(), gen_functionalization_links::Pair{pytorchs, std::move(own)});
-}
-
-inline ViewMeta& own_of(const Link& link) {
-  const auto* pair = std::get_deleter<gen_functionalization_links::Pair>(link);
-  return pair ? *pair->own : *link;
-}
-
-inline auto& pytorchs_view_kernels() {
-  static auto& kernels = *new std::unordered_map<OperatorHandle, c10::SafeKernelFunction>;
-  return kernels;
-}
-
-// To be called before the operator's kernel is replaced.
-inline void remember_view_kernel(const OperatorHandle& op) {
-  if (op.hasKernelForDispatchKey(DispatchKey::Functionalize) && op.schema().hasAnyAliasInfo() &&
-      !op.schema().is_mutable())
-    pytorchs_view_kernels().emplace(op,
-                                    op.getComputedKernelForDispatchKey(DispatchKey::Functionalize));
-}
-
-// Takes the view through PyTorch's kernel, if it has one. The outputs are then wrappers.
-inline bool call_pytorchs_view(const OperatorHandle& op, Stack& stack, int base) {
-  const auto found = pytorchs_view_kernels().find(op);
-  if (found == pytorchs_view_kernels().end()) return false;
-  stack[base] = wrapped(stack[base].toTensor());
-  found->second.callBoxed(op, DispatchKeySet(DispatchKey::Functionalize), &stack);
-  return true;
-}
-
-}  // namespace
-}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
-
 // ---- compat/autograd.h ----
 // Autograd's nodes and histories.
 
@@ -488,6 +491,140 @@ inline void bump_version(const Tensor& tensor) { autograd::impl::bump_version(te
 
 inline void set_version(const Tensor& tensor, int64_t version) {
   c10::VariableVersion(impl_of(tensor).version_counter()).set_version(version);
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- compat/stacks.h ----
+// What PyTorch's compiler, transforms, autocast and loader are doing, and how to step in.
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+// Declared here because their headers include all of ATen.
+namespace at::autocast {
+TORCH_API int increment_nesting();
+TORCH_API int decrement_nesting();
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+TORCH_API void set_autocast_dtype(at::DeviceType device_type, at::ScalarType dtype);
+}  // namespace at::autocast
+
+// Its header needs one that PyTorch does not ship.
+namespace at::functorch {
+TORCH_API const std::shared_ptr<bool>& getLifeHandleForLevel(int64_t level);
+}
+
+extern "C" TORCH_API uint64_t aoti_torch_abi_version();
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+// The release of the PyTorch in this process, counted as GEN_FUNCTIONALIZATION_TORCH is.
+inline int running_release() {
+  const uint64_t version = aoti_torch_abi_version();
+  return static_cast<int>((version >> 56) * 100 + ((version >> 48) & 0xff));
+}
+
+// The keys of the backends themselves, which no transform, mode or tracer has.
+#if GEN_FUNCTIONALIZATION_TORCH >= 213
+constexpr DispatchKeySet kBackendKeys(DispatchKeySet::FULL_AFTER, DispatchKey::Fake);
+#else
+constexpr DispatchKeySet kBackendKeys(DispatchKeySet::FULL_AFTER, DispatchKey::Python);
+#endif
+
+// Also true within an operator that autocast has already handled.
+inline bool is_inside_autocast_block() {
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting() > 0;
+}
+
+class WithoutTorchFunction {
+ public:
+  WithoutTorchFunction() { State::set_disabled_state(at::impl::ALL_DISABLED); }
+  WithoutTorchFunction(const WithoutTorchFunction&) = delete;
+  ~WithoutTorchFunction() { State::set_disabled_state(before_); }
+
+ private:
+  using State = at::impl::PythonTorchFunctionTLS;
+  at::impl::TorchFunctionDisabledState before_ = State::get_disabled_state();
+};
+
+// Whether a compiler's FunctionalTensorMode has yet to see the call.
+inline bool has_functional_mode() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
+}
+
+// Whether make_fx is recording a graph.
+inline bool has_proxy_mode() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::get_mode(c10::impl::TorchDispatchModeKey::PROXY).has_value();
+}
+
+// True until the outermost transform that is running now returns.
+inline std::shared_ptr<bool> life_of_transform() { return at::functorch::getLifeHandleForLevel(1); }
+
+// PyTorch may run a link outside any kernel, and the link's calls then reach our kernels as the
+// program's do. A key that nothing else uses tells them apart, in every library.
+struct Replaying {
+  static constexpr DispatchKey key = DispatchKey::TESTING_ONLY_GenericMode;
+  static bool is_running() { return local_keys().excluded.has(key); }
+  ExcludeKeys guard{key};
+};
+
+template <class Tag = at::Tag>
+bool is_tagged_as_mutation(const OperatorHandle& op) {
+  if constexpr (requires { Tag::inplace; }) {
+    if (op.hasTag(Tag::inplace)) return true;
+  }
+  if constexpr (requires { Tag::out; }) return op.hasTag(Tag::out);
+  return false;
+}
+
+// Whether a compiler wraps this custom operator in `auto_functionalized`, without the pass.
+inline bool is_auto_functionalized(const OperatorHandle& op) {
+  // The Python module hides its kernel from a compiler.
+  if (op.hasKernelForDispatchKey(DispatchKey::Functionalize) &&
+      !origin_of(op, DispatchKey::Functionalize).starts_with(kPythonOrigin))
+    return false;
+  const auto& returns = op.schema().returns();
+  return is_tagged_as_mutation(op) ||
+         std::all_of(returns.begin(), returns.end(), [](const c10::Argument& item) {
+           const auto kind = item.type()->kind();
+           return !item.alias_info() &&
+                  (kind == c10::TypeKind::TensorType || kind == c10::TypeKind::NoneType);
+         });
+}
+
+// Puts `serve(op, stack)` in front of the operator's kernel for `key`, which still gets
+// the calls for which it returns false.
+template <class Serve>
+c10::RegistrationHandleRAII extend_kernel(const OperatorHandle& op, DispatchKey key, Serve serve) {
+  const auto* earlier = new c10::SafeKernelFunction(op.getComputedKernelForDispatchKey(key));
+  const auto kernel = [earlier, serve](const OperatorHandle& op, DispatchKeySet keys,
+                                       Stack& stack) {
+    if (!serve(op, stack)) earlier->callBoxed(op, keys, &stack);
+  };
+  return register_kernel(op.operator_name(), key, boxed_kernel(kernel));
+}
+
+// Puts `serve(op, keys, stack)` in front of the dispatcher's fallback for `key`, which
+// still gets the calls for which it returns false. A registered kernel comes before both,
+// whenever it is registered, and PyTorch goes on treating the operator as one without.
+template <class Serve>
+void extend_fallback(DispatchKey key, Serve serve) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  auto& slot =
+      fields::backendFallbackKernels_(dispatcher)[c10::getDispatchTableIndexForDispatchKey(key)];
+  if (!slot.kernel.isValid() || slot.kernel.isFallthrough()) return;
+  const auto* earlier = new c10::KernelFunction(std::move(slot.kernel));
+  slot.kernel = c10::KernelFunction();  // the dispatcher takes no second fallback
+  const auto kernel = [earlier, serve](const OperatorHandle& op, DispatchKeySet keys,
+                                       Stack& stack) {
+    if (!serve(op, keys, stack)) earlier->callBoxed(op, keys, &stack);
+  };
+  new c10::RegistrationHandleRAII(dispatcher.registerFallback(key, boxed_kernel(kernel), kOrigin));
 }
 
 }  // namespace

@@ -78,21 +78,26 @@ c10::KernelFunction boxed_kernel(Function function) {
 template <class Signature>
 using TypedCall = c10::impl::BoxedKernelWrapper<Signature>;
 
-// The debug string of every registration. The Python module's ends in "/python:0".
+// The debug string of every registration.
 inline constexpr const char* kOrigin = "registered at gen-functionalization/cpp:0";
+inline constexpr const char* kPythonOrigin = "registered at gen-functionalization/python";
+
+// The debug string of the kernel that is registered for `key`.
+inline std::string origin_of(const OperatorHandle& op, DispatchKey key) {
+  const std::string state = op.dumpState();
+  const std::string label = c10::str("\n", key, c10::isAliasDispatchKey(key) ? "[alias]: " : ": ");
+  const size_t start = state.find(label) + label.size();
+  return state.substr(start, state.find(" :: ", start) - start);
+}
 
 // Whether `key` has a kernel that neither a generated library nor PyTorch's pass put there.
 inline bool has_authors_kernel(const OperatorHandle& op, DispatchKey key) {
   if (!op.hasKernelForDispatchKey(key)) return false;
-  const std::string state = op.dumpState();
-  const std::string label = c10::str("\n", key, c10::isAliasDispatchKey(key) ? "[alias]: " : ": ");
-  const size_t start = state.find(label) + label.size();
-  const auto origin = std::string_view(state).substr(start, state.find(" :: ", start) - start);
+  const std::string origin = origin_of(op, key);
   const auto has = [&](const char* text) { return origin.find(text) != origin.npos; };
   const bool is_pytorchs = has("aten/src/ATen/RegisterFunctionalization") ||
                            has("aten/src/ATen/FunctionalizeFallbackKernel.cpp");
-  return !is_pytorchs && !origin.starts_with(kOrigin) &&
-         !origin.starts_with("registered at gen-functionalization/python");
+  return !is_pytorchs && !origin.starts_with(kOrigin) && !origin.starts_with(kPythonOrigin);
 }
 
 // Replacing a kernel is the purpose here, so the dispatcher's warning is dropped.

@@ -10,6 +10,7 @@
 #include "core.h"
 #include "custom_ops.h"
 #include "mutations.h"
+#include "shared_inputs.h"
 #include "views.h"
 
 #pragma GCC diagnostic pop

@@ -6,6 +6,7 @@
 
 #include <ATen/ops/_conj_physical.h>
 #include <ATen/ops/as_strided_copy.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/slice_copy.h>
 
 #include "core.h"
@@ -102,7 +103,7 @@ class StorageStep final : public Step {
     TORCH_CHECK_NOT_IMPLEMENTED(
         known.symbolic() || after.symbolic() || covers(known, after), "functionalization cannot ",
         action,
-        " an aten::as_strided view that reaches outside "
+        " an aten::as_strided or aten::resize_ view that reaches outside "
         "the tensor that it was given. Pass in the tensor that owns the whole storage.");
   }
 };
@@ -128,27 +129,44 @@ class RowStep final : public Step {
   }
 
   Tensor take(const Tensor& base) override {
-    if (!row_.defined()) {
-      const bool is_there =
-          after.concrete() && has_storage_for(input_, before, bytes_of(after).second);
-      row_ = is_there ? read_from(input_, after, 0, reapply) : base.new_zeros_symint(after.sizes);
-    }
+    if (!row_.defined()) row_ = first_row(base);
     return may_repeat(before) && base.is_same(input_) ? row_ : laid_into(row_, base, before, 0);
   }
 
   Tensor put(const Tensor& base, const Tensor& view) override {
-    row_ = plain(view);
+    row_ = laid_out_like_new(view);
     return before.is_empty() ? base : read_from(row_, before, before.offset, reapply);
   }
 
   bool only_selects() const override { return false; }
   bool adds_elements() const override { return grows_; }
 
+  std::shared_ptr<void> claim;  // on the elements around the input
+
  private:
+  Tensor first_row(const Tensor& base) const {
+    if (!input_.defined()) return base.new_zeros_symint(after.sizes);
+    const SymInt length = after.sizes[0],
+                 there = length.min(storage_if_any(input_).sym_nbytes() / input_.element_size());
+    const Tensor row = read_from(input_, after.moved(there, SymInt(1), 0), 0, reapply);
+    return there == length ? row : at::constant_pad_nd_symint(row, {0, length - there});
+  }
+
   Tensor input_;
   bool grows_;
   Tensor row_;
 };
+
+// Between the values that a tensor shows and those in its storage.
+Tensor flipped(const Tensor& value, const Geometry& geometry) {
+  const Tensor signed_value = geometry.neg ? value.neg() : value;
+  return geometry.conj ? at::_conj_physical(signed_value) : signed_value;
+}
+
+Tensor as_dtype(const Tensor& value, c10::ScalarType dtype, bool reapply) {
+  if (value.scalar_type() == dtype) return value;
+  return reapply ? value.view(dtype) : at::view_copy(value, dtype);
+}
 
 // The storage of a dense base as one row, read with another dtype or other bits.
 class RecastStep final : public Step {
@@ -167,12 +185,13 @@ class RecastStep final : public Step {
         "functionalization cannot differentiate aten::as_strided where it leaves a view of "
         "another dtype. Call it on the base, and change the dtype afterwards.");
     const auto [first, end] = shared_range();
-    return flipped(as_dtype(at::slice_copy(stored_row(base), 0, first, end), after.dtype), after);
+    return flipped(as_dtype(at::slice_copy(stored_row(base), 0, first, end), after.dtype, reapply),
+                   after);
   }
 
   Tensor put(const Tensor& base, const Tensor& view) override {
     const auto [first, end] = shared_range();
-    const Tensor part = as_dtype(contiguous_copy(flipped(view, after)), before.dtype);
+    const Tensor part = as_dtype(contiguous_copy(flipped(view, after)), before.dtype, reapply);
     const Tensor row = stored_row(base).slice_scatter(part, 0, first, end);
     return read_from(flipped(row, before), before, 0, reapply);
   }
@@ -180,17 +199,6 @@ class RecastStep final : public Step {
   bool only_selects() const override { return false; }
 
  private:
-  // Between the values that a tensor shows and those in its storage.
-  static Tensor flipped(const Tensor& value, const Geometry& geometry) {
-    const Tensor signed_value = geometry.neg ? value.neg() : value;
-    return geometry.conj ? at::_conj_physical(signed_value) : signed_value;
-  }
-
-  Tensor as_dtype(const Tensor& row, c10::ScalarType dtype) const {
-    if (row.scalar_type() == dtype) return row;
-    return reapply ? row.view(dtype) : at::view_copy(row, dtype);
-  }
-
   Tensor stored_row(const Tensor& base) const { return flipped(as_row(base, before), before); }
 
   // The part of the base's row that whole elements of the view lie in.
@@ -213,7 +221,7 @@ namespace {
 
 // A view that is ready to be wrapped, or to replace its base. Its step follows the
 // first `kept` links of the base's chain. Without a step, the operator has copied.
-struct Planned {
+struct NewView {
   std::shared_ptr<Step> step;
   Tensor value;
   size_t kept;
@@ -223,7 +231,7 @@ struct Planned {
   Link link() const { return pytorchs ? paired(pytorchs, step) : step; }
 };
 
-using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
+using Finish = c10::function_ref<Tensor(const Tensor& base, const NewView&)>;
 
 // AOTAutograd rebuilds an output that aliases an input from the output's strides,
 // unless it may replay the chain. That is right only for an unwritten, plain input
@@ -231,7 +239,7 @@ using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
 void allow_replay_if_needed(const Chain& chain, bool was_written) {
   const auto needs_it = [&](const Link& link) {
     const Step* step = as_step(link);
-    return step && (!step->only_selects() || (link == chain[0] && !step->before.is_plain()));
+    return step && (!step->only_selects() || (link == chain[0] && !step->before.is_like_new()));
   };
   if (!was_written && std::none_of(chain.begin(), chain.end(), needs_it)) return;
   for (const Link& link : chain) {
@@ -239,61 +247,68 @@ void allow_replay_if_needed(const Chain& chain, bool was_written) {
   }
 }
 
-// The chain of `view` is the base's with the planned step after it. Puts the step in its place.
-void settle(const Tensor& view, const Tensor& base, const Planned& planned) {
+// The chain of `view` is the base's with the new step after it. Puts the step in its place.
+void settle(const Tensor& view, const Tensor& base, const NewView& new_view) {
   Wrapper& wrapper = wrapper_of(view);
   Chain& chain = chain_of(wrapper);
-  const bool is_of_base = planned.kept + 1 == chain.size() && planned.lead.empty();
+  const bool is_of_base = new_view.kept + 1 == chain.size() && new_view.lead.empty();
   set_generation(wrapper,
                  is_of_base ? generation_of(wrapper_of(base)) : storage_of(wrapper).generation());
   std::optional<WeakImpl> root;
-  if (planned.kept == 0 && chain.size() > 1) {
+  if (new_view.kept == 0 && chain.size() > 1) {
     if (const Step* first = as_step(chain[0])) root = first->root;
-  } else if (planned.kept == 0 && !(is_of_base && planned.step->before.is_plain())) {
+  } else if (new_view.kept == 0 && !(is_of_base && new_view.step->before.is_like_new())) {
     root.emplace(base.getIntrusivePtr());  // even a weak pointer keeps its value alive
   }
   if (!is_of_base) {
-    chain.erase(chain.begin() + planned.kept, chain.end() - 1);
-    chain.insert(chain.end() - 1, planned.lead.begin(), planned.lead.end());
+    chain.erase(chain.begin() + new_view.kept, chain.end() - 1);
+    chain.insert(chain.end() - 1, new_view.lead.begin(), new_view.lead.end());
   }
   if (root) as_step(chain[0])->root = std::move(root);
+  SharedStorage& storage = storage_of(wrapper);
+  if (new_view.step->hides_gradient && under_transform())
+    new_view.step->in_graphs = in_graphs(storage);
+  // A copy of the caller's memory does not see what is written to it through another input.
+  if (protocol->follow && storage.generation() == 0 &&
+      !share_storage(new_view.value, storage.base()))
+    protocol->follow(storage);
   if (!under_compiler()) return;
-  allow_replay_if_needed(chain, storage_of(wrapper).generation() > 0);
+  allow_replay_if_needed(chain, storage.generation() > 0);
   const auto is_strided = [](const Link& link) {
     return as_step(link) && as_step(link)->needs_eager_strides;
   };
   if (std::none_of(chain.begin(), chain.end(), is_strided)) return;
-  if (Notes* notes = notes_of(storage_of(wrapper), /*create=*/true))
+  if (Notes* notes = notes_of(storage, /*create=*/true))
     notes->strided_views.emplace_back(view.getIntrusivePtr());
 }
 
-Tensor wrap_view(const Tensor& base, const Planned& planned) {
-  Tensor view = make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.link());
+Tensor wrap_view(const Tensor& base, const NewView& new_view) {
+  Tensor view = make_tensor<ViewWrapper>(new_view.value, &wrapper_of(base), new_view.link());
   Wrapper& wrapper = wrapper_of(view);
-  settle(view, base, planned);
-  const Geometry& geometry = planned.step->after;
+  settle(view, base, new_view);
+  const Geometry& geometry = new_view.step->after;
   // A lazy value fills in the fields that the wrapper copies only when asked for them.
-  if (!can_have_strides(planned.value)) present(wrapper, geometry);
+  if (!can_have_strides(new_view.value)) present(wrapper, geometry);
   if (geometry.conj != view.is_conj()) view._set_conj(geometry.conj);
   if (geometry.neg != view.is_neg()) view._set_neg(geometry.neg);
   return view;
 }
 
-void turn_into_view(const Tensor& tensor, const Planned& planned) {
+void turn_into_view(const Tensor& tensor, const NewView& new_view) {
   Wrapper& wrapper = wrapper_of(tensor);
 
-  set_value(wrapper, planned.value);
-  chain_of(wrapper).push_back(planned.link());
-  settle(tensor, tensor, planned);
+  set_value(wrapper, new_view.value);
+  chain_of(wrapper).push_back(new_view.link());
+  settle(tensor, tensor, new_view);
   mark_up_to_date(wrapper);
   mark_metadata_changed(wrapper);
-  present(wrapper, planned.step->after);
+  present(wrapper, new_view.step->after);
 }
 
 // The earliest tensor on the way to `tensor` that lies in the same storage, and
 // with `must_read_alike` also has its dtype and bits.
-struct Anchor {
-  Anchor(const Tensor& tensor, bool must_read_alike) : geometry(geometry_of(tensor)) {
+struct Ancestor {
+  Ancestor(const Tensor& tensor, bool must_read_alike) : geometry(geometry_of(tensor)) {
     Wrapper& wrapper = wrapper_of(tensor);
     const Chain& chain = chain_of(wrapper);
     for (depth = chain.size(); depth > 0 && last_step(wrapper); --depth) {
@@ -315,48 +330,55 @@ struct Anchor {
   bool hides_gradient = false;
 };
 
-// The value that the planned step is taken of.
-Tensor base_value(const Tensor& tensor, const Planned& planned) {
+// The value that the new step is taken of.
+Tensor base_value(const Tensor& tensor, const NewView& new_view) {
   Wrapper& wrapper = wrapper_of(tensor);
   const c10::ArrayRef<Link> chain = chain_of(wrapper);
-  const Tensor anchor = planned.kept == chain.size()
-                            ? synced(tensor)
-                            : replayed(root_value(wrapper), chain.slice(0, planned.kept));
-  return replayed(anchor, planned.lead);
+  const Tensor ancestor = new_view.kept == chain.size()
+                              ? synced(tensor)
+                              : replayed(root_value(wrapper), chain.slice(0, new_view.kept));
+  return replayed(ancestor, new_view.lead);
 }
 
+// Set in the aten library. While its result lives, no other input may write to that part of the
+// memory around the input of `tensor`.
+std::shared_ptr<void> (*claim_outside)(const Tensor& tensor, const Geometry& part,
+                                       bool is_written_back) =
+    [](const Tensor&, const Geometry&, bool) { return std::shared_ptr<void>(); };
+
 // A view of the storage of `tensor` with the given geometry. It has no value yet.
-Planned storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = false) {
+NewView storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = false) {
   const auto storage_step = std::make_shared<StorageStep>();
-  Planned planned{storage_step, Tensor(), 0};
-  Anchor anchor(tensor, /*must_read_alike=*/true);
-  if (anchor.misses(geometry)) {
-    Anchor wider(tensor, /*must_read_alike=*/false);
-    if (wider.depth < anchor.depth && wider.geometry.concrete() && wider.geometry.is_dense()) {
+  NewView new_view{storage_step, Tensor(), 0};
+  Ancestor ancestor(tensor, /*must_read_alike=*/true);
+  if (ancestor.misses(geometry)) {
+    Ancestor wider(tensor, /*must_read_alike=*/false);
+    if (wider.depth < ancestor.depth && wider.geometry.concrete() && wider.geometry.is_dense()) {
       const auto recast = std::make_shared<RecastStep>(wider.geometry, geometry);
-      planned.lead.push_back(recast);
-      anchor = std::move(wider);
-      anchor.geometry = recast->after;
+      new_view.lead.push_back(recast);
+      ancestor = std::move(wider);
+      ancestor.geometry = recast->after;
     }
   }
-  if (!may_grow && anchor.depth == 0 && planned.lead.empty() && anchor.misses(geometry) &&
+  if (!may_grow && ancestor.depth == 0 && new_view.lead.empty() && ancestor.misses(geometry) &&
       under_transform()) {
     const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
-    if (has_storage_for(input, anchor.geometry, bytes_of(geometry).second)) {
+    if (has_storage_for(input, ancestor.geometry, bytes_of(geometry).second)) {
       const auto row =
-          std::make_shared<RowStep>(anchor.geometry, end_of(geometry), input, /*grows=*/false);
-      planned.lead.push_back(row);
-      storage_step->writable = std::exchange(anchor.geometry, row->after);
+          std::make_shared<RowStep>(ancestor.geometry, end_of(geometry), input, /*grows=*/false);
+      row->claim = claim_outside(tensor, geometry, /*is_written_back=*/false);
+      new_view.lead.push_back(row);
+      storage_step->writable = std::exchange(ancestor.geometry, row->after);
     }
   }
-  Step& step = *planned.step;
-  planned.kept = anchor.depth;
-  step.before = std::move(anchor.geometry);
+  Step& step = *new_view.step;
+  new_view.kept = ancestor.depth;
+  step.before = std::move(ancestor.geometry);
   step.after = std::move(geometry);
-  step.hides_gradient = anchor.hides_gradient;
+  step.hides_gradient = ancestor.hides_gradient;
   step.located = is_located(tensor);
   step.can_replay = !step.before.symbolic() && !step.after.symbolic();
-  return planned;
+  return new_view;
 }
 
 // PyTorch copies the chain for each view, and a write goes back through every link. So a long
@@ -445,8 +467,8 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
   // Of the storage around an input, only what the input itself comes to hold is written back.
   const bool may_be_input = is_pytorchs(wrapper_of(tensor));
   remember_if_input(tensor);
-  Planned planned = storage_view(tensor, geometry, /*may_grow=*/may_be_input);
-  Step& step = *planned.step;
+  NewView new_view = storage_view(tensor, geometry, /*may_grow=*/may_be_input);
+  Step& step = *new_view.step;
 
   const SymInt end = geometry.offset + geometry.span(),
                old_end = step.before.offset + step.before.span();
@@ -457,15 +479,28 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
         "functionalization cannot let aten::resize_ grow a detached alias of a tensor that "
         "requires grad. Resize a clone().");
     note_growth(wrapper_of(tensor));
-    const bool is_of_root = planned.kept == 0 && planned.lead.empty();
-    const Tensor input = is_of_root ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();
-    auto growth = std::make_shared<RowStep>(step.before, end, input, /*grows=*/true);
+    const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
+    const bool is_inside = input.defined() && has_surroundings(input, Geometry(input));
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !is_inside ||
+            (geometry.concrete() && step.located && geometry.dtype == input.scalar_type() &&
+             (reapplies_views() || !has_bits(input)) && geometry.reads_like(Geometry(input))),
+        "functionalization cannot let aten::resize_ reach outside the tensor that it was given, "
+        "through this view of it. Pass in the tensor that owns the whole storage, or a clone().");
+    auto growth =
+        std::make_shared<RowStep>(step.before, end, is_inside ? input : Tensor(), /*grows=*/true);
     growth->located = step.located;
+    if (is_inside) {
+      const int64_t first = std::min(first_of(geometry), first_of(step.before));
+      growth->claim =
+          claim_outside(tensor, geometry.moved(end - first, SymInt(1), first), may_be_input);
+      if (!may_be_input) static_cast<StorageStep&>(step).writable = step.before;
+    }
     step.before = growth->after;
-    planned.lead.push_back(std::move(growth));
+    new_view.lead.push_back(std::move(growth));
   }
-  planned.value = step.forward(base_value(tensor, planned));
-  turn_into_view(tensor, planned);
+  new_view.value = step.forward(base_value(tensor, new_view));
+  turn_into_view(tensor, new_view);
 }
 
 void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
@@ -481,11 +516,11 @@ void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
   }();
   Wrapper& wrapper = wrapper_of(tensor);
   // The caller may hold aliases of an input.
-  const bool is_input = under_transform() && !before.is_empty() &&
-                        possible_input(storage_of(wrapper)).defined();
-  if (has_no_aliases(tensor) && !is_input && before.is_plain() &&
+  const bool is_input =
+      under_transform() && !before.is_empty() && possible_input(storage_of(wrapper)).defined();
+  if (has_no_aliases(tensor) && !is_input && before.is_like_new() &&
       meta.sym_numel() > before.numel()) {
-    start_afresh(wrapper, at::resize_symint(plain(synced(tensor)), sizes, format));
+    start_afresh(wrapper, at::resize_symint(laid_out_like_new(synced(tensor)), sizes, format));
     mark_metadata_changed(wrapper);
   } else {
     move_within_storage(tensor, before.moved(sizes, meta.sym_strides(), before.offset));
@@ -500,7 +535,7 @@ void resize_for(const Tensor& tensor, const Tensor& value, const Geometry& resul
     wrapper.replace_(value, /*from_lazy_regenerate=*/true);
     present(wrapper, Geometry(value));
   } else if (has_no_aliases(tensor) &&
-             (value.sym_numel() >= tensor.sym_numel() || geometry_of(tensor).is_plain())) {
+             (value.sym_numel() >= tensor.sym_numel() || geometry_of(tensor).is_like_new())) {
     start_afresh(wrapper, value);
     present(wrapper, result);
   } else {
@@ -659,8 +694,9 @@ bool are_same_numbers(const IValue& a, const IValue& b) {
 // One output of a view operator.
 class OperatorStep final : public Step {
  public:
-  // `arguments` has None in place of the base, which a step must not keep alive.
-  OperatorStep(const View& view, Stack arguments) : view_(view), arguments_(std::move(arguments)) {
+  OperatorStep(const View& view, Arguments arguments)
+      : view_(view), arguments_(arguments.begin(), arguments.end()) {
+    arguments_[view.base] = IValue();  // a step must not keep its base alive
     hides_gradient =
         view.inverse == Inverse::detach || (view.inverse == Inverse::reinterpret && is_of_aten());
   }
@@ -669,7 +705,7 @@ class OperatorStep final : public Step {
   bool is_last_piece = false;
   bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
 
-  Stack& arguments() { return arguments_; }
+  auto& arguments() { return arguments_; }
 
   // The view or its copying form.
   const OperatorHandle& called() const {
@@ -719,7 +755,8 @@ class OperatorStep final : public Step {
         offset = base.sym_storage_offset() + after.offset - before.offset;
       return base.as_strided_symint(after.sizes, after.strides, offset);
     }
-    Stack arguments = arguments_;
+    std::for_each(arguments_.begin(), arguments_.end(), assert_if_fixed);
+    Stack arguments(arguments_.begin(), arguments_.end());
     Tensor seen = before.dtype == after.dtype ? base : without_bits(base);
     if (!before.describes(seen)) lay_out(view_, seen, before, reapply);
     arguments[view_.base] = std::move(seen);
@@ -917,20 +954,21 @@ class OperatorStep final : public Step {
 
   Tensor reinterpreted(const Tensor& view, c10::ScalarType dtype) const {
     if (view.scalar_type() == dtype) return view;
-    const Tensor bytes = for_other_dtype(view);
-    return reapply ? bytes.view(dtype) : at::view_copy(bytes, dtype);
+    return as_dtype(for_other_dtype(view), dtype, reapply);
   }
 
   const View& view_;
-  Stack arguments_;
+  c10::SmallVector<IValue, 3> arguments_;
   bool calls_declared_ = view_.declared && under_compiler();
 };
+
+const auto* const is_commonest = commonest_step = &typeid(OperatorStep);
 
 }  // namespace
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
-// ---- views/planning.h ----
-// Calling a view on the value of its base, and planning a step for each output.
+// ---- views/taking.h ----
+// Calling a view on the value of its base, and making a step for each output.
 
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
@@ -960,29 +998,33 @@ Link unwrap_pytorchs(Tensor& output) {
   return link;
 }
 
-Planned plan_storage_view(const View& view, Arguments given) {
+NewView take_storage_view(const View& view, Arguments given) {
   const Tensor& base = given[view.base].toTensor();
   const OperatorHandle& op = operator_named(view.view);
   const Geometry before = geometry_of(base);
   const bool is_spelled_out =
       op.schema().argumentIndexWithName("size") && op.schema().argumentIndexWithName("stride");
-  Planned planned = storage_view(base, is_spelled_out ? addressed_by(op, given, before)
-                                                      : Geometry(meta_outputs(view, given)[0]));
+  NewView new_view = storage_view(base, is_spelled_out ? addressed_by(op, given, before)
+                                                       : Geometry(meta_outputs(view, given)[0]));
 
-  if (is_spelled_out && value_has_eager_storage(base) && (reapplies_views() || !has_bits(base))) {
+  // Only the caller's memory has the elements around an input.
+  const bool is_within_reach =
+      new_view.lead.empty() || storage_of(wrapper_of(base)).generation() == 0;
+  if (is_spelled_out && is_within_reach && value_has_eager_storage(base) &&
+      (reapplies_views() || !has_bits(base))) {
     Stack stack = values_of(given);
     const bool is_of_base =
-        planned.lead.empty() && planned.kept == chain_of(wrapper_of(base)).size();
+        new_view.lead.empty() && new_view.kept == chain_of(wrapper_of(base)).size();
     const bool is_paired =
         is_of_base && under_compiler() && call_pytorchs_view(op, stack, view.base);
     if (!is_paired) call_boxed(operator_named(reapplies_views() ? view.view : view.copy), stack);
-    planned.value = stack[0].toTensor();
-    if (is_paired) planned.pytorchs = unwrap_pytorchs(planned.value);
-    planned.step->needs_eager_strides = is_paired;
+    new_view.value = stack[0].toTensor();
+    if (is_paired) new_view.pytorchs = unwrap_pytorchs(new_view.value);
+    new_view.step->needs_eager_strides = is_paired;
   } else {
-    planned.value = planned.step->forward(base_value(base, planned));
+    new_view.value = new_view.step->forward(base_value(base, new_view));
   }
-  return planned;
+  return new_view;
 }
 
 // Only constants can be replayed on real tensors.
@@ -993,16 +1035,11 @@ bool is_constant(const IValue& value) {
                      [](const IValue& item) { return item.isInt() || is_constant(item); });
 }
 
-Stack without_base(const View& view, const Stack& given) {
-  Stack others = given;
-  others[view.base] = IValue();
-  return others;
-}
-
 // Its value is what it began as, and so has eager's geometry.
 bool is_untouched_root(Wrapper& wrapper) {
   SharedStorage& storage = storage_of(wrapper);
-  return chain_of(wrapper).empty() && storage.generation() == 0 && !notes_of(storage);
+  const Notes* notes = notes_of(storage);
+  return chain_of(wrapper).empty() && storage.generation() == 0 && !(notes && notes->root);
 }
 
 // The outputs of one call of a view, and what is known of their geometry in eager.
@@ -1012,7 +1049,7 @@ class ViewCall {
   ViewCall(const Frame& frame, const View& view, Stack given, const PieceWrites* writes)
       : view_(view),
         base_(std::move(given[view.base]).toTensor()),
-        first_(std::make_shared<OperatorStep>(view, without_base(view, given))),
+        first_(std::make_shared<OperatorStep>(view, given)),
         before_(first_->before),
         others_(first_->arguments()),
         outputs_(std::move(given)) {
@@ -1034,7 +1071,7 @@ class ViewCall {
     can_replay_ = std::all_of(others_.begin(), others_.end(), is_constant);
     if (!can_replay_) {
       for (IValue& other : first_->arguments()) other = map_tensors(other, value_for_view);
-      outputs_ = others_;
+      outputs_.assign(others_.begin(), others_.end());
     }
     // A custom view may return its base, which a compiler would then take for the result.
     const bool hides_base = view.needs == Needs::strides && under_compiler();
@@ -1064,23 +1101,23 @@ class ViewCall {
                              before_.concrete() && before_.describes(base_) &&
                              view.needs != Needs::strides &&
                              std::none_of(others_.begin(), others_.end(), is_symbolic);
-      Stack arguments = others_;
+      Stack arguments = others_.vec();
       arguments[view.base] = base_;
       metas_ = meta_outputs_if_any(view, arguments, is_strict);
     }
     knows_geometry_ = values_tell || !metas_.empty();
   }
 
-  // Replaces each output by what `finish` makes of its plan.
+  // Replaces each output by what `finish` makes of it.
   Stack finished(Finish finish) && {
     is_multi_output_ = outputs_.size() > 1 || outputs_[0].isList();
     if (!is_multi_output_) {
       Tensor& output = outputs_[0].toTensor();
-      output = finish(base_, planned(std::move(output), 0));
+      output = finish(base_, new_view_of(std::move(output), 0));
     } else {
       size_t number = 0;
       map_last(outputs_, outputs_.size(),
-               [&](const Tensor& output) { return finish(base_, planned(output, number++)); });
+               [&](const Tensor& output) { return finish(base_, new_view_of(output, number++)); });
     }
     return std::move(outputs_);
   }
@@ -1097,7 +1134,7 @@ class ViewCall {
            share_storage(base, base) && !share_storage(witness, base);
   }
 
-  Planned planned(Tensor output, size_t number) {
+  NewView new_view_of(Tensor output, size_t number) {
     const Link pytorchs = is_paired_ ? unwrap_pytorchs(output) : nullptr;
     const Tensor& witness = metas_.empty() ? output : metas_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
@@ -1139,7 +1176,7 @@ class ViewCall {
   const Tensor base_;
   std::shared_ptr<OperatorStep> first_;  // the step of the first output
   const Geometry& before_;
-  const Stack& others_;
+  const Arguments others_;
   Stack outputs_;
   Tensor value_;
   Tensors metas_;
@@ -1152,11 +1189,20 @@ class ViewCall {
   SymInt next_start_ = 0;
 };
 
+// XLA takes a diagonal rightly only over the last two dimensions, in rising order.
+bool is_wrong_on_xla(const View& view, Arguments given) {
+  const Tensor& base = given[view.base].toTensor();
+  if (!base.is_xla()) return false;
+  const auto dim = operator_named(view.view).schema().argumentIndexWithName("dim1");
+  const auto wrapped = [&](int at) { return at::maybe_wrap_dim(given[at].toInt(), base.dim()); };
+  return dim && (wrapped(*dim) != base.dim() - 2 || wrapped(*dim + 1) != base.dim() - 1);
+}
+
 Stack take_views(const Frame& frame, const View& view, Stack given, Finish finish,
                  const PieceWrites* writes = nullptr) {
   const SkipFunctionalize guard;
-  if (view.inverse == Inverse::storage)
-    return {finish(given[view.base].toTensor(), plan_storage_view(view, given))};
+  if (view.inverse == Inverse::storage || is_wrong_on_xla(view, given))
+    return {finish(given[view.base].toTensor(), take_storage_view(view, given))};
   return ViewCall(frame, view, std::move(given), writes).finished(finish);
 }
 
@@ -1205,6 +1251,63 @@ Stack take_arguments(Frame& frame, Positions positions) {
   return given;
 }
 
+// Eager's views follow the history of their base only once the storage has been written to
+// again. So the root loses its history, and the views that are up to date keep theirs.
+bool detached_root(const Tensor& tensor) {
+  Wrapper& wrapper = wrapper_of(tensor);
+  SharedStorage& storage = storage_of(wrapper);
+  const Chain& chain = chain_of(wrapper);
+  const auto hides = [](const Link& link) {
+    return !as_step(link) || as_step(link)->hides_gradient;
+  };
+  if (!under_transform() || !is_pytorchs(wrapper) || wrapper.was_storage_changed() ||
+      std::any_of(chain.begin(), chain.end(), hides))
+    return false;
+  remember_if_input(tensor, /*moves=*/false);
+  Notes* notes = notes_of(storage, /*create=*/true);
+  if (notes == nullptr) return false;
+  if (auto view = notes->last_written_view ? notes->last_written_view->lock() : nullptr)
+    synced(Tensor(std::move(view)));
+  const SkipFunctionalize guard;
+  const Geometry geometry = geometry_of(tensor);
+  notes->is_detached = true;
+  set_root_value(storage, detached(root_value(wrapper), reapplies_views()));
+  set_value(wrapper, replayed(storage.base(), chain));
+  mark_up_to_date(wrapper);
+  present(wrapper, geometry);
+  return true;
+}
+
+// The commonest view is one output of a contiguous tensor that nothing has happened to, with only
+// the device below the pass. Its value then tells all, and nothing else is looked at.
+bool took_view_directly(Frame& frame, const View& view, Positions positions) {
+  constexpr Inverse simple[] = {Inverse::reshape, Inverse::view, Inverse::scatter,
+                                Inverse::unpermute};
+  Stack& stack = frame.stack;
+  if (view.base != 0 || view.copy_only ||
+      std::find(simple, std::end(simple), view.inverse) == std::end(simple) ||
+      stack.size() != frame.count || !std::is_sorted(positions.begin(), positions.end()))
+    return false;
+  Wrapper& wrapper = wrapper_of(stack[0].toTensor());
+  const Tensor& value = wrapper.value();
+  const LocalKeys keys = local_keys();
+  if (!has_only_the_device_below(frame, keys) || !needs_only_its_device(value) ||
+      !is_untouched_root(wrapper) || !value.is_contiguous() || value.storage_offset() != 0 ||
+      !can_have_strides(value) || !reapplies_views())
+    return false;
+  auto step = std::make_shared<OperatorStep>(view, stack);
+  step->before.read(value);
+  const Tensor base = std::exchange(stack[0].toTensor(), value);
+  {
+    const ForceKeys guard(keys.included, kSkippedForViews);
+    operator_named(view.view).callBoxed(stack);
+  }
+  Tensor& output = stack[0].toTensor();
+  step->after.read(output);
+  output = make_tensor<ViewWrapper>(output, &wrapper, Link(std::move(step)));
+  return true;
+}
+
 Stack only(Stack room, Tensor result) {
   room.clear();
   room.emplace_back(std::move(result));
@@ -1223,6 +1326,7 @@ void Call::view(const View& view, Positions arguments) {
   using namespace detail;
   Tensor& base = frame_.at(arguments.begin()[view.base]).toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
+  if (took_view_directly(frame_, view, arguments)) return;
   if (is_copied_first(frame_.op, base)) base = base.clone();
   shorten_chain(base);
   // A custom view may copy, and then needs the latest value.
@@ -1233,8 +1337,8 @@ void Call::view(const View& view, Positions arguments) {
     normalize_bounds(operator_named(view.view), given, /*also_constants=*/false);
   if (Tensor again = last_written_view(view, given); again.defined())
     return put_returns(frame_, only(std::move(given), std::move(again)));
-  const auto wrap = [](const Tensor& base, const Planned& planned) {
-    return planned.step ? wrap_view(base, planned) : wrapped(planned.value);
+  const auto wrap = [](const Tensor& base, const NewView& new_view) {
+    return new_view.step ? wrap_view(base, new_view) : wrapped(new_view.value);
   };
   put_returns(frame_, take_views(frame_, view, std::move(given), wrap, writes));
 }
@@ -1243,17 +1347,19 @@ void Call::view_in_place(const View& view, Positions arguments) {
   using namespace detail;
   const Tensor base = frame_[arguments.begin()[view.base]].toTensor();
   if (!is_functional(base)) return call_on_values(frame_, /*wraps_results=*/false);
+  if (view.inverse == Inverse::detach && detached_root(base))
+    return frame_.give(Stack(frame_.op.schema().returns().size(), base));
   shorten_chain(base);
   // The tensor keeps its history, also under no_grad.
   const c10::AutoGradMode guard(c10::GradMode::is_enabled() ||
                                 (under_transform() && !c10::InferenceMode::is_enabled()));
   remember_if_input(base);
   remember_call(base, frame_.op, frame_.arguments());
-  const auto turn = [](const Tensor& base, const Planned& planned) {
-    if (planned.step) {
-      turn_into_view(base, planned);
+  const auto turn = [](const Tensor& base, const NewView& new_view) {
+    if (new_view.step) {
+      turn_into_view(base, new_view);
     } else {
-      start_afresh(wrapper_of(base), planned.value);
+      start_afresh(wrapper_of(base), new_view.value);
     }
     return base;
   };
@@ -1355,7 +1461,7 @@ void Call::set_storage() {
   }
   shared->apply_updates();
   TORCH_CHECK_NOT_IMPLEMENTED(
-      shared->base().dtype() == self.dtype() && Geometry(shared->base()).is_plain(),
+      shared->base().dtype() == self.dtype() && Geometry(shared->base()).is_like_new(),
       frame_.op.operator_name(),
       " cannot take the storage of a functional tensor that has another "
       "dtype or is not contiguous. Use set_(tensor) with a view of it.");
@@ -1382,10 +1488,10 @@ void Call::storage_copy() {
   const Tensor self = frame_[0].toTensor();
   if (value_has_eager_storage(self)) return pass_through();
   const SkipFunctionalize guard;
-  const Planned planned =
+  const NewView new_view =
       storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry_of(self)));
-  planned.step->reapply = false;
-  frame_.give(IValue(wrapped(planned.step->forward(base_value(self, planned)))));
+  new_view.step->reapply = false;
+  frame_.give(IValue(wrapped(new_view.step->forward(base_value(self, new_view)))));
 }
 
 void Call::storage_scatter() {
@@ -1394,14 +1500,14 @@ void Call::storage_scatter() {
   if (value_has_eager_storage(self)) return pass_through();
   const SkipFunctionalize guard;
   const Geometry geometry = geometry_of(self);
-  const Planned written = storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry));
-  Tensor anchor = base_value(self, written);
-  anchor = written.step->reverse(anchor, current(frame_[1].toTensor()));
+  const NewView written = storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry));
+  Tensor ancestor = base_value(self, written);
+  ancestor = written.step->reverse(ancestor, current(frame_[1].toTensor()));
   StorageStep read;
   read.before = written.step->before;
   read.after = geometry;
   read.reapply = false;
-  const Tensor result = wrapped(read.forward(anchor));
+  const Tensor result = wrapped(read.forward(ancestor));
   if (!may_repeat(geometry)) present(wrapper_of(result), geometry);
   frame_.give(IValue(result));
 }

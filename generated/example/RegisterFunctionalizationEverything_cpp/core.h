@@ -22,7 +22,12 @@ struct Frame {
   bool is_outermost = false;  // an aten operator, with no transform below the pass
   size_t count = op.schema().arguments().size();
   torch::jit::Stack results = {};
-  bool fills = false;  // the targets' old elements play no part
+  bool fills = false;            // the targets' old elements play no part
+  bool may_read_target = false;  // through another argument, and eager does not check that
+
+  // Run on a compiler's own tensors. Autograd must then not see the writes to `unrecorded`.
+  bool is_above_compiler = false;
+  c10::ArrayRef<at::Tensor> unrecorded = {};
 
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, count); }
   const c10::IValue& operator[](size_t position) const { return arguments()[position]; }
@@ -78,12 +83,23 @@ OperatorHandle handle_of(const c10::OperatorName& name) {
 // Set in a library that has variants.
 void (*define_if_variant)(const c10::OperatorName& name) = nullptr;
 
-// `name` is a string literal.
+// `name` is a string literal. Its address finds it in a table that needs no lock.
 const OperatorHandle& operator_named(const char* name) {
-  thread_local std::unordered_map<const char*, OperatorHandle> known;
-  auto found = known.find(name);
-  if (found == known.end()) found = known.emplace(name, handle_of(name_in(name))).first;
-  const OperatorHandle& op = found->second;
+  struct Known {
+    const char* name;
+    OperatorHandle op;
+    const Known* next;
+  };
+  static std::array<std::atomic<const Known*>, 1021> buckets{};
+  auto& bucket = buckets[reinterpret_cast<uintptr_t>(name) % buckets.size()];
+  const Known* known = bucket.load(std::memory_order_acquire);
+  while (known && known->name != name) known = known->next;
+  if (!known) {
+    auto* added = new Known{name, handle_of(name_in(name)), bucket};
+    while (!bucket.compare_exchange_weak(added->next, added)) continue;
+    known = added;
+  }
+  const OperatorHandle& op = known->op;
   if (!op.hasSchema() && define_if_variant) define_if_variant(op.operator_name());
   TORCH_CHECK(op.hasSchema(), "functionalization needs the operator ", name,
               ", which is not defined. Load the library that defines it.");
@@ -120,81 +136,6 @@ bool is_transformed(const Tensor& value) {
 }  // namespace
 }  // namespace detail
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything
-
-// ---- core/redispatch.h ----
-// How a kernel calls an operator on the values that the wrappers hold.
-
-namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
-namespace {
-
-constexpr DispatchKeySet kLayerKeys({DispatchKey::FuncTorchDynamicLayerFrontMode,
-                                     DispatchKey::FuncTorchDynamicLayerBackMode,
-                                     DispatchKey::Functionalize});
-
-// Whether `keys` has no functionality but those of `allowed`.
-inline bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
-  return (keys.raw_repr() & ~allowed.raw_repr() & ~uint64_t{c10::full_backend_mask}) == 0;
-}
-
-inline bool is_ordinary(const Tensor& value) {
-  constexpr DispatchKeySet allowed = DispatchKeySet(DispatchKey::Dense) |
-                                     c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                     c10::autocast_dispatch_keyset;
-  return has_only(value.key_set(), allowed) &&
-         !value.key_set().has_backend(c10::BackendComponent::MetaBit) && !has_derivatives(value);
-}
-
-// Under the outermost transform, with no mode, gradient or special tensor, nothing
-// lies between the pass and the device. Skipping the way there saves a third of a
-// small operator's time.
-bool can_go_straight(const Frame& frame, Arguments values, LocalKeys keys) {
-  if (!frame.is_outermost || !keys.included.has_all(kLayerKeys) ||
-      !has_only(keys.included, kLayerKeys | c10::default_included_set))
-    return false;
-  bool all_ordinary = true;
-  each_tensor(values,
-              [&](const Tensor& value) { all_ordinary = all_ordinary && is_ordinary(value); });
-  return all_ordinary;
-}
-
-// Replaces the arguments in `values` with the results.
-void redispatch(const Frame& frame, const OperatorHandle& op, Stack& values, bool is_view = false) {
-  const auto keys = local_keys();
-  DispatchKeySet skipped = keys.excluded.add(DispatchKey::Functionalize);
-  if (can_go_straight(frame, values, keys)) {
-    skipped = kLayerKeys | c10::autocast_dispatch_keyset |
-              (is_view ? c10::autograd_dispatch_keyset
-                       : c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  }
-  const ForceKeys guard(keys.included, skipped);
-  call_boxed(op, values);
-}
-
-bool is_autocasting() { return !local_keys().excluded.isSupersetOf(c10::autocast_dispatch_keyset); }
-
-bool has_autocast(const Tensor& tensor) {
-  return tensor.defined() && tensor.key_set().has_any(c10::autocast_dispatch_keyset);
-}
-
-// Autocast leaves mutations alone, so it must leave their functional variants too.
-// A transform turns it on again below the pass: there it casts to the target's dtype.
-class WithoutAutocast {
- public:
-  explicit WithoutAutocast(const Tensor& target)
-      : device_(target.device().type()), dtype_(at::autocast::get_autocast_dtype(device_)) {
-    if (target.is_floating_point()) at::autocast::set_autocast_dtype(device_, target.scalar_type());
-  }
-  WithoutAutocast(const WithoutAutocast&) = delete;
-  ~WithoutAutocast() { at::autocast::set_autocast_dtype(device_, dtype_); }
-
- private:
-  c10::DeviceType device_;
-  c10::ScalarType dtype_;
-  ExcludeKeys guard_{c10::autocast_dispatch_keyset};
-};
-
-}  // namespace
-}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
 // ---- core/geometry.h ----
 // Where a tensor's elements lie in its storage, and what follows from that.
@@ -252,9 +193,8 @@ struct Geometry {
     dtype = tensor.scalar_type();
     strided = is_strided(tensor);
     if (!strided) return;
-    const auto new_sizes = tensor.sym_sizes(), new_strides = tensor.sym_strides();
-    sizes.append(new_sizes.begin(), new_sizes.end());
-    strides.append(new_strides.begin(), new_strides.end());
+    for (const SymInt& size : tensor.sym_sizes()) sizes.emplace_back(size);
+    for (const SymInt& stride : tensor.sym_strides()) strides.emplace_back(stride);
     offset = tensor.sym_storage_offset();
     conj = tensor.is_conj();
     neg = tensor.is_neg();
@@ -270,6 +210,17 @@ struct Geometry {
     return other;
   }
 
+  // The same memory, with the bytes of each element as a last dimension.
+  Geometry in_bytes() const {
+    const auto itemsize = static_cast<int64_t>(c10::elementSize(dtype));
+    Geometry bytes = moved(sizes, strides, offset * itemsize);
+    for (SymInt& stride : bytes.strides) stride *= itemsize;
+    bytes.sizes.emplace_back(itemsize);
+    bytes.strides.emplace_back(1);
+    bytes.dtype = at::kByte;
+    return bytes;
+  }
+
   bool symbolic() const {
     return offset.is_symbolic() || any_symbolic(sizes) || any_symbolic(strides);
   }
@@ -278,6 +229,11 @@ struct Geometry {
 
   bool reads_like(const Geometry& other) const {
     return dtype == other.dtype && conj == other.conj && neg == other.neg;
+  }
+
+  bool is_same(const Geometry& other) const {
+    return reads_like(other) && known_equal(sizes, other.sizes) &&
+           known_equal(strides, other.strides) && known_equal(offset, other.offset);
   }
 
   bool describes(const Tensor& value) const {
@@ -324,7 +280,7 @@ struct Geometry {
   }
 
   // Laid out as a fresh contiguous tensor is.
-  bool is_plain() const { return known_equal(offset, 0) && !conj && !neg && is_contiguous(); }
+  bool is_like_new() const { return known_equal(offset, 0) && !conj && !neg && is_contiguous(); }
 
   bool is_broadcast() const {
     for (size_t d = 0; d < sizes.size(); ++d) {
@@ -443,25 +399,32 @@ bool ranges_meet(std::pair<int64_t, int64_t> a, std::pair<int64_t, int64_t> b) {
   return std::max(a.first, b.first) < std::min(a.second, b.second);
 }
 
+// The range of the positions modulo `period`. If they wrap around, it ends after `period`.
+std::pair<int64_t, int64_t> range_within(const Geometry& geometry, int64_t period) {
+  const int64_t first = first_of(geometry) % period;
+  int64_t end = first + 1;
+  for (size_t d = 0; d < geometry.sizes.size(); ++d) {
+    const int64_t stride = geometry.strides[d].expect_int();
+    if (stride % period != 0) end += (geometry.sizes[d].expect_int() - 1) * stride;
+  }
+  return {first, end};
+}
+
 // Blocks of columns of one matrix: they interleave, but keep apart in every row.
 bool apart_in_each_period(const Geometry& a, const Geometry& b, int64_t period) {
-  const auto within_period = [&](const Geometry& geometry) {
-    const int64_t first = first_of(geometry) % period;
-    int64_t end = first + 1;
-    for (size_t d = 0; d < geometry.sizes.size(); ++d) {
-      const int64_t stride = geometry.strides[d].expect_int();
-      if (stride % period != 0) end += (geometry.sizes[d].expect_int() - 1) * stride;
-    }
-    return std::pair(first, end);
-  };
-  const auto in_a = within_period(a), in_b = within_period(b);
+  const auto in_a = range_within(a, period), in_b = range_within(b, period);
   return in_a.second <= period && in_b.second <= period && !ranges_meet(in_a, in_b);
 }
 
 bool share_elements(const Geometry& a, const Geometry& b) {
   if (!ranges_meet(bytes_of(a), bytes_of(b))) return false;
-  if (c10::elementSize(a.dtype) != c10::elementSize(b.dtype)) return true;
-  if (a.is_dense() && b.is_dense()) return true;
+  if (c10::elementSize(a.dtype) != c10::elementSize(b.dtype))
+    return share_elements(a.in_bytes(), b.in_bytes());
+  const auto holds_an_end = [](const Geometry& dense, const Geometry& other) {
+    return dense.is_dense() &&
+           (first_of(other) >= first_of(dense) || end_of(other) <= end_of(dense));
+  };
+  if (holds_an_end(a, b) || holds_an_end(b, a)) return true;
   for (const SymInt& stride : a.strides) {
     if (stride > 1 && apart_in_each_period(a, b, stride.expect_int())) return false;
   }
@@ -495,10 +458,10 @@ inline bool can_have_strides(const Tensor& value) {
 
 Tensor contiguous_copy(const Tensor& value) { return value.clone(c10::MemoryFormat::Contiguous); }
 
-Tensor plain(const Tensor& value) {
-  const bool is_plain = known_contiguous(value) && known_equal(value.sym_storage_offset(), 0) &&
-                        !value.is_conj() && !value.is_neg();
-  return is_plain ? value : contiguous_copy(value);
+Tensor laid_out_like_new(const Tensor& value) {
+  const bool is_like_new = known_contiguous(value) && known_equal(value.sym_storage_offset(), 0) &&
+                           !value.is_conj() && !value.is_neg();
+  return is_like_new ? value : contiguous_copy(value);
 }
 
 // What a change of element size asks of its input, also of dimensions of size one.
@@ -507,7 +470,7 @@ Tensor reinterpretable(const Tensor& value) {
   const bool has_unit_dimension =
       std::any_of(geometry.sizes.begin(), geometry.sizes.end(),
                   [](const SymInt& size) { return known_equal(size, 1); });
-  return geometry.is_plain() && !has_unit_dimension ? value : contiguous_copy(value);
+  return geometry.is_like_new() && !has_unit_dimension ? value : contiguous_copy(value);
 }
 
 // An operator that is not a view gets a dense copy of a value with a conj or neg bit.
@@ -572,59 +535,6 @@ Tensor counting(const SymInt& count, c10::Device device) {
   return unwrapped(at::arange(c10::Scalar(count), at::dtype(at::kLong).device(device)));
 }
 
-// Unlike detach, detach_copy records a derivative that raises.
-struct WithoutDerivatives {
-  c10::NoGradGuard backward;
-  c10::AutoFwGradMode forward{false};
-};
-
-Tensor detached(const Tensor& value, bool reapply) {
-  if (reapply) return value.detach();
-  // Run from a graph, which keeps no grad mode, a change of dtype still stops the gradient.
-  if (value.requires_grad() && is_strided(value))
-    return at::view_copy(without_bits(value), value.scalar_type());
-  const WithoutDerivatives guard;
-  return at::detach_copy(value);
-}
-
-// Zeros with the negated derivatives of `value`, where that is finite.
-Tensor zero_with(const Tensor& value, bool reapply) {
-  const Tensor zero = detached(value, reapply).sub(value);
-  return value.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num();
-}
-
-// In eager, a write that autograd does not see leaves the tensor's history as it was. So
-// gradients go to `old`, although the values are those of `value`, which is a new tensor.
-// Only arithmetic can say that `in_graphs` and to an outer transform, and it loses the
-// gradient of an infinity. The innermost autograd is told directly.
-Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs = false) {
-  if (!needs_gradient(old) || value.is_same(old)) return value;
-  const c10::AutoGradMode guard(true);
-  if (!old.requires_grad() ||
-      (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper)))) {
-    value = detached(value, reapply).sub(zero_with(old, reapply));
-  } else if (value.requires_grad() || value.is_view()) {
-    value = detached(value, reapply);
-  }
-  if (!old.requires_grad()) return value;
-  autograd::set_history(value, backward_node("unrecorded write", autograd::collect_next_edges(old),
-                                             [](const Tensors& gradients) { return gradients; }));
-  return value;
-}
-
-// The same with tangents too, which no_grad leaves on, but detach and another dtype do not.
-Tensor with_derivatives_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs) {
-  if (needs_gradient(old)) return with_history_of(old, value, reapply, in_graphs);
-  if (value.is_same(old) || !(has_derivatives(old) || has_derivatives(value))) return value;
-  value = detached(value, reapply);
-  if (has_tangent(old)) {
-    give_tangent_of(old, value);
-  } else if (has_derivatives(old)) {  // a tangent, inside vmap's wrapper
-    value = value.sub(zero_with(old, reapply));
-  }
-  return value;
-}
-
 // Rearranges elements. Where `sizes_vary` between runs of a graph, it names no size.
 struct Shaper {
   bool reapply;
@@ -633,7 +543,7 @@ struct Shaper {
   Tensor flat(const Tensor& value) const {
     if (!sizes_vary) return reshaped(value, value.sym_numel(), reapply);
     if (value.dim() == 1) return value;
-    return reapply ? plain(value).view(-1) : at::view_copy(value, -1);
+    return reapply ? laid_out_like_new(value).view(-1) : at::view_copy(value, -1);
   }
 
   Tensor shaped_like(const Tensor& like, const Tensor& value) const {
@@ -671,6 +581,84 @@ struct Shaper {
 }  // namespace
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
+// ---- core/unrecorded.h ----
+// Writes that autograd does not see: under no_grad, or through detach() or another dtype.
+// In eager they leave the tensor's history as it was. Here the tensor gets a new value, which
+// must be given the history of the old one. The innermost autograd is told so directly.
+// An outer transform and a traced graph understand only arithmetic: new - (detach(old) - old).
+
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros_like.h>
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+// Unlike detach, detach_copy records a derivative that raises.
+struct WithoutDerivatives {
+  c10::NoGradGuard backward;
+  c10::AutoFwGradMode forward{false};
+};
+
+Tensor detached(const Tensor& value, bool reapply, bool may_be_tracked = false) {
+  if (reapply) return value.detach();
+  // Run from a graph, which keeps no grad mode, a change of dtype still stops the gradient.
+  if ((may_be_tracked || value.requires_grad()) && is_strided(value))
+    return at::view_copy(without_bits(value), value.scalar_type());
+  const WithoutDerivatives guard;
+  return at::detach_copy(value);
+}
+
+// Whether the arithmetic is wanted for a graph. With `always`, even if `old` has no history
+// while it is traced.
+enum class InGraphs { never, if_tracked, always };
+
+// Zeros with the negated derivatives of `value`. Where that is not finite, the difference is
+// NaN, and is scattered onto one element among zeros: a zero wins, and all get the gradient.
+Tensor zero_with(const Tensor& value, bool reapply) {
+  const Tensor zero = detached(value, reapply, has_proxy_mode()).sub(value),
+               none = at::zeros_like(zero);
+  const Tensor rivals = at::stack({none, zero, none, none}, -1);
+  const Tensor index = at::zeros_like(rivals, at::dtype(at::kLong));
+  const Tensor winner = at::zeros_like(rivals).scatter(-1, index, rivals).sum(-1);
+  return zero.where(zero.eq(0), winner.where(winner.eq(0), 0));
+}
+
+Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, InGraphs in_graphs) {
+  const bool may_get_one =
+      in_graphs == InGraphs::always && (old.is_floating_point() || old.is_complex());
+  if (!(needs_gradient(old) || may_get_one) || value.is_same(old)) return value;
+  const c10::AutoGradMode guard(true);
+  const bool is_told_later =
+      in_graphs != InGraphs::never || old.key_set().has(DispatchKey::FuncTorchGradWrapper);
+  if (!old.requires_grad() || (!old.is_leaf() && is_told_later)) {
+    value = detached(value, reapply, has_proxy_mode()).sub(zero_with(old, reapply));
+  } else if (value.requires_grad() || value.is_view()) {
+    value = detached(value, reapply);
+  }
+  if (!old.requires_grad()) return value;
+  autograd::set_history(value, backward_node("unrecorded write", autograd::collect_next_edges(old),
+                                             [](const Tensors& gradients) { return gradients; }));
+  return value;
+}
+
+// The same with tangents too, which no_grad leaves on, but detach and another dtype do not.
+Tensor with_derivatives_of(const Tensor& old, Tensor value, bool reapply, InGraphs in_graphs) {
+  if (in_graphs == InGraphs::never && has_tangent(old)) in_graphs = InGraphs::if_tracked;
+  if (needs_gradient(old) || (in_graphs == InGraphs::always && !has_derivatives(old)))
+    return with_history_of(old, value, reapply, in_graphs);
+  if (value.is_same(old) || !(has_derivatives(old) || has_derivatives(value))) return value;
+  value = detached(value, reapply);
+  if (has_tangent(old)) {
+    give_tangent_of(old, value);
+  } else if (has_derivatives(old)) {  // a tangent, inside vmap's wrapper
+    value = value.sub(zero_with(old, reapply));
+  }
+  return value;
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
 // ---- core/steps.h ----
 // The links of a chain of views. Each can take its view of a base, and put a
 // changed view back.
@@ -694,6 +682,7 @@ class Step : public ViewMeta {
   bool reapply = reapplies_views();
   bool can_replay = true;  // on real tensors, after tracing
   bool hides_gradient = false;
+  InGraphs in_graphs = InGraphs::never;  // for writes through it, if it does
   bool sizes_vary = false;           // they depend on data, and a tracer takes them for constants
   bool needs_eager_strides = false;  // of its base, where PyTorch's link takes it
   std::optional<WeakImpl> root;      // on the first step: the tensor that it was taken of
@@ -702,10 +691,10 @@ class Step : public ViewMeta {
 
   Tensor forward(const Tensor& base) final {
     allow_replay();  // the storage has been written to
+    const Replaying mark;
     const c10::AutoGradMode guard(grad_mode_.value_or(c10::GradMode::is_enabled()));
     if (!written_.defined()) return take(base);
-    return with_derivatives_of(written_, detached(take(base), reapply), reapply,
-                               /*in_graphs=*/true);
+    return with_derivatives_of(written_, detached(take(base), reapply), reapply, in_graphs);
   }
 
   Tensor reverse(const Tensor& base, const Tensor& view) final {
@@ -716,7 +705,7 @@ class Step : public ViewMeta {
             : put(base, view);
     if (!hides_gradient) return result;
     if (c10::GradMode::is_enabled() && has_derivatives(view)) written_ = view;
-    return with_derivatives_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype);
+    return with_derivatives_of(base, result, reapply, in_graphs);
   }
 
   Shaper shaper() const { return {reapply, sizes_vary}; }
@@ -760,7 +749,14 @@ class Step : public ViewMeta {
       under_transform() ? std::optional(c10::GradMode::is_enabled()) : std::nullopt;
 };
 
-Step* as_step(const Link& link) { return dynamic_cast<Step*>(&own_of(link)); }
+// The class of nearly all links, which is found faster than by a cast.
+const std::type_info* commonest_step = nullptr;
+
+inline Step* as_step(const Link& link) {
+  ViewMeta& meta = *link;
+  if (&typeid(meta) == commonest_step) return static_cast<Step*>(&meta);
+  return dynamic_cast<Step*>(&own_of(link));
+}
 
 bool has_grown(const Chain& chain) {
   return std::any_of(chain.begin(), chain.end(), [](const Link& link) {
@@ -781,18 +777,25 @@ namespace {
 // for them would leave a wrapper's own sizes and strides stale.
 bool has_all_in_place_views = false;
 
-// What PyTorch's storage does not record.
+// What PyTorch's storage does not record. All libraries read it: see `kProtocolVersion`.
 struct Notes {
   Tensor input;
-  std::optional<Geometry> root;  // eager's, once the value of the root has had another
+  Tensor alias_of_input;  // stays on its memory, where set_ has taken the input elsewhere
+  std::shared_ptr<void> shared_input;  // its place in the caller's memory
+  std::shared_ptr<void> item;          // the number that item() gave a tracer
+  std::optional<Geometry> root;        // eager's, once the value of the root has had another
   size_t unwritten_generation = 0;
+  bool is_result = false;            // of an operator, although Python knows its value
+  bool is_traced_with_grad = false;  // so a later run of the graph may record its history
+  bool is_detached = false;          // by detach_(), while it had aliases
   bool has_grown = false;
   bool sizes_vary = false;              // as for a step
   std::vector<WeakImpl> strided_views;  // those with a step that `needs_eager_strides`
+  std::optional<WeakImpl> last_written_view;
 };
 
 inline Notes* notes_of(SharedStorage& storage, bool create = false) {
-  return attachment<Notes>(storage, create);
+  return attachment<Notes>(storage, protocol->destroy_notes, create);
 }
 
 bool was_written(SharedStorage& storage) {
@@ -808,10 +811,34 @@ inline bool sizes_vary(const Tensor& tensor) {
 // The caller's tensor that the storage began as, if any. Only the caller's tensors
 // have a Python object, unless a tracer has seen the others.
 Tensor possible_input(SharedStorage& storage) {
-  if (storage.generation() == 0)
-    return is_known_to_python(storage.base()) ? storage.base() : Tensor();
   const Notes* notes = notes_of(storage);
-  return notes ? notes->input : Tensor();
+  if (notes && (notes->input.defined() || notes->is_result)) return notes->input;
+  return storage.generation() == 0 && is_known_to_python(storage.base()) ? storage.base()
+                                                                         : Tensor();
+}
+
+// To be called before the root gets another value.
+void note_input(SharedStorage& storage) {
+  Tensor input =
+      storage.generation() == 0 && under_transform() ? possible_input(storage) : Tensor();
+  if (Notes* notes = input.defined() ? notes_of(storage, /*create=*/true) : nullptr)
+    notes->input = std::move(input);
+}
+
+// The same for all tensors that are on one storage in eager.
+const void* eager_storage_id(const Tensor& tensor) {
+  if (!is_functional(tensor)) return storage_id(innermost(tensor));
+  const Tensor input =
+      under_transform() ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();
+  const void* id = input.defined() ? storage_id(innermost(input)) : nullptr;
+  return id ? id : storage_id(tensor);
+}
+
+// How far a write that autograd does not see must be kept from a graph's gradient.
+InGraphs in_graphs(SharedStorage& storage) {
+  if (!has_proxy_mode()) return InGraphs::never;
+  const Notes* notes = notes_of(storage);
+  return notes && notes->is_traced_with_grad ? InGraphs::always : InGraphs::if_tracked;
 }
 
 Step* last_step(Wrapper& wrapper) {
@@ -922,6 +949,303 @@ void start_afresh(Wrapper& wrapper, const Tensor& value) {
 }  // namespace
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
+// ---- core/items.h ----
+// A symbolic tracer gives item() a symbol, but may later fix it to the example's number, as it does
+// when that is a size of 0 or 1. From then on the graph has a constant, and make_fx checks no
+// guard. So where such a constant is used, the graph is made to check it.
+
+#include <ATen/ops/_assert_async.h>
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+struct Item {
+  SymInt symbol;
+  Tensor value;
+};
+
+thread_local std::vector<std::weak_ptr<Item>> items;
+
+void assert_item(const Item& item, int64_t number) {
+  const SkipFunctionalize guard;
+  at::_assert_async(
+      item.value.eq(number),
+      c10::str("this functionalized graph holds only where item() gives ", number,
+               ", as in its example. Trace it with a number other than 0 or 1, and do "
+               "not branch on it."));
+}
+
+// After a call of item() on `tensor`.
+void note_item(const Tensor& tensor, const IValue& number) {
+  Notes* notes = notes_of(storage_of(wrapper_of(tensor)), /*create=*/number.isSymInt());
+  if (notes == nullptr) return;
+  const Tensor& value = wrapper_of(tensor).value();
+  if (number.isSymInt()) {
+    std::erase_if(items, [](const auto& item) { return item.expired(); });
+    const auto item = std::make_shared<Item>(Item{number.toSymInt(), value});
+    notes->item = item;
+    items.push_back(item);
+  } else if (const auto* item = static_cast<Item*>(notes->item.get());
+             item && number.isInt() && item->value.is_same(value)) {
+    assert_item(*item, number.toInt());
+  }
+}
+
+// For an argument of a view that is taken again.
+void assert_if_fixed(const IValue& argument) {
+  if (!argument.isSymInt() || items.empty() || !argument.toSymInt().maybe_as_int()) return;
+  for (const auto& weak : items) {
+    const auto item = weak.lock();
+    if (const auto number = item ? item->symbol.maybe_as_int() : std::nullopt)
+      assert_item(*item, *number);
+  }
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- core/layouts.h ----
+// A value may have other strides than eager's tensor: it is a copy of a view, or the result of
+// a write. Most kernels take any strides, so only the few that do not are given eager's. But
+// strides decide the layout of a result, and with it whether a later reshape copies. So the
+// result's wrapper reports the layout that eager's would have.
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
+#include <c10/util/hash.h>
+
+#include <unordered_set>
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+// Pointwise operators with a mask, or a number in front, give a contiguous result.
+bool inherits_layout(const OperatorHandle& op) {
+  const auto& schema = op.schema();
+  if (!op.hasTag(at::Tag::pointwise))
+    return schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self");
+  return !schema.argumentIndexWithName("mask") &&
+         schema.arguments()[0].type()->kind() == c10::TypeKind::TensorType;
+}
+
+bool chooses_a_format(const Frame& frame) {
+  const auto position = frame.op.schema().argumentIndexWithName("memory_format");
+  return position && !frame[*position].isNone() &&
+         frame[*position].toMemoryFormat() != c10::MemoryFormat::Preserve;
+}
+
+// Eager's result orders its dimensions as an iterator over the inputs does.
+Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
+  const Geometry own(result);
+  if (!own.concrete() || own.sizes.size() < 2 || chooses_a_format(frame)) return own;
+  at::TensorIteratorConfig config;
+  config.set_check_mem_overlap(false).add_owned_output(Tensor());
+  bool has_input = false;
+  for (size_t position = 0; position < frame.count; ++position) {
+    if (!frame[position].isTensor() || !frame[position].toTensor().defined() ||
+        is_written(frame.op.schema().arguments()[position]))
+      continue;
+    const Geometry input = geometry_of(frame[position].toTensor());
+    if (!input.concrete()) return own;
+    if (!at::is_expandable_to(input.sizes, own.sizes)) continue;
+    config.add_owned_input(meta_tensor(input.sizes, input.strides, 0, at::kByte));
+    has_input = true;
+  }
+  if (!has_input) return own;
+  const Unobserved guard;
+  const Tensor like = config.build().output();
+  return known_equal(like.sym_sizes(), own.sizes) ? own.moved(own.sizes, like.sym_strides(), 0)
+                                                  : own;
+}
+
+inline bool is_tagged_for_strides(const OperatorHandle& op) {
+  return op.hasTag(at::Tag::needs_exact_strides) || op.hasTag(at::Tag::needs_fixed_stride_order);
+}
+
+// Vectorized kernels ask that the last dimension is dense, and that each row starts aligned.
+bool has_aligned_rows(const Geometry& geometry) {
+  constexpr int64_t alignment = 8;
+  for (size_t d = 0; d < geometry.sizes.size(); ++d) {
+    const int64_t stride = geometry.strides[d].expect_int();
+    const bool fits = d + 1 == geometry.sizes.size() ? stride == 1 : stride % alignment == 0;
+    if (!fits && geometry.sizes[d] != 1) return false;
+  }
+  return true;
+}
+
+// Contiguous, but for the padding after each row.
+Geometry with_aligned_rows(Geometry geometry) {
+  SymInt stride = 1;
+  for (size_t d = geometry.sizes.size(); d-- > 0;) {
+    geometry.strides[d] = stride;
+    stride = (stride * geometry.sizes[d] + 15) / 16 * 16;
+  }
+  return geometry;
+}
+
+// The value of an argument whose strides in eager are those of `geometry`.
+Tensor operand_for(const OperatorHandle& op, const Geometry& geometry, const Tensor& value) {
+  const SkipFunctionalize guard;
+  if (is_tagged_for_strides(op)) return restrided(value, geometry);
+  // A private kernel relies on the composite that calls it for the layout, as attention's do.
+  const bool is_private =
+      op.operator_name().name.starts_with("aten::_") && !op.hasTag(at::Tag::core);
+  if (is_private && !under_compiler() && geometry.concrete() && !has_symbolic_geometry(value) &&
+      has_aligned_rows(geometry) && !has_aligned_rows(Geometry(value)))
+    return restrided(value, may_repeat(geometry) ? with_aligned_rows(geometry) : geometry);
+  // Convolutions, poolings and their like give their result the format of their input.
+  return inherits_layout(op) ? value : in_format_of(geometry, value);
+}
+
+// Products, reductions and factories lay out their results alike for any strides.
+bool ignores_layout(const OperatorHandle& op) {
+  const auto has = [&](const char* name) { return op.schema().argumentIndexWithName(name); };
+  return has("mat2") || has("batch2") || has("keepdim") || has("device") ||
+         (has("weight") && op.hasTag(at::Tag::core));
+}
+
+// All that the layout of a result may depend on, or nothing if a size is symbolic.
+std::optional<size_t> hash_of_layouts(const Frame& frame, Arguments results) {
+  size_t hash = std::hash<OperatorHandle>()(frame.op);
+  bool is_concrete = true;
+  const auto add = [&](const Tensor& tensor) {
+    const Geometry geometry = geometry_of(tensor);
+    if (!(is_concrete = is_concrete && geometry.concrete())) return;
+    hash = c10::get_hash(hash, geometry.is_dense());
+    for (size_t d = 0; d < geometry.sizes.size(); ++d) {
+      const SymInt& own = geometry.strides[d];
+      const auto rank = std::count_if(geometry.strides.begin(), geometry.strides.end(),
+                                      [&](const SymInt& other) { return other < own; });
+      hash = c10::get_hash(hash, rank, own == 0, geometry.sizes[d] <= 1);
+    }
+  };
+  each_tensor(frame.arguments(), add);
+  each_tensor(results, add);
+  return is_concrete ? std::optional(hash) : std::nullopt;
+}
+
+// The results on meta tensors, or none where the operator cannot run there.
+Tensors meta_results(const OperatorHandle& op, Stack stack) {
+  map_last(stack, stack.size(), [](const Tensor& tensor) { return geometry_of(tensor).as_meta(); });
+  const WithoutTorchFunction torch_function;
+  const Unobserved guard;
+  try {
+    op.callBoxed(stack);
+  } catch (const std::exception&) {
+    return {};
+  }
+  return tensors_in(stack);
+}
+
+// `operands` are what the kernel was given in place of the frame's arguments. A meta kernel may
+// differ from the device's, so it is believed only where it tells the two apart.
+void present_eager_layouts(const Frame& frame, const Stack& operands, Arguments returned) {
+  const Tensors results = tensors_in(returned);
+  const auto present_strides = [](const Tensor& result, const Geometry& geometry) {
+    if (geometry.strided && !geometry.has_strides_of(result)) present(wrapper_of(result), geometry);
+  };
+  if (inherits_layout(frame.op)) {
+    for (const Tensor& result : results)
+      present_strides(result, laid_out_like_inputs(frame, result));
+    return;
+  }
+  const auto is_vector = [](const Tensor& result) { return result.dim() < 2; };
+  if (!under_transform() || std::all_of(results.begin(), results.end(), is_vector) ||
+      ignores_layout(frame.op))
+    return;
+  thread_local std::unordered_set<size_t> unaffected;
+  const auto hash = hash_of_layouts(frame, returned);
+  if (!hash || unaffected.count(*hash)) return;
+  const Tensors eagers = meta_results(frame.op, frame.arguments().vec());
+  const Tensors ours = meta_results(frame.op, operands);
+  bool is_affected = false;
+  for (size_t i = 0; i < std::min({eagers.size(), ours.size(), results.size()}); ++i) {
+    const Geometry eager(eagers[i]);
+    if (!eager.strided || eager.has_strides_of(ours[i]) || !has_sizes(results[i], eager.sizes))
+      continue;
+    is_affected = true;
+    present_strides(results[i], Geometry(results[i]).moved(eager.sizes, eager.strides, 0));
+  }
+  if (!is_affected) unaffected.insert(*hash);
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- core/redispatch.h ----
+// How a kernel calls an operator on the values that the wrappers hold.
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+constexpr DispatchKeySet kLayerKeys({DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                     DispatchKey::FuncTorchDynamicLayerBackMode,
+                                     DispatchKey::Functionalize});
+
+// Whether `keys` has no functionality but those of `allowed`.
+inline bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
+  return (keys.raw_repr() & ~allowed.raw_repr() & ~uint64_t{c10::full_backend_mask}) == 0;
+}
+
+inline bool needs_only_its_device(const Tensor& value) {
+  constexpr DispatchKeySet allowed = DispatchKeySet(DispatchKey::Dense) |
+                                     c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                     c10::autocast_dispatch_keyset;
+  return has_only(value.key_set(), allowed) &&
+         !value.key_set().has_backend(c10::BackendComponent::MetaBit) && !has_derivatives(value);
+}
+
+// Under the outermost transform, with no mode, gradient or special tensor, nothing
+// lies between the pass and the device. Skipping the way there saves a third of a
+// small operator's time.
+inline bool has_only_the_device_below(const Frame& frame, LocalKeys keys) {
+  return frame.is_outermost && keys.included.has_all(kLayerKeys) &&
+         has_only(keys.included, kLayerKeys | c10::default_included_set);
+}
+
+// A view still learns of its base, as the caller may get it.
+constexpr DispatchKeySet kSkippedForViews =
+    kLayerKeys | c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset;
+
+// Replaces the arguments in `values` with the results.
+void redispatch(const Frame& frame, const OperatorHandle& op, Stack& values, bool is_view = false) {
+  const auto keys = local_keys();
+  bool is_direct = has_only_the_device_below(frame, keys);
+  each_tensor(Arguments(values),
+              [&](const Tensor& value) { is_direct = is_direct && needs_only_its_device(value); });
+  const ForceKeys guard(keys.included, !is_direct ? keys.excluded.add(DispatchKey::Functionalize)
+                                       : is_view
+                                           ? kSkippedForViews
+                                           : kSkippedForViews.add(DispatchKey::ADInplaceOrView));
+  call_boxed(op, values);
+}
+
+bool is_autocasting() { return !local_keys().excluded.isSupersetOf(c10::autocast_dispatch_keyset); }
+
+bool has_autocast(const Tensor& tensor) {
+  return tensor.defined() && tensor.key_set().has_any(c10::autocast_dispatch_keyset);
+}
+
+// Autocast leaves mutations alone, so it must leave their functional variants too.
+// A transform turns it on again below the pass: there it casts to the target's dtype.
+class WithoutAutocast {
+ public:
+  explicit WithoutAutocast(const Tensor& target)
+      : device_(target.device().type()), dtype_(at::autocast::get_autocast_dtype(device_)) {
+    if (target.is_floating_point()) at::autocast::set_autocast_dtype(device_, target.scalar_type());
+  }
+  WithoutAutocast(const WithoutAutocast&) = delete;
+  ~WithoutAutocast() { at::autocast::set_autocast_dtype(device_, dtype_); }
+
+ private:
+  c10::DeviceType device_;
+  c10::ScalarType dtype_;
+  ExcludeKeys guard_{c10::autocast_dispatch_keyset};
+};
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
 // ---- core/write_back.h ----
 // Carrying a write through a chain of views to the root.
 
@@ -937,10 +1261,13 @@ class WriteBack : public ViewMeta {
       : ViewMeta(false),
         chain_(std::move(chain)),
         grad_mode_(modes.grad_mode_),
-        reapply_(modes.reapply_) {}
+        reapply_(modes.reapply_) {
+    in_graphs = modes.in_graphs;
+  }
 
   // Set where the view holds each element once: it then reads as what was written.
   bool reads_back = false;
+  InGraphs in_graphs = InGraphs::never;  // if it is under no_grad
 
   const Chain& chain() const { return chain_; }
   bool grad_was_enabled() const { return grad_mode_; }
@@ -948,6 +1275,7 @@ class WriteBack : public ViewMeta {
   Tensor forward(const Tensor& root) override { return replayed(root, chain_); }
 
   Tensor reverse(const Tensor& root, const Tensor& written) override {
+    const Replaying mark;
     const c10::AutoGradMode guard(grad_mode_);
     size_t needed = chain_.size();
     while (needed > 1 && as_step(chain_[needed - 1]) && !as_step(chain_[needed - 1])->needs_base())
@@ -966,8 +1294,8 @@ class WriteBack : public ViewMeta {
 
     // PyTorch takes the strides of the root from its value.
     const Step* step = chain_.empty() ? nullptr : as_step(chain_[0]);
-    if (step && step->before.is_plain()) value = plain(value);
-    return grad_mode_ ? value : with_history_of(root, value, reapply_);
+    if (step && step->before.is_like_new()) value = laid_out_like_new(value);
+    return grad_mode_ ? value : with_history_of(root, value, reapply_, in_graphs);
   }
 
  protected:
@@ -1083,13 +1411,13 @@ class PieceWrites final : public WriteBack {
   const size_t first_generation;
 
   // Where a chain passes through a piece that is one of the written ones, or apart from them.
-  struct Place {
+  struct Crossing {
     size_t depth;
     Piece piece;
     Tensor written;
   };
 
-  std::optional<Place> place_of(const Chain& chain) const {
+  std::optional<Crossing> crossing_of(const Chain& chain) const {
     if (grad_mode_ != c10::GradMode::is_enabled() || !is_just_geometry(chain)) return std::nullopt;
     for (size_t depth = 0; depth < chain.size(); ++depth) {
       const Step& step = *as_step(chain[depth]);
@@ -1100,28 +1428,29 @@ class PieceWrites final : public WriteBack {
       if (!piece || piece->end - piece->start == parent_.sizes[dim_]) continue;
       const auto next = written_.lower_bound(piece->end);
       if (next == written_.begin() || std::prev(next)->second.end <= piece->start)
-        return Place{depth, *piece, Tensor()};
+        return Crossing{depth, *piece, Tensor()};
       const auto& [start, met] = *std::prev(next);
       const bool is_same = start == piece->start && met.end == piece->end &&
                            known_equal(met.value.sym_sizes(), step.after.sizes);
-      return is_same ? std::optional(Place{depth, *piece, met.value}) : std::nullopt;
+      return is_same ? std::optional(Crossing{depth, *piece, met.value}) : std::nullopt;
     }
     return std::nullopt;
   }
 
-  void add(const Chain& chain, const Place& place, const Tensor& root, Tensor value) {
-    const auto inside = chain.begin() + place.depth + 1;
+  void add(const Chain& chain, const Crossing& crossing, const Tensor& root, Tensor value) {
+    const auto inside = chain.begin() + crossing.depth + 1;
     if (inside != chain.end()) {
-      const Tensor old = place.written.defined()
-                             ? place.written
-                             : replayed(root, c10::ArrayRef(chain).slice(0, place.depth + 1));
+      const Tensor old = crossing.written.defined()
+                             ? crossing.written
+                             : replayed(root, c10::ArrayRef(chain).slice(0, crossing.depth + 1));
       value = WriteBack(Chain(inside, chain.end())).reverse(old, value);
     }
-    written_[place.piece.start] = {place.piece.end, chain[place.depth], std::move(value)};
+    written_[crossing.piece.start] = {crossing.piece.end, chain[crossing.depth], std::move(value)};
     chain_ = chain;
   }
 
   Tensor reverse(const Tensor& root, const Tensor& /*last_written*/) override {
+    const Replaying mark;
     const c10::AutoGradMode guard(grad_mode_);
     Tensor parent = replayed(root, to_parent_);
     if (written_.size() >= kPiecesWorthJoining) {
@@ -1187,11 +1516,11 @@ const Tensor& value_before(const PieceWrites& writes, Wrapper& wrapper) {
 
 // Undefined unless the tensor can be read while the collected writes go on waiting.
 Tensor read_beside(const PieceWrites& writes, Wrapper& wrapper) {
-  const auto place = writes.place_of(chain_of(wrapper));
-  if (!place) return Tensor();
-  if (!place->written.defined()) return value_before(writes, wrapper);
+  const auto crossing = writes.crossing_of(chain_of(wrapper));
+  if (!crossing) return Tensor();
+  if (!crossing->written.defined()) return value_before(writes, wrapper);
   const SkipFunctionalize guard;
-  return replayed(place->written, c10::ArrayRef(chain_of(wrapper)).slice(place->depth + 1));
+  return replayed(crossing->written, c10::ArrayRef(chain_of(wrapper)).slice(crossing->depth + 1));
 }
 
 // Returns false if the write must go back by itself.
@@ -1203,20 +1532,21 @@ bool collect_write(Wrapper& wrapper, const Tensor& value) {
     return false;
   Link link;
   PieceWrites* writes = collected_writes(storage);
-  auto place = writes ? writes->place_of(chain) : std::nullopt;
-  if (place) {
+  auto crossing = writes ? writes->crossing_of(chain) : std::nullopt;
+  if (crossing) {
     link = pending_updates(storage)[0].view_metas[0];
     drop_newest_update(storage);
   } else {
     const auto started =
         is_just_geometry(chain) ? PieceWrites::start_with(chain, storage.generation()) : nullptr;
-    if (!started || !(place = started->place_of(chain))) return false;
+    if (!started || !(crossing = started->crossing_of(chain))) return false;
     root_value(wrapper);
+    if (!c10::GradMode::is_enabled()) started->in_graphs = in_graphs(storage);
     link = started;
     writes = started.get();
   }
   storage.add_update(value, {std::move(link)});
-  writes->add(chain, *place, storage.base(), value);
+  writes->add(chain, *crossing, storage.base(), value);
   return true;
 }
 
@@ -1242,7 +1572,8 @@ inline const WriteBack* newest_write(SharedStorage& storage) {
 // After a write under no_grad, only the root knows the history of the view.
 inline const WriteBack* readable_write(SharedStorage& storage) {
   const WriteBack* write = newest_write(storage);
-  return write && (write->grad_was_enabled() || !needs_gradient(storage.base())) ? write : nullptr;
+  if (write == nullptr || write->grad_was_enabled()) return write;
+  return write->in_graphs == InGraphs::always || needs_gradient(storage.base()) ? nullptr : write;
 }
 
 // The current value of any tensor, in whatever layout is at hand.
@@ -1270,6 +1601,8 @@ void count_mutation(Wrapper& wrapper) {
 
 // Some functional forms return a contiguous tensor, and later operators would follow that.
 Tensor in_order_of(const Tensor& old, const Geometry& geometry, const Tensor& written) {
+  // With symbolic sizes, PyTorch's wrapper can report no strides but those of its value.
+  if (geometry.symbolic() && under_transform()) return restrided(written, geometry);
   const Tensor value = in_format_of(geometry, written);
   const bool had_order = under_transform() && geometry.concrete() && is_strided(value) &&
                          geometry.has_strides_of(old) && !geometry.is_contiguous();
@@ -1282,7 +1615,7 @@ void write_to_root(const Tensor& tensor, Tensor value) {
   const Tensor& old = root_value(wrapper);
   if (!geometry.describes(value)) value = in_order_of(old, geometry, value);
   if (!c10::GradMode::is_enabled() && under_transform()) {
-    value = with_history_of(old, value, reapplies_views());
+    value = with_history_of(old, value, reapplies_views(), in_graphs(storage_of(wrapper)));
   }
   storage_of(wrapper).add_update(value, {});
   set_value(wrapper, root_value(wrapper));
@@ -1294,7 +1627,7 @@ void write_to_root(const Tensor& tensor, Tensor value) {
 // would give it the strides of its new value.
 void keep_root_layout(Wrapper& view) {
   const Step* first = as_step(chain_of(view)[0]);
-  if (first == nullptr || !first->root || !first->before.concrete() || first->before.is_plain())
+  if (first == nullptr || !first->root || !first->before.concrete() || first->before.is_like_new())
     return;
   note_root(storage_of(view), first->before);
   if (auto impl = first->root->lock()) {
@@ -1332,11 +1665,12 @@ void write_to_view(const Tensor& tensor, const Tensor& value) {
     drop_newest_update(storage);
   } else if (collect_write(wrapper, value)) {
     const Geometry& root = as_step(chain_of(wrapper)[0])->before;
-    if (!root.is_plain()) note_root(storage, root);
+    if (!root.is_like_new()) note_root(storage, root);
     return;
   }
   auto write = std::make_shared<WriteBack>(chain_of(wrapper));
   write->reads_back = reads_back;
+  if (!c10::GradMode::is_enabled() && under_transform()) write->in_graphs = in_graphs(storage);
   storage.add_update(value, {std::move(write)});
   keep_root_layout(wrapper);
   // A compiler attributes each node to the operator that was being traced.
@@ -1350,17 +1684,22 @@ void assign(const Tensor& tensor, Tensor value) {
   if (value.is_complex() && value.dim() == 0 && has_tangent(value)) value = converted(value, value);
   Wrapper& wrapper = wrapper_of(tensor);
   const Tensor old = wrapper.value();
-  if (SharedStorage& storage = storage_of(wrapper);
-      storage.generation() == 0 && under_transform() && possible_input(storage).defined()) {
-    if (Notes* notes = notes_of(storage, /*create=*/true)) notes->input = possible_input(storage);
-  }
+  SharedStorage& storage = storage_of(wrapper);
+  note_input(storage);
+  Notes* notes = notes_of(storage);
+  if (notes) notes->last_written_view.reset();
+  const bool may_be_shared = notes && notes->input.defined() && protocol->before_write;
+  if (may_be_shared) protocol->before_write(tensor);
   if (chain_of(wrapper).empty()) {
     write_to_root(tensor, value);
   } else {
     write_to_view(tensor, value);
+    if (Notes* made = has_derivatives(value) ? notes_of(storage, /*create=*/true) : nullptr)
+      made->last_written_view.emplace(tensor.getIntrusivePtr());
   }
+  if (may_be_shared) protocol->after_write(tensor);
   count_mutation(wrapper);
-  if (!under_transform()) sync_strided_views(storage_of(wrapper));
+  if (!under_transform()) sync_strided_views(storage);
   if (old.is_xla()) donate_buffer(old, synced(tensor));
 }
 
@@ -1368,56 +1707,13 @@ void assign(const Tensor& tensor, Tensor value) {
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
 // ---- core/functional.h ----
-// The kernel of aten's functional operators. A value may have other strides than eager's
-// tensor, and later views of the result must be judged by eager's.
-
-#include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
+// The kernel of aten's functional operators: call it on the current values, and wrap the results.
 
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
 
-// Pointwise operators with a mask, or a number in front, give a contiguous result.
-bool inherits_layout(const OperatorHandle& op) {
-  const auto& schema = op.schema();
-  if (!op.hasTag(at::Tag::pointwise))
-    return schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self");
-  return !schema.argumentIndexWithName("mask") &&
-         schema.arguments()[0].type()->kind() == c10::TypeKind::TensorType;
-}
-
-bool chooses_a_format(const Frame& frame) {
-  const auto position = frame.op.schema().argumentIndexWithName("memory_format");
-  return position && !frame[*position].isNone() &&
-         frame[*position].toMemoryFormat() != c10::MemoryFormat::Preserve;
-}
-
-// Eager's result orders its dimensions as an iterator over the inputs does.
-Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
-  const Geometry own(result);
-  if (!own.concrete() || own.sizes.size() < 2 || chooses_a_format(frame)) return own;
-  at::TensorIteratorConfig config;
-  config.set_check_mem_overlap(false).add_owned_output(Tensor());
-  bool has_input = false;
-  for (size_t position = 0; position < frame.count; ++position) {
-    if (!frame[position].isTensor() || !frame[position].toTensor().defined() ||
-        is_written(frame.op.schema().arguments()[position]))
-      continue;
-    const Geometry input = geometry_of(frame[position].toTensor());
-    if (!input.concrete()) return own;
-    if (!at::is_expandable_to(input.sizes, own.sizes)) continue;
-    config.add_owned_input(meta_tensor(input.sizes, input.strides, 0, at::kByte));
-    has_input = true;
-  }
-  if (!has_input) return own;
-  const Unobserved guard;
-  const Tensor like = config.build().output();
-  return known_equal(like.sym_sizes(), own.sizes) ? own.moved(own.sizes, like.sym_strides(), 0)
-                                                  : own;
-}
-
 // A tracer of real tensors records such sizes as constants, which later runs need not have.
-void note_varying_sizes(const Frame& frame, Arguments results) {
+bool gives_varying_sizes(const Frame& frame) {
   bool vary = frame.op.hasTag(at::Tag::dynamic_output_shape);
   // An index selects by data only if it is a mask.
   if (vary && frame.count > 1 && frame[1].isList()) {
@@ -1425,13 +1721,7 @@ void note_varying_sizes(const Frame& frame, Arguments results) {
     each_tensor(frame[1], [&](const Tensor& index) { vary = vary || index.element_size() == 1; });
   }
   each_tensor(frame.arguments(), [&](const Tensor& tensor) { vary = vary || sizes_vary(tensor); });
-  each_tensor(results, [&](const Tensor& result) {
-    if (!vary || !is_functional(result) || result.dim() == 0 ||
-        has_symbolic_geometry(unwrapped(result)))
-      return;
-    if (Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true))
-      notes->sizes_vary = true;
-  });
+  return vary;
 }
 
 // Such as zeros_like. Python calls it with autograd off, so a value that was brought up to
@@ -1442,31 +1732,65 @@ bool reads_no_element(const OperatorHandle& op) {
          arguments[arguments.size() - 2].name() == "pin_memory";
 }
 
+// What later kernels must know of results that a dispatch mode has seen.
+void note_traced_results(const Frame& frame, Arguments results) {
+  const bool vary = gives_varying_sizes(frame);
+  bool may_be_tracked = false;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    may_be_tracked = may_be_tracked || tensor.is_floating_point() || tensor.is_complex();
+  });
+  may_be_tracked = may_be_tracked && c10::GradMode::is_enabled() && !reads_no_element(frame.op);
+  each_tensor(results, [&](const Tensor& result) {
+    Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true);
+    notes->is_result = true;
+    notes->is_traced_with_grad = may_be_tracked;
+    notes->sizes_vary = vary && result.dim() > 0 && !has_symbolic_geometry(unwrapped(result));
+  });
+  if (frame.count == 1 && results.size() == 1 && frame.op.hasTag(at::Tag::data_dependent_output))
+    note_item(frame[0].toTensor(), results[0]);
+}
+
+// Most calls have only whole tensors that are as their kernels left them. Their values can take
+// their places on the caller's stack, since nothing is asked of the wrappers afterwards.
+bool needs_only_unwrapping(const Frame& frame) {
+  if (frame.stack.size() != frame.count || !frame.is_outermost) return false;
+  bool is_simple = true;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    if (!is_functional(tensor)) return;
+    Wrapper& wrapper = wrapper_of(tensor);
+    const Notes* notes = notes_of(storage_of(wrapper));
+    is_simple =
+        is_simple && chain_of(wrapper).empty() && !is_stale(wrapper) && !(notes && notes->root);
+  });
+  return is_simple;
+}
+
 void functional_kernel(Frame& frame) {
+  const bool is_traced = is_included(DispatchKey::Python) && under_transform();
+  if (!is_traced && needs_only_unwrapping(frame)) {
+    map_last(frame.stack, frame.count, [](const Tensor& tensor) {
+      return is_functional(tensor) ? wrapper_of(tensor).value() : tensor;
+    });
+    redispatch(frame, frame.op, frame.stack);
+    return map_last(frame.stack, frame.stack.size(), wrapped);
+  }
   const bool may_be_stale = reads_no_element(frame.op) && under_transform();
   bool has_other_strides = false;
   Stack stack = frame.arguments().vec();
   map_last(stack, stack.size(), [&](const Tensor& tensor) {
-    const bool is_pattern = may_be_stale && is_functional(tensor) && frame[0].isTensor() &&
-                            tensor.is_same(frame[0].toTensor());
+    if (!is_functional(tensor)) return tensor;
+    const bool is_pattern =
+        may_be_stale && frame[0].isTensor() && tensor.is_same(frame[0].toTensor());
     Tensor value = is_pattern ? wrapper_of(tensor).value() : current(tensor);
-    if (!is_functional(tensor) || !is_strided(value) ||
-        known_equal(tensor.sym_strides(), value.sym_strides()))
-      return value;
+    if (!is_strided(value) || known_equal(tensor.sym_strides(), value.sym_strides())) return value;
     has_other_strides = true;
-    // Convolutions, poolings and their like give their result the format of their input.
-    return inherits_layout(frame.op) ? value : in_format_of(geometry_of(tensor), value);
+    return operand_for(frame.op, geometry_of(tensor), value);
   });
+  const Stack operands = has_other_strides ? stack : Stack();
   redispatch(frame, frame.op, stack);
   map_last(stack, stack.size(), wrapped);
-  if (has_other_strides && inherits_layout(frame.op)) {
-    each_tensor(Arguments(stack), [&](const Tensor& result) {
-      const Geometry geometry = laid_out_like_inputs(frame, result);
-      if (geometry.strided && !geometry.has_strides_of(result))
-        present(wrapper_of(result), geometry);
-    });
-  }
-  if (is_included(DispatchKey::Python) && under_transform()) note_varying_sizes(frame, stack);
+  if (has_other_strides) present_eager_layouts(frame, operands, stack);
+  if (is_traced) note_traced_results(frame, stack);
   frame.give(std::move(stack));
 }
 
@@ -1562,6 +1886,19 @@ void fill_forgotten_outputs(Frame& frame, const Stack& given) {
   }
 }
 
+// A tangent is kept with the value, where the composite that unpacks it does not look.
+void fill_forgotten_tangent(Frame& frame, const Stack& given) {
+  const auto& returns = frame.op.schema().returns();
+  if (returns.size() != 2 || returns[1].name() != "tangent" || !is_aten(frame.op.operator_name()) ||
+      frame.stack.back().toTensor().defined())
+    return;
+  const Tensor value = current(given[0].toTensor());
+  if (!has_tangent(value)) return;
+  const Tensor tangent = wrapped(value._fw_grad(0));
+  storage_of(wrapper_of(tangent)).freeze();  // a write to it would be lost
+  frame.stack.back() = tangent;
+}
+
 // Some composites read a small argument, such as lengths, through its data
 // pointer. Such a call is made again with values for all that it does not alias.
 void run_composite(Frame& frame, DispatchKey key) {
@@ -1582,6 +1919,7 @@ void run_composite(Frame& frame, DispatchKey key) {
   try {
     const ShowsNeedForGradients guard(given);
     frame.op.callBoxedForDispatchKey(key, frame.stack);
+    fill_forgotten_tangent(frame, given);
     return fill_forgotten_outputs(frame, given);
   } catch (const c10::Error& error) {
     if (!is_about_missing_memory(error)) throw;
@@ -1664,7 +2002,7 @@ void forget_dead_originals() {
   originals.erase(std::remove_if(originals.begin(), originals.end(), is_dead), originals.end());
 }
 
-void remember_if_input(const Tensor& tensor) {
+void remember_if_input(const Tensor& tensor, bool moves = true) {
   Wrapper& wrapper = wrapper_of(tensor);
   if (!under_transform() || !is_pytorchs(wrapper) || !is_strided(tensor)) return;
   if (!possible_input(storage_of(wrapper)).defined() || !chain_of(wrapper).empty() ||
@@ -1672,17 +2010,19 @@ void remember_if_input(const Tensor& tensor) {
     return;
   forget_dead_originals();
   const WeakImpl weak(tensor.getIntrusivePtr());
-  if (!originals.empty() && originals.back().wrapper == weak) return;
+  const auto is_own = [&](const Original& original) { return original.wrapper == weak; };
+  if (std::any_of(originals.begin(), originals.end(), is_own)) return;
   SharedStorage& storage = storage_of(wrapper);
   const Tensor input = possible_input(storage);
   // Eager counts the change now. At the end it would spoil what derivatives have saved since.
-  if (!input.is_inference()) bump_version(input);
+  if (moves && !input.is_inference()) bump_version(input);
+  note_input(storage);
+  if (protocol->follow) protocol->follow(storage);
   // `.data` holds the input itself, and must not change with it.
   const bool has_aliases = storage_if_any(tensor).use_count() > 1;
-  if (Notes* notes =
-          has_aliases && storage.generation() == 0 ? notes_of(storage, /*create=*/true) : nullptr) {
+  if (Notes* notes = notes_of(storage);
+      notes && moves && has_aliases && storage.generation() == 0) {
     const SkipFunctionalize guard;
-    notes->input = input;
     storage.add_update(reapplies_views() ? input.alias() : at::alias_copy(input), {});
     notes->unwritten_generation = storage.generation();
   }
@@ -1711,24 +2051,76 @@ void move_to(const Tensor& input, const Geometry& geometry) {
                            keeps_offset ? std::nullopt : std::optional(geometry.offset));
 }
 
+// Whether the storage of a caller's tensor has elements that the tensor does not hold.
+bool has_surroundings(const Tensor& input, const Geometry& geometry) {
+  const c10::Storage& storage = storage_if_any(input);
+  return storage && geometry.concrete() &&
+         storage.sym_nbytes() > geometry.numel() * input.element_size();
+}
+
+// resize_ may have let the input write to elements around it, and have shrunk it again since.
+void write_surroundings(const Tensor& input, const Original& original, Wrapper& wrapper) {
+  const c10::ArrayRef<Link> chain = chain_of(wrapper);
+  if (!has_surroundings(input, original.geometry)) return;
+  for (size_t end = chain.size(); end-- > 1;) {
+    const Step* growth = as_step(chain[end - 1]);
+    if (!growth || !growth->adds_elements() || !growth->after.concrete()) continue;
+    const int64_t first =
+        std::min(first_of(original.geometry), first_of(as_step(chain[end])->after));
+    const Tensor row = replayed(root_value(wrapper), chain.slice(0, end));
+    const Tensor part = reapplies_views() ? row.slice(0, first) : at::slice_copy(row, 0, first);
+    move_to(input, growth->after.moved(part.sym_sizes(), SymInt(1), first));
+    input.copy_(part);
+    return;
+  }
+}
+
+// After set_, the input is on the storage of `tensor`. If that is another input's, it joins that
+// input in the caller's memory, to which the other's last value is copied anyway.
+void set_to(const Tensor& input, const Tensor& tensor) {
+  SharedStorage& storage = storage_of(wrapper_of(tensor));
+  const Tensor other = possible_input(storage);
+  const Geometry geometry = geometry_of(tensor);
+  // It was passed twice, and has been set to itself.
+  if (other.is_same(input)) {
+    move_to(input, geometry);
+    input.copy_(wrapper_of(tensor).value());
+    return;
+  }
+  const Notes* notes = notes_of(storage);
+  const Tensor memory = notes && notes->alias_of_input.defined() ? notes->alias_of_input : other;
+  if (!memory.defined() || !storage_if_any(memory) || memory.dtype() != input.dtype() ||
+      !is_located(tensor)) {
+    input.set_(restrided(wrapper_of(tensor).value(), geometry));
+    return;
+  }
+  input.set_(memory);
+  move_to(input, geometry);
+  if (was_written(storage) && has_grown(chain_of(wrapper_of(tensor))))
+    input.copy_(wrapper_of(tensor).value());
+}
+
 void write_back(const Tensor& input, const Original& original, const Tensor& tensor) {
   const SkipFunctionalize guard;
   SharedStorage& storage = *as_shared(original.storage);
   Wrapper& wrapper = wrapper_of(tensor);
+  Notes* notes = notes_of(storage);
+  if (notes && notes->is_detached && has_derivatives(input) && !input.is_view()) input.detach_();
   if (was_written(storage)) {
     storage.apply_updates();
+    if (&storage == &storage_of(wrapper)) write_surroundings(input, original, wrapper);
     move_to(input, original.geometry);
     input.copy_(storage.base());
   }
   if (&storage != &storage_of(wrapper)) {
-    // It was passed twice, and has been set to itself.
-    if (possible_input(storage_of(wrapper)).is_same(input)) {
-      move_to(input, geometry_of(tensor));
-      input.copy_(wrapper.value());
-      return;
-    }
-    input.set_(restrided(wrapper.value(), geometry_of(tensor)));
-    return;
+    // Another input may have been set to this one, as in a swap.
+    const bool is_wanted =
+        std::any_of(originals.begin(), originals.end(), [&](const Original& other) {
+          const auto impl = other.wrapper.lock();
+          return impl && &storage_of(wrapper_of(Tensor(impl))) == &storage;
+        });
+    if (notes && is_wanted) notes->alias_of_input = input.alias();
+    return set_to(input, tensor);
   }
   for (auto [op, arguments] : original.calls) {
     arguments.insert(arguments.begin(), input);
@@ -1737,13 +2129,6 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
   move_to(input, geometry_of(tensor));
   if (was_written(storage) && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
   if (!was_written(storage) && !input.is_inference()) set_version(input, original.version);
-  const auto detaches = [](const Link& link) {
-    return as_step(link) && as_step(link)->hides_gradient;
-  };
-  const Chain& chain = chain_of(wrapper);
-  if ((input.requires_grad() || has_tangent(input)) && !input.is_view() &&
-      std::any_of(chain.begin(), chain.end(), detaches))
-    input.detach_();
 }
 
 // Whether the argument is the value, as for the copy, or its sizes, as for the calls before it.
@@ -1838,6 +2223,10 @@ bool has_schema(const OperatorHandle& op, const char* text) {
 
 thread_local size_t custom_kernel_runs = 0;
 
+inline bool served_for_shared_inputs(const OperatorHandle& op, Stack& stack) {
+  return protocol->memories > 0 && protocol->before_call(op, stack);
+}
+
 // `kernel` is null for a functional operator. Returns false if the call has tensors, and
 // none of them is the pass's.
 bool run_kernel(const Kernel* kernel, const OperatorHandle& op, Stack& stack, bool is_of_aten) {
@@ -1849,7 +2238,9 @@ bool run_kernel(const Kernel* kernel, const OperatorHandle& op, Stack& stack, bo
     any_functional = true;
     frame.is_outermost = frame.is_outermost || (is_of_aten && wrapper_of(tensor).level() == 1);
   });
-  if (!any_functional && (any_tensor || kernel == nullptr)) return false;
+  // A factory is left to PyTorch, unless its result must be told from an input.
+  const auto is_traced = [] { return is_included(DispatchKey::Python) && under_transform(); };
+  if (!any_functional && (any_tensor || (kernel == nullptr && !is_traced()))) return false;
   if (!is_of_aten) ++custom_kernel_runs;
   Call call(frame);
   kernel ? kernel->run(call) : functional_kernel(frame);
@@ -1866,7 +2257,9 @@ c10::KernelFunction dispatcher_kernel(const Kernel& kernel, bool is_defined) {
                   kernel.schema, ", but the operator is ", op.schema(), ". Generate it again.");
       *is_checked = true;
     }
-    if (run_kernel(&kernel, op, stack, is_of_aten) || mend_write_back(op, stack)) return;
+    if (served_for_shared_inputs(op, stack) || run_kernel(&kernel, op, stack, is_of_aten) ||
+        mend_write_back(op, stack))
+      return;
     const SkipFunctionalize guard;
     op.callBoxed(stack);
   });
@@ -1892,7 +2285,8 @@ void serve_casts() {
       continue;
     keep(extend_kernel(*op, DispatchKey::Functionalize, [](const OperatorHandle& op, Stack& stack) {
       return under_transform() && is_included(DispatchKey::Functionalize) &&
-             run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
+             (served_for_shared_inputs(op, stack) ||
+              run_kernel(nullptr, op, stack, /*is_of_aten=*/true));
     }));
   }
 }
@@ -1912,15 +2306,22 @@ void warn_of(const Names& left_out) {
              c10::Join(", ", names), ". If they are your own, generate them with --namespace.");
 }
 
+std::optional<std::string> why_not_this_pytorch() {
+  if (running_release() == GEN_FUNCTIONALIZATION_TORCH) return std::nullopt;
+  return c10::str("RegisterFunctionalizationEverything" " was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
+                  TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
+                  running_release() % 100, ". Build it again.");
+}
+
 void install() {
-  if (running_release() != GEN_FUNCTIONALIZATION_TORCH) {
-    const std::string why =
-        c10::str("RegisterFunctionalizationEverything" " was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
-                 TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
-                 running_release() % 100, ". Build it again.");
-    TORCH_CHECK(raise_in_python(why), why);
-    return;
+  for (const auto obstacle : {why_not_this_pytorch, join_other_libraries}) {
+    if (const auto why = obstacle()) {
+      TORCH_CHECK(raise_in_python(*why), *why);
+      return;
+    }
   }
+  if (!protocol->destroy_notes)
+    protocol->destroy_notes = [](void* notes) { delete static_cast<Notes*>(notes); };
   Names registered, left_out;
   auto& unregistered = *new std::unordered_map<OperatorHandle, c10::KernelFunction>;
   for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {
@@ -1937,6 +2338,7 @@ void install() {
       registered.insert(name);
     }
   }
+  if (!pytorchs_view_kernels().empty()) share_paired_links();
   has_all_in_place_views = covers_in_place_views(registered);
   if (has_all_in_place_views) serve_casts();
   const auto fallback = [&unregistered](const OperatorHandle& op, DispatchKeySet keys,
@@ -1945,6 +2347,7 @@ void install() {
       found->second.callBoxed(op, keys, &stack);
       return true;
     }
+    if (served_for_shared_inputs(op, stack)) return true;
     return has_all_in_place_views && is_aten(op.operator_name()) &&
            !op.schema().hasAnyAliasInfo() && run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
   };

@@ -17,6 +17,57 @@ Tensor clone_with_strides(const Tensor& tensor) {
   return tensor.new_empty_strided_symint(geometry.sizes, geometry.strides).copy_(tensor);
 }
 
+// The positions of the tensors that overlap the argument at `position`, and its own.
+std::vector<size_t> overlapping(Arguments arguments, size_t position) {
+  std::vector<size_t> found{position};
+  for (size_t i = 0; i < arguments.size() && arguments[position].isTensor(); ++i) {
+    if (i == position || !arguments[i].isTensor()) continue;
+    const Tensor &target = arguments[position].toTensor(), &other = arguments[i].toTensor();
+    if (!target.defined() || !(target.is_same(other) || share_storage(target, other))) continue;
+    const Geometry a(target), b(other);
+    if (target.is_same(other) ||
+        (a.concrete() && b.concrete() && a.reads_like(b) && share_elements(a, b)))
+      found.push_back(i);
+  }
+  return found;
+}
+
+// The operator may read what it has written through another argument, so the copies overlap
+// as the arguments do.
+void clone_written(const Variant& variant, Stack& arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!variant.arguments.has(i)) continue;
+    auto group = overlapping(arguments, i);
+    std::erase_if(group, [&](size_t other) { return other != i && variant.arguments.has(other); });
+    const auto is_same = [&](size_t other) {
+      return other == i || arguments[other].is(arguments[i]);
+    };
+    if (std::all_of(group.begin(), group.end(), is_same)) {
+      const IValue copy = map_tensors(arguments[i], clone_with_strides);
+      for (const size_t position : group) arguments[position] = copy;
+      continue;
+    }
+    int64_t first = std::numeric_limits<int64_t>::max(), end = 0;
+    for (const size_t position : group) {
+      const Geometry geometry(arguments[position].toTensor());
+      first = std::min(first, first_of(geometry));
+      end = std::max(end, end_of(geometry));
+    }
+    const Tensor memory = arguments[i].toTensor().new_empty(end - first);
+    for (const size_t position : group) {
+      const Tensor tensor = arguments[position].toTensor();
+      const Tensor copy =
+          memory.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset() - first);
+      arguments[position] = copy;
+      Tensor to = copy, from = tensor;
+      for (int64_t d = tensor.dim(); d-- > 0;) {
+        if (tensor.stride(d) == 0) to = to.select(d, 0), from = from.select(d, 0);
+      }
+      to.copy_(from);
+    }
+  }
+}
+
 // The pass gives the caller the argument itself in place of such a return.
 void check_returns_itself(const OperatorHandle& source, const IValue& returned,
                           const IValue& argument, Arguments all) {
@@ -38,9 +89,7 @@ void check_returns_itself(const OperatorHandle& source, const IValue& returned,
 Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) {
   const OperatorHandle& source = operator_named(variant.source);
   const auto& schema = source.schema();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (variant.arguments.has(i)) arguments[i] = map_tensors(arguments[i], clone_with_strides);
-  }
+  clone_written(variant, arguments);
   std::vector<std::optional<size_t>> returned;
   for (const auto& item : schema.returns()) {
     if (variant.returns.empty()) {
@@ -232,10 +281,9 @@ class RandomState {
 };
 
 // Computes the variant again, above autograd, so that the source's derivative applies.
-Tensors recomputed_gradients(const Variant& variant, const SavedCall& saved,
+Tensors recomputed_gradients(const Variant& variant, Stack arguments,
                              const std::vector<bool>& is_needed, const Tensors& gradients) {
   const bool creates_graph = c10::GradMode::is_enabled();
-  Stack arguments = saved.arguments(first_defined(gradients));
   const c10::AutoGradMode guard(true);
   Tensors inputs;
   size_t index = 0;
@@ -271,10 +319,73 @@ Tensors recomputed_gradients(const Variant& variant, const SavedCall& saved,
   return results;
 }
 
+// A compiler cannot look into the source's kernel. Its backward graph gets an operator that
+// recomputes on the real tensors: (gradients, is_given, is_needed, *arguments) -> gradients.
+// Its lists leave out the gradients that are not given, or not needed.
+c10::OperatorName gradients_name(const Variant& variant) {
+  c10::OperatorName name = name_in(variant.schema);
+  name.name += "_gradients";
+  return name;
+}
+
+template <class Flags>
+Tensors with_gaps(const IValue& tensors, const Flags& is_there) {
+  Tensors all;
+  size_t index = 0;
+  for (const bool flag : is_there)
+    all.push_back(flag ? tensors.toListRef()[index++].toTensor() : Tensor());
+  return all;
+}
+
+Tensors deferred_gradients(const Variant& variant, Stack stack, const std::vector<bool>& is_needed,
+                           Tensors gradients) {
+  const auto op = c10::Dispatcher::singleton().findSchema(gradients_name(variant));
+  if (!op) return recomputed_gradients(variant, std::move(stack), is_needed, gradients);
+  const auto is_given =
+      c10::fmap(gradients, [](const Tensor& it) -> int64_t { return it.defined(); });
+  std::erase_if(gradients, [](const Tensor& it) { return !it.defined(); });
+  stack.insert(stack.begin(),
+               {gradients, is_given, std::vector<int64_t>(is_needed.begin(), is_needed.end())});
+  const c10::NoGradGuard guard;
+  op->callBoxed(stack);
+  return with_gaps(stack[0], is_needed);
+}
+
+void gradients_kernel(const Variant& variant, const OperatorHandle& op, Stack& stack,
+                      bool on_meta) {
+  const Stack given = torch::jit::pop(stack, op.schema().arguments().size());
+  const Stack arguments(given.begin() + 3, given.end());
+  const auto flags = given[2].toIntVector();
+  const std::vector<bool> is_needed(flags.begin(), flags.end());
+  const Tensors inputs = tensors_in(arguments);
+  Tensors found(inputs.size()), results;
+  if (!on_meta) {
+    const LocalKeys keys = local_keys();
+    const ForceKeys with_autograd(
+        keys.included | c10::default_included_set,
+        keys.excluded - c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    const c10::NoGradGuard guard;
+    found = recomputed_gradients(variant, arguments, is_needed,
+                                 with_gaps(given[0], given[1].toIntVector()));
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!is_needed[i]) continue;
+    results.push_back(inputs[i].new_zeros_symint(inputs[i].sym_sizes()));
+    if (found[i].defined()) results.back().copy_(found[i]);
+  }
+  stack.emplace_back(results);
+}
+
 void variant_autograd(const Variant& variant, const OperatorHandle& op, DispatchKeySet keys,
                       Stack& stack) {
   const Tensors inputs = tensors_in(arguments_of(op, stack));
-  if (std::any_of(inputs.begin(), inputs.end(), has_tangent))
+  // The saved copies of arguments that overlap would lie apart.
+  bool overlaps = false;
+  for (size_t i = 0; i < op.schema().arguments().size() && variant.role == Variant::functional; ++i)
+    overlaps = overlaps ||
+               (variant.arguments.has(i) && overlapping(arguments_of(op, stack), i).size() > 1);
+  if (std::any_of(inputs.begin(), inputs.end(), has_tangent) ||
+      (overlaps && any_requires_grad(inputs) && !has_functional_mode()))
     return run_variant(variant, op, stack, false);
 
   NodePtr node;
@@ -289,7 +400,10 @@ void variant_autograd(const Variant& variant, const OperatorHandle& op, Dispatch
     std::vector<bool> is_needed;
     for (const Tensor& input : inputs) is_needed.push_back(input.requires_grad());
     node = backward_node(op, inputs, [&variant, saved, is_needed](const Tensors& gradients) {
-      return recomputed_gradients(variant, *saved, is_needed, gradients);
+      Stack arguments = saved->arguments(first_defined(gradients));
+      return has_functional_mode() && variant.role == Variant::functional
+                 ? deferred_gradients(variant, std::move(arguments), is_needed, gradients)
+                 : recomputed_gradients(variant, std::move(arguments), is_needed, gradients);
     });
   }
   {
@@ -355,6 +469,29 @@ void accept_calls_without_tensors(const Variant& variant, const OperatorHandle& 
   keep(register_kernel(op.operator_name(), DispatchKey::BackendSelect, boxed_kernel(kernel)));
 }
 
+void define_gradients(const Variant& variant, const c10::FunctionSchema& of) {
+  std::vector<c10::Argument> arguments{c10::Argument("gradients", c10::ListType::ofTensors()),
+                                       c10::Argument("is_given", c10::ListType::ofInts()),
+                                       c10::Argument("is_needed", c10::ListType::ofInts())};
+  for (const c10::Argument& argument : of.arguments())
+    arguments.emplace_back(c10::str("argument", arguments.size()), argument.type(),
+                           argument.real_type(), argument.N());
+  const c10::OperatorName name = gradients_name(variant);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  if (dispatcher.findSchema(name)) return;
+  c10::FunctionSchema schema(name.name, name.overload_name, std::move(arguments),
+                             {c10::Argument("", c10::ListType::ofTensors())});
+  schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+  keep(dispatcher.registerDef(std::move(schema), kOrigin, {at::Tag::pt2_compliant_tag}));
+  for (const DispatchKey key : kVariantDevices) {
+    const auto kernel = [&variant, key](const OperatorHandle& op, DispatchKeySet /*keys*/,
+                                        Stack& stack) {
+      gradients_kernel(variant, op, stack, key == DispatchKey::Meta);
+    };
+    keep(register_kernel(name, key, boxed_kernel(kernel)));
+  }
+}
+
 void define_variant(const Variant& variant) {
   const c10::OperatorName name = name_in(variant.schema);
   if (find_operator(variant.schema) || (is_aten(name) && !find_operator(variant.source))) return;
@@ -366,7 +503,10 @@ void define_variant(const Variant& variant) {
     };
     keep(register_kernel(name, key, boxed_kernel(kernel)));
   }
-  accept_calls_without_tensors(variant, *find_operator(variant.schema));
+  const OperatorHandle defined = *find_operator(variant.schema);
+  accept_calls_without_tensors(variant, defined);
+  if (variant.role == Variant::functional && !is_aten(name))
+    define_gradients(variant, defined.schema());
   const auto kernel = [&variant](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
     variant_autograd(variant, op, keys, stack);
   };
@@ -402,6 +542,108 @@ Variant::Variant(Role role, const char* schema, const char* source, Positions ar
       next(std::exchange(detail::all_variants, this)) {}
 
 }  // namespace gen_functionalization::RegisterFunctionalizationEverything
+
+// ---- custom_ops/dry_run.h ----
+// Eager's autograd records what a custom kernel does with PyTorch's operators, and nothing of what
+// it does through pointers. A compiler never runs the kernel, so it cannot tell which. Here the
+// kernel runs on tensors without memory, outside every mode, until it asks for an address.
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
+
+#include <set>
+#include <thread>
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
+struct Recorded {
+  bool any = false;    // target or result
+  Tensors unrecorded;  // the targets whose history stays as it was
+};
+
+const at::ThreadLocalState& state_of_a_new_thread() {
+  static const at::ThreadLocalState* state = nullptr;
+  static std::once_flag once;
+  std::call_once(once, [] { std::thread([] { state = new at::ThreadLocalState; }).join(); });
+  return *state;
+}
+
+void forbid_addresses_of_results(const at::RecordFunction& call, at::ObserverContext* /*context*/) {
+  each_tensor(Arguments(call.outputs()), [](const Tensor& result) {
+    if (result.is_meta() && storage_if_any(result)) forbid_data_access(result);
+  });
+}
+
+// Indices and counts are zeros, so that the kernel may read them with item().
+Tensor blank_like(const Tensor& tensor, c10::IntArrayRef sizes, bool is_target) {
+  if (!is_target && !is_differentiable(tensor)) return at::zeros(sizes, tensor.scalar_type());
+  const Tensor blank = at::empty(sizes, at::dtype(tensor.scalar_type()).device(at::kMeta));
+  return tensor.requires_grad() ? blank.set_requires_grad(true).clone() : blank;
+}
+
+// Null if the kernel fails before it has recorded anything. Each symbolic size is `some_size`.
+std::optional<Recorded> recorded_with(const OperatorHandle& op, Stack stack, const Tensors& targets,
+                                      int64_t some_size) {
+  const DispatchKey backend = tensors_in(stack)[0].options().computeDispatchKey();
+  const auto number = [&](const SymInt& size) { return size.maybe_as_int().value_or(some_size); };
+  const auto numbers = [&](c10::SymIntArrayRef sizes) { return c10::fmap(sizes, number); };
+  for (IValue& value : stack) {
+    if (value.isSymInt()) value = 1;
+    if (value.isSymIntList() && !value.isIntList()) value = numbers(value.toSymIntVector());
+  }
+  const at::ThreadLocalStateGuard guard(state_of_a_new_thread());
+  at::addThreadLocalCallback(
+      at::RecordFunctionCallback(nullptr, forbid_addresses_of_results).needsOutputs(true));
+  std::vector<std::tuple<Tensor, Tensor, NodePtr>>
+      written;  // each target, its blank, and that one's history
+  map_last(stack, stack.size(), [&](const Tensor& tensor) {
+    const bool is_target = is_among(targets, tensor);
+    const Tensor blank = blank_like(tensor, numbers(tensor.sym_sizes()), is_target);
+    if (is_target) written.emplace_back(tensor, blank, blank.grad_fn());
+    return blank;
+  });
+  const Tensors blanks = tensors_in(stack);
+  Recorded recorded;
+  bool has_failed = false;
+  try {
+    op.getComputedKernelForDispatchKey(backend).callBoxed(op, DispatchKeySet(backend), &stack);
+    for (const Tensor& result : tensors_in(stack))
+      recorded.any = recorded.any || (result.requires_grad() && !is_among(blanks, result));
+  } catch (const std::exception& error) {
+    // It has asked for a number, and may record anything after that.
+    if (std::strstr(error.what(), "item() cannot be called on meta")) return Recorded{true, {}};
+    has_failed = true;
+  }
+  for (const auto& [target, blank, history] : written) {
+    if (blank.grad_fn() == history) recorded.unrecorded.push_back(target);
+  }
+  recorded.any = recorded.any || recorded.unrecorded.size() < written.size();
+  return has_failed && !recorded.any ? std::nullopt : std::optional(recorded);
+}
+
+// Reading the example of a symbol would fix it, so the sizes that it may have to match are tried.
+Recorded dry_run(const OperatorHandle& op, Arguments arguments, const Tensors& targets) {
+  const Tensors given = tensors_in(arguments);
+  const auto has_state = [](const IValue& it) { return it.isGenerator() || it.isObject(); };
+  if (!std::all_of(given.begin(), given.end(), is_strided) ||
+      std::any_of(arguments.begin(), arguments.end(), has_state))
+    return {};
+  std::set<int64_t, std::greater<>> sizes{64};
+  for (const Tensor& tensor :
+       std::any_of(given.begin(), given.end(), has_symbolic_geometry) ? given : Tensors()) {
+    for (const SymInt& size : tensor.sym_sizes()) sizes.insert(size.maybe_as_int().value_or(64));
+  }
+  for (const int64_t size : sizes) {
+    if (const auto recorded = recorded_with(op, arguments.vec(), targets, size)) return *recorded;
+  }
+  return {};
+}
+
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
 
 // ---- custom_ops/tracking.h ----
 // Tells autograd of the writes of custom operators, where the pass needs that: on lazy
@@ -468,10 +710,11 @@ bool is_functionalized(const OperatorHandle& op, const Tracked& tracked, Dispatc
                                         (has_functional_mode() && !is_auto_functionalized(op)));
 }
 
-// Inductor writes to the wrong place where a target starts at a symbolic offset. Run on the
-// compiler's own tensors, the kernel calls the variant and copies its results in.
+// A compiler's own way with a mutation drops the gradient that eager records, and Inductor writes
+// to the wrong place where a target starts at a symbolic offset. Run on the compiler's own
+// tensors, the kernel calls the variant and copies its results in.
 bool copied_for_compiler(const Tracked& tracked, const OperatorHandle& op, Stack& stack) {
-  if (!has_functional_mode()) return false;
+  if (!has_functional_mode() || tracked.arguments.empty()) return false;
   const Tensors targets = mutated_tensors(tracked, arguments_of(op, stack));
   bool any_symbolic = false;
   for (auto target = targets.begin(); target != targets.end(); ++target) {
@@ -480,9 +723,15 @@ bool copied_for_compiler(const Tracked& tracked, const OperatorHandle& op, Stack
     any_symbolic =
         any_symbolic || (target->is_view() && target->sym_storage_offset().is_symbolic());
   }
-  for (const Kernel* kernel = all_kernels; kernel && any_symbolic; kernel = kernel->next) {
+  const Recorded recorded = any_requires_grad(tensors_in(arguments_of(op, stack)))
+                                ? dry_run(op, arguments_of(op, stack), targets)
+                                : Recorded();
+  if (!any_symbolic && !recorded.any) return false;
+  for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {
     if (name_in(kernel->schema) != op.operator_name() || !has_schema(op, kernel->schema)) continue;
     Frame frame{op, stack, kernel};
+    frame.is_above_compiler = true;
+    frame.unrecorded = recorded.any ? c10::ArrayRef(recorded.unrecorded) : targets;
     Call call(frame);
     kernel->run(call);
     return true;

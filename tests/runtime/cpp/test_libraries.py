@@ -1,6 +1,8 @@
 """A sharded library on the installed runtime: rebuilding it, and loading it beside others."""
 
+import ctypes
 import os
+import traceback
 import warnings
 from unittest import mock
 
@@ -11,7 +13,7 @@ from torch.func import functionalize
 
 from gen_functionalization import Config, build
 from harness import custom_shapes
-from harness.command import run, times, touched
+from harness.command import NAME, run, times, touched
 from harness.isolation import isolated
 from harness.tensors import difference
 
@@ -28,6 +30,10 @@ SCHEMAS = """\
 - func: lib::observe(Tensor x, Tensor! seen) -> Tensor
 - func: lib::double(Tensor x, Tensor(a!)? out=None) -> Tensor(a!)
 - func: lib::clear(Tensor(a!)? x) -> int
+- func: lib::put(Tensor x, Tensor(a!) cache, int row) -> ()
+- func: lib::count(Tensor x, Tensor(a!) total) -> Tensor
+- func: lib::opaque(Tensor x, Tensor(a!) total) -> ()
+- func: lib::add_twice(Tensor(a!) out, Tensor x) -> ()
 - func: lib::queue(__torch__.torch.classes.lib.Queue queue, Tensor! x) -> ()
 - func: aten::nonesuch_(Tensor(a!) self) -> Tensor(a!)
 - func: aten::neg_(Tensor(a!) self, int extra) -> Tensor(a!)
@@ -53,6 +59,18 @@ def observe(x, seen):
     return x * x
 
 
+def put(x, cache, row):
+    cache[row].add_(x)
+
+
+def opaque(x, total):
+    total.numpy()[...] += x.detach().numpy()
+
+
+def add_twice(out, x):
+    out.add_(x).add_(x)
+
+
 def define():
     kernels = {
         "bump(Tensor! x, int by) -> ()": lambda x, by: (x.add_(by), None)[1],
@@ -62,6 +80,11 @@ def define():
         "halve_(Tensor(a!) x) -> Tensor(a!)": lambda x: x.div_(2),
         "halve(Tensor x) -> Tensor": lambda x: torch.from_numpy(x.detach().numpy() / 2),
         "observe(Tensor x, Tensor! seen) -> Tensor": observe,
+        "put(Tensor x, Tensor(a!) cache, int row) -> ()": put,
+        "count(Tensor x, Tensor(a!) total) -> Tensor": lambda x, t: (t.add_(1), x * 2)[
+            1
+        ],
+        "add_twice(Tensor(a!) out, Tensor x) -> ()": add_twice,
         "clear(Tensor(a!)? x) -> int": lambda x: 0 if x is None else x.zero_().numel(),
         "double(Tensor x, Tensor(a!)? out=None) -> Tensor(a!)": lambda x, out=None: torch.mul(
             x, 2, out=out
@@ -72,6 +95,8 @@ def define():
         define.library.impl(
             define.library.define(schema), kernel, "CompositeExplicitAutograd"
         )
+    name = define.library.define("opaque(Tensor x, Tensor(a!) total) -> ()")
+    define.library.impl(name, opaque, "CPU")
 
 
 @pytest.mark.long
@@ -251,3 +276,84 @@ def test_eager_calls_and_compiled_graphs_are_as_without_the_library(library, def
     without = isolated(lambda: (define(), observed())[1])
     assert "auto_functionalized" in without[4][0]
     assert defined(observed) == without
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_function_has_eagers_gradient(defined, warm, dynamic):
+    def fn(x, cache, seen, total):
+        lib.put(x * x, cache, 1)
+        lib.opaque(x, total)
+        return (cache * 3).sum() + lib.observe(x, seen).sum()
+
+    def observed(fn):
+        x = torch.tensor([1.0, 2, 3], requires_grad=True)
+        state = torch.zeros(2, 3), torch.zeros(3), torch.zeros(3)
+        fn(x, *state).backward()
+        return x.grad.tolist(), [(t.tolist(), t.requires_grad) for t in state]
+
+    compiled = torch.compile(fn, backend="aot_eager", dynamic=dynamic, fullgraph=True)
+    got, want = defined(lambda: (observed(compiled), observed(fn)))
+    assert got == want
+
+
+def test_a_result_beside_a_target_at_a_symbolic_offset(defined, warm):
+    def fn(x, totals):
+        return lib.count(x, totals[x.size(0) :]), totals
+
+    compiled = torch.compile(fn, backend="aot_eager", dynamic=True, fullgraph=True)
+
+    def compare():
+        return difference(*(f(torch.ones(2), torch.zeros(5)) for f in (compiled, fn)))
+
+    assert defined(compare) is None
+
+
+def test_an_operator_reads_what_it_has_written(defined, aten_library):
+    def fn(x):
+        y = x * 1
+        lib.add_twice(y, y)
+        lib.add_twice(y[:2], y[:2])
+        return y
+
+    def observed(fn):
+        x = torch.ones(3, requires_grad=True)
+        return fn(x), torch.autograd.grad(fn(x).sum(), x)
+
+    def compare():
+        torch.ops.load_library(aten_library)
+        return difference(observed(functionalize(fn)), observed(fn))
+
+    assert defined(compare) is None
+
+
+def test_a_write_by_one_library_reaches_an_input_that_another_reads(
+    defined, aten_library
+):
+    def work():
+        torch.ops.load_library(aten_library)
+        x = torch.zeros(3)
+        fn = functionalize(lambda a, b: (lib.bump(a, 2), b * 1)[1])
+        return fn(x, x[1:]).tolist()
+
+    assert defined(work) == [2, 2]
+
+
+@pytest.mark.parametrize(("version", "stale"), [(0, "Other"), (99, NAME)])
+def test_another_protocol_names_the_library_to_regenerate(library, version, stale):
+    class Protocol(ctypes.Structure):
+        _fields_ = [("version", ctypes.c_int), ("first_library", ctypes.c_char_p)]
+
+    def work():
+        other = Protocol(version, b"Other")
+        first = torch.library.Library("gen_functionalization", "FRAGMENT")
+        first.define("cpp_libraries() -> int")
+        first.impl(
+            "cpp_libraries",
+            lambda: ctypes.addressof(other),
+            "CompositeExplicitAutograd",
+        )
+        with pytest.raises((ImportError, OSError, SystemError)) as caught:
+            torch.ops.load_library(library)
+        return "".join(traceback.format_exception(caught.value))
+
+    assert f"Generate and build {stale} again" in isolated(work)

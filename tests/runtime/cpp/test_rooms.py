@@ -14,6 +14,7 @@ LAYERS = [
     "kernel.h",
     "core",
     "views",
+    "shared_inputs",
     "mutations",
     "custom_ops",
     "backends",

@@ -14,6 +14,7 @@
 #include "custom_ops/view_tracking.h"
 #include "mutations/calls.h"
 #include "mutations/lists.h"
+#include "shared_inputs/following.h"
 #include "views/calls.h"
 #include "views/storage.h"
 

@@ -30,6 +30,7 @@ EXPOSE_FIELD(Wrapper, generation_, size_t);
 EXPOSE_FIELD(Wrapper, has_metadata_mutation_, bool);
 
 EXPOSE_FIELD(SharedStorage, updates_, std::vector<SharedStorage::Update>);
+EXPOSE_FIELD(SharedStorage, base_, Tensor);
 EXPOSE_FIELD(SharedStorage, frozen_, bool);
 
 using Fallbacks = std::array<c10::impl::AnnotatedKernel, c10::num_runtime_entries>;

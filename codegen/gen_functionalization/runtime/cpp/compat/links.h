@@ -3,9 +3,8 @@
 // PyTorch's, and carries ours in its deleter.
 #pragma once
 
-#include "wrapper.h"
+#include "protocol.h"
 
-// Every generated library knows this type by the same name.
 namespace gen_functionalization_links {
 struct Pair {
   std::shared_ptr<at::functionalization::ViewMeta> pytorchs, own;
@@ -20,9 +19,22 @@ inline Link paired(const Link& pytorchs, Link own) {
   return Link(pytorchs.get(), gen_functionalization_links::Pair{pytorchs, std::move(own)});
 }
 
+// Only the library that made a pair can be sure to find it: libc++ tells the deleter's type in
+// one library from the same type in another. So it searches for the others too.
+inline void share_paired_links() {
+  static const auto earlier = protocol->find_own_link;
+  protocol->find_own_link = [](const Link& link) {
+    const auto* pair = std::get_deleter<gen_functionalization_links::Pair>(link);
+    return pair ? pair->own.get() : earlier ? earlier(link) : nullptr;
+  };
+}
+
 inline ViewMeta& own_of(const Link& link) {
-  const auto* pair = std::get_deleter<gen_functionalization_links::Pair>(link);
-  return pair ? *pair->own : *link;
+  ViewMeta* own = protocol->find_own_link ? protocol->find_own_link(link) : nullptr;
+  // A library of release 0.1 takes no part in the protocol.
+  if (const auto* pair = own ? nullptr : std::get_deleter<gen_functionalization_links::Pair>(link))
+    own = pair->own.get();
+  return own ? *own : *link;
 }
 
 inline auto& pytorchs_view_kernels() {

@@ -14,6 +14,11 @@ TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 TORCH_API void set_autocast_dtype(at::DeviceType device_type, at::ScalarType dtype);
 }  // namespace at::autocast
 
+// Its header needs one that PyTorch does not ship.
+namespace at::functorch {
+TORCH_API const std::shared_ptr<bool>& getLifeHandleForLevel(int64_t level);
+}
+
 extern "C" TORCH_API uint64_t aoti_torch_abi_version();
 
 namespace GENERATED::detail {
@@ -55,6 +60,23 @@ inline bool has_functional_mode() {
   return Modes::get_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL).has_value();
 }
 
+// Whether make_fx is recording a graph.
+inline bool has_proxy_mode() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::get_mode(c10::impl::TorchDispatchModeKey::PROXY).has_value();
+}
+
+// True until the outermost transform that is running now returns.
+inline std::shared_ptr<bool> life_of_transform() { return at::functorch::getLifeHandleForLevel(1); }
+
+// PyTorch may run a link outside any kernel, and the link's calls then reach our kernels as the
+// program's do. A key that nothing else uses tells them apart, in every library.
+struct Replaying {
+  static constexpr DispatchKey key = DispatchKey::TESTING_ONLY_GenericMode;
+  static bool is_running() { return local_keys().excluded.has(key); }
+  ExcludeKeys guard{key};
+};
+
 template <class Tag = at::Tag>
 bool is_tagged_as_mutation(const OperatorHandle& op) {
   if constexpr (requires { Tag::inplace; }) {
@@ -66,7 +88,10 @@ bool is_tagged_as_mutation(const OperatorHandle& op) {
 
 // Whether a compiler wraps this custom operator in `auto_functionalized`, without the pass.
 inline bool is_auto_functionalized(const OperatorHandle& op) {
-  if (op.hasKernelForDispatchKey(DispatchKey::Functionalize)) return false;
+  // The Python module hides its kernel from a compiler.
+  if (op.hasKernelForDispatchKey(DispatchKey::Functionalize) &&
+      !origin_of(op, DispatchKey::Functionalize).starts_with(kPythonOrigin))
+    return false;
   const auto& returns = op.schema().returns();
   return is_tagged_as_mutation(op) ||
          std::all_of(returns.begin(), returns.end(), [](const c10::Argument& item) {

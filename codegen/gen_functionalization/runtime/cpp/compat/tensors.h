@@ -42,8 +42,12 @@ inline const c10::Storage& storage_if_any(const Tensor& tensor) {
   return impl_of(tensor).unsafe_storage();
 }
 
+inline const void* storage_id(const Tensor& tensor) {
+  return storage_if_any(tensor).unsafeGetStorageImpl();
+}
+
 inline bool share_storage(const Tensor& a, const Tensor& b) {
-  return storage_if_any(a) && storage_if_any(a).is_alias_of(storage_if_any(b));
+  return storage_if_any(a) && storage_if_any(b) && storage_if_any(a).is_alias_of(storage_if_any(b));
 }
 
 inline bool is_known_to_python(const Tensor& tensor) {
@@ -64,6 +68,38 @@ inline void give_tangent_of(const Tensor& source, const Tensor& tensor) {
 inline const Tensor& unbatched(const Tensor& tensor) {
   const auto* batched = at::functorch::maybeGetBatchedImpl(tensor);
   return batched ? unbatched(batched->value()) : tensor;
+}
+
+// What grad, jvp or vmap has wrapped, or null.
+inline const Tensor* inside_transform(const Tensor& tensor) {
+  struct GradWrapper : c10::TensorImpl {  // the start of a class whose header cannot be included
+    Tensor value;
+  };
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) return &batched->value();
+  if (!tensor.key_set().has(DispatchKey::FuncTorchGradWrapper)) return nullptr;
+  return &static_cast<const GradWrapper&>(impl_of(tensor)).value;
+}
+
+inline const Tensor& innermost(const Tensor& tensor) {
+  const Tensor* inner = inside_transform(tensor);
+  return inner ? innermost(*inner) : tensor;
+}
+
+// The level, size and stride of each dimension that vmap hides.
+inline std::vector<std::array<int64_t, 3>> batch_dims_of(const Tensor& tensor) {
+  std::vector<std::array<int64_t, 3>> dims;
+  for (const Tensor* layer = &tensor; layer; layer = inside_transform(*layer)) {
+    if (const auto* it = at::functorch::maybeGetBatchedImpl(*layer))
+      dims.push_back({it->level(), it->value().size(it->bdim()), it->value().stride(it->bdim())});
+  }
+  return dims;
+}
+
+// Asking for the address of its data then raises, where a meta tensor would give null.
+inline void forbid_data_access(const Tensor& tensor) {
+  storage_if_any(tensor)
+      .unsafeGetStorageImpl()
+      ->release_data_and_set_meta_custom_data_ptr_error_msg_(std::nullopt);
 }
 
 inline bool needs_gradient(const Tensor& tensor) { return unbatched(tensor).requires_grad(); }

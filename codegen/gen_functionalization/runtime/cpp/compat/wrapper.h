@@ -2,7 +2,7 @@
 // methods replay views when that is not needed, and forget eager's strides.
 #pragma once
 
-#include "fields.h"
+#include "protocol.h"
 #include "tensors.h"
 
 namespace GENERATED::detail {
@@ -55,6 +55,11 @@ inline void drop_newest_update(SharedStorage& storage) {
   if (!fields::frozen_(storage)) fields::updates_(storage).pop_back();
 }
 
+// Not a write: the tensors that are up to date keep their values.
+inline void set_root_value(SharedStorage& storage, Tensor value) {
+  fields::base_(storage) = std::move(value);
+}
+
 // Gives the wrapper a new storage, whose root is its value.
 inline void reset_storage(Wrapper& wrapper) { wrapper._unsafe_reset_storage(); }
 
@@ -68,10 +73,9 @@ inline void join_storage(Wrapper& wrapper, const Wrapper& source, bool freezes) 
 }
 
 // The storage has no memory, so the context of its data pointer can hold a `T`.
-// Null if it holds none, or another library's.
+// Null if it holds none, or something that `destroy` is not for.
 template <class T>
-T* attachment(SharedStorage& storage, bool create) {
-  static constexpr c10::DeleterFnPtr destroy = [](void* it) { delete static_cast<T*>(it); };
+T* attachment(SharedStorage& storage, c10::DeleterFnPtr destroy, bool create) {
   c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
   if (create && pointer.get_context() == nullptr)
     pointer = c10::DataPtr(nullptr, new T, destroy, pointer.device());

@@ -10,18 +10,25 @@ namespace {
 // for them would leave a wrapper's own sizes and strides stale.
 bool has_all_in_place_views = false;
 
-// What PyTorch's storage does not record.
+// What PyTorch's storage does not record. All libraries read it: see `kProtocolVersion`.
 struct Notes {
   Tensor input;
-  std::optional<Geometry> root;  // eager's, once the value of the root has had another
+  Tensor alias_of_input;  // stays on its memory, where set_ has taken the input elsewhere
+  std::shared_ptr<void> shared_input;  // its place in the caller's memory
+  std::shared_ptr<void> item;          // the number that item() gave a tracer
+  std::optional<Geometry> root;        // eager's, once the value of the root has had another
   size_t unwritten_generation = 0;
+  bool is_result = false;            // of an operator, although Python knows its value
+  bool is_traced_with_grad = false;  // so a later run of the graph may record its history
+  bool is_detached = false;          // by detach_(), while it had aliases
   bool has_grown = false;
   bool sizes_vary = false;              // as for a step
   std::vector<WeakImpl> strided_views;  // those with a step that `needs_eager_strides`
+  std::optional<WeakImpl> last_written_view;
 };
 
 inline Notes* notes_of(SharedStorage& storage, bool create = false) {
-  return attachment<Notes>(storage, create);
+  return attachment<Notes>(storage, protocol->destroy_notes, create);
 }
 
 bool was_written(SharedStorage& storage) {
@@ -37,10 +44,34 @@ inline bool sizes_vary(const Tensor& tensor) {
 // The caller's tensor that the storage began as, if any. Only the caller's tensors
 // have a Python object, unless a tracer has seen the others.
 Tensor possible_input(SharedStorage& storage) {
-  if (storage.generation() == 0)
-    return is_known_to_python(storage.base()) ? storage.base() : Tensor();
   const Notes* notes = notes_of(storage);
-  return notes ? notes->input : Tensor();
+  if (notes && (notes->input.defined() || notes->is_result)) return notes->input;
+  return storage.generation() == 0 && is_known_to_python(storage.base()) ? storage.base()
+                                                                         : Tensor();
+}
+
+// To be called before the root gets another value.
+void note_input(SharedStorage& storage) {
+  Tensor input =
+      storage.generation() == 0 && under_transform() ? possible_input(storage) : Tensor();
+  if (Notes* notes = input.defined() ? notes_of(storage, /*create=*/true) : nullptr)
+    notes->input = std::move(input);
+}
+
+// The same for all tensors that are on one storage in eager.
+const void* eager_storage_id(const Tensor& tensor) {
+  if (!is_functional(tensor)) return storage_id(innermost(tensor));
+  const Tensor input =
+      under_transform() ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();
+  const void* id = input.defined() ? storage_id(innermost(input)) : nullptr;
+  return id ? id : storage_id(tensor);
+}
+
+// How far a write that autograd does not see must be kept from a graph's gradient.
+InGraphs in_graphs(SharedStorage& storage) {
+  if (!has_proxy_mode()) return InGraphs::never;
+  const Notes* notes = notes_of(storage);
+  return notes && notes->is_traced_with_grad ? InGraphs::always : InGraphs::if_tracked;
 }
 
 Step* last_step(Wrapper& wrapper) {

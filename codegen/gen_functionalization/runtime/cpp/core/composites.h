@@ -89,6 +89,19 @@ void fill_forgotten_outputs(Frame& frame, const Stack& given) {
   }
 }
 
+// A tangent is kept with the value, where the composite that unpacks it does not look.
+void fill_forgotten_tangent(Frame& frame, const Stack& given) {
+  const auto& returns = frame.op.schema().returns();
+  if (returns.size() != 2 || returns[1].name() != "tangent" || !is_aten(frame.op.operator_name()) ||
+      frame.stack.back().toTensor().defined())
+    return;
+  const Tensor value = current(given[0].toTensor());
+  if (!has_tangent(value)) return;
+  const Tensor tangent = wrapped(value._fw_grad(0));
+  storage_of(wrapper_of(tangent)).freeze();  // a write to it would be lost
+  frame.stack.back() = tangent;
+}
+
 // Some composites read a small argument, such as lengths, through its data
 // pointer. Such a call is made again with values for all that it does not alias.
 void run_composite(Frame& frame, DispatchKey key) {
@@ -109,6 +122,7 @@ void run_composite(Frame& frame, DispatchKey key) {
   try {
     const ShowsNeedForGradients guard(given);
     frame.op.callBoxedForDispatchKey(key, frame.stack);
+    fill_forgotten_tangent(frame, given);
     return fill_forgotten_outputs(frame, given);
   } catch (const c10::Error& error) {
     if (!is_about_missing_memory(error)) throw;

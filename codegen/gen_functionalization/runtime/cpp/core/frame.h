@@ -20,7 +20,12 @@ struct Frame {
   bool is_outermost = false;  // an aten operator, with no transform below the pass
   size_t count = op.schema().arguments().size();
   torch::jit::Stack results = {};
-  bool fills = false;  // the targets' old elements play no part
+  bool fills = false;            // the targets' old elements play no part
+  bool may_read_target = false;  // through another argument, and eager does not check that
+
+  // Run on a compiler's own tensors. Autograd must then not see the writes to `unrecorded`.
+  bool is_above_compiler = false;
+  c10::ArrayRef<at::Tensor> unrecorded = {};
 
   c10::ArrayRef<c10::IValue> arguments() const { return torch::jit::last(stack, count); }
   const c10::IValue& operator[](size_t position) const { return arguments()[position]; }
@@ -76,12 +81,23 @@ OperatorHandle handle_of(const c10::OperatorName& name) {
 // Set in a library that has variants.
 void (*define_if_variant)(const c10::OperatorName& name) = nullptr;
 
-// `name` is a string literal.
+// `name` is a string literal. Its address finds it in a table that needs no lock.
 const OperatorHandle& operator_named(const char* name) {
-  thread_local std::unordered_map<const char*, OperatorHandle> known;
-  auto found = known.find(name);
-  if (found == known.end()) found = known.emplace(name, handle_of(name_in(name))).first;
-  const OperatorHandle& op = found->second;
+  struct Known {
+    const char* name;
+    OperatorHandle op;
+    const Known* next;
+  };
+  static std::array<std::atomic<const Known*>, 1021> buckets{};
+  auto& bucket = buckets[reinterpret_cast<uintptr_t>(name) % buckets.size()];
+  const Known* known = bucket.load(std::memory_order_acquire);
+  while (known && known->name != name) known = known->next;
+  if (!known) {
+    auto* added = new Known{name, handle_of(name_in(name)), bucket};
+    while (!bucket.compare_exchange_weak(added->next, added)) continue;
+    known = added;
+  }
+  const OperatorHandle& op = known->op;
   if (!op.hasSchema() && define_if_variant) define_if_variant(op.operator_name());
   TORCH_CHECK(op.hasSchema(), "functionalization needs the operator ", name,
               ", which is not defined. Load the library that defines it.");

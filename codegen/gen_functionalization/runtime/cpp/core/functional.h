@@ -1,57 +1,16 @@
-// The kernel of aten's functional operators. A value may have other strides than eager's
-// tensor, and later views of the result must be judged by eager's.
+// The kernel of aten's functional operators: call it on the current values, and wrap the results.
 #pragma once
 
-#include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
-
+#include "items.h"
+#include "layouts.h"
 #include "redispatch.h"
 #include "writes.h"
 
 namespace GENERATED::detail {
 namespace {
 
-// Pointwise operators with a mask, or a number in front, give a contiguous result.
-bool inherits_layout(const OperatorHandle& op) {
-  const auto& schema = op.schema();
-  if (!op.hasTag(at::Tag::pointwise))
-    return schema.argumentIndexWithName("memory_format") && schema.argumentIndexWithName("self");
-  return !schema.argumentIndexWithName("mask") &&
-         schema.arguments()[0].type()->kind() == c10::TypeKind::TensorType;
-}
-
-bool chooses_a_format(const Frame& frame) {
-  const auto position = frame.op.schema().argumentIndexWithName("memory_format");
-  return position && !frame[*position].isNone() &&
-         frame[*position].toMemoryFormat() != c10::MemoryFormat::Preserve;
-}
-
-// Eager's result orders its dimensions as an iterator over the inputs does.
-Geometry laid_out_like_inputs(const Frame& frame, const Tensor& result) {
-  const Geometry own(result);
-  if (!own.concrete() || own.sizes.size() < 2 || chooses_a_format(frame)) return own;
-  at::TensorIteratorConfig config;
-  config.set_check_mem_overlap(false).add_owned_output(Tensor());
-  bool has_input = false;
-  for (size_t position = 0; position < frame.count; ++position) {
-    if (!frame[position].isTensor() || !frame[position].toTensor().defined() ||
-        is_written(frame.op.schema().arguments()[position]))
-      continue;
-    const Geometry input = geometry_of(frame[position].toTensor());
-    if (!input.concrete()) return own;
-    if (!at::is_expandable_to(input.sizes, own.sizes)) continue;
-    config.add_owned_input(meta_tensor(input.sizes, input.strides, 0, at::kByte));
-    has_input = true;
-  }
-  if (!has_input) return own;
-  const Unobserved guard;
-  const Tensor like = config.build().output();
-  return known_equal(like.sym_sizes(), own.sizes) ? own.moved(own.sizes, like.sym_strides(), 0)
-                                                  : own;
-}
-
 // A tracer of real tensors records such sizes as constants, which later runs need not have.
-void note_varying_sizes(const Frame& frame, Arguments results) {
+bool gives_varying_sizes(const Frame& frame) {
   bool vary = frame.op.hasTag(at::Tag::dynamic_output_shape);
   // An index selects by data only if it is a mask.
   if (vary && frame.count > 1 && frame[1].isList()) {
@@ -59,13 +18,7 @@ void note_varying_sizes(const Frame& frame, Arguments results) {
     each_tensor(frame[1], [&](const Tensor& index) { vary = vary || index.element_size() == 1; });
   }
   each_tensor(frame.arguments(), [&](const Tensor& tensor) { vary = vary || sizes_vary(tensor); });
-  each_tensor(results, [&](const Tensor& result) {
-    if (!vary || !is_functional(result) || result.dim() == 0 ||
-        has_symbolic_geometry(unwrapped(result)))
-      return;
-    if (Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true))
-      notes->sizes_vary = true;
-  });
+  return vary;
 }
 
 // Such as zeros_like. Python calls it with autograd off, so a value that was brought up to
@@ -76,31 +29,65 @@ bool reads_no_element(const OperatorHandle& op) {
          arguments[arguments.size() - 2].name() == "pin_memory";
 }
 
+// What later kernels must know of results that a dispatch mode has seen.
+void note_traced_results(const Frame& frame, Arguments results) {
+  const bool vary = gives_varying_sizes(frame);
+  bool may_be_tracked = false;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    may_be_tracked = may_be_tracked || tensor.is_floating_point() || tensor.is_complex();
+  });
+  may_be_tracked = may_be_tracked && c10::GradMode::is_enabled() && !reads_no_element(frame.op);
+  each_tensor(results, [&](const Tensor& result) {
+    Notes* notes = notes_of(storage_of(wrapper_of(result)), /*create=*/true);
+    notes->is_result = true;
+    notes->is_traced_with_grad = may_be_tracked;
+    notes->sizes_vary = vary && result.dim() > 0 && !has_symbolic_geometry(unwrapped(result));
+  });
+  if (frame.count == 1 && results.size() == 1 && frame.op.hasTag(at::Tag::data_dependent_output))
+    note_item(frame[0].toTensor(), results[0]);
+}
+
+// Most calls have only whole tensors that are as their kernels left them. Their values can take
+// their places on the caller's stack, since nothing is asked of the wrappers afterwards.
+bool needs_only_unwrapping(const Frame& frame) {
+  if (frame.stack.size() != frame.count || !frame.is_outermost) return false;
+  bool is_simple = true;
+  each_tensor(frame.arguments(), [&](const Tensor& tensor) {
+    if (!is_functional(tensor)) return;
+    Wrapper& wrapper = wrapper_of(tensor);
+    const Notes* notes = notes_of(storage_of(wrapper));
+    is_simple =
+        is_simple && chain_of(wrapper).empty() && !is_stale(wrapper) && !(notes && notes->root);
+  });
+  return is_simple;
+}
+
 void functional_kernel(Frame& frame) {
+  const bool is_traced = is_included(DispatchKey::Python) && under_transform();
+  if (!is_traced && needs_only_unwrapping(frame)) {
+    map_last(frame.stack, frame.count, [](const Tensor& tensor) {
+      return is_functional(tensor) ? wrapper_of(tensor).value() : tensor;
+    });
+    redispatch(frame, frame.op, frame.stack);
+    return map_last(frame.stack, frame.stack.size(), wrapped);
+  }
   const bool may_be_stale = reads_no_element(frame.op) && under_transform();
   bool has_other_strides = false;
   Stack stack = frame.arguments().vec();
   map_last(stack, stack.size(), [&](const Tensor& tensor) {
-    const bool is_pattern = may_be_stale && is_functional(tensor) && frame[0].isTensor() &&
-                            tensor.is_same(frame[0].toTensor());
+    if (!is_functional(tensor)) return tensor;
+    const bool is_pattern =
+        may_be_stale && frame[0].isTensor() && tensor.is_same(frame[0].toTensor());
     Tensor value = is_pattern ? wrapper_of(tensor).value() : current(tensor);
-    if (!is_functional(tensor) || !is_strided(value) ||
-        known_equal(tensor.sym_strides(), value.sym_strides()))
-      return value;
+    if (!is_strided(value) || known_equal(tensor.sym_strides(), value.sym_strides())) return value;
     has_other_strides = true;
-    // Convolutions, poolings and their like give their result the format of their input.
-    return inherits_layout(frame.op) ? value : in_format_of(geometry_of(tensor), value);
+    return operand_for(frame.op, geometry_of(tensor), value);
   });
+  const Stack operands = has_other_strides ? stack : Stack();
   redispatch(frame, frame.op, stack);
   map_last(stack, stack.size(), wrapped);
-  if (has_other_strides && inherits_layout(frame.op)) {
-    each_tensor(Arguments(stack), [&](const Tensor& result) {
-      const Geometry geometry = laid_out_like_inputs(frame, result);
-      if (geometry.strided && !geometry.has_strides_of(result))
-        present(wrapper_of(result), geometry);
-    });
-  }
-  if (is_included(DispatchKey::Python) && under_transform()) note_varying_sizes(frame, stack);
+  if (has_other_strides) present_eager_layouts(frame, operands, stack);
+  if (is_traced) note_traced_results(frame, stack);
   frame.give(std::move(stack));
 }
 

@@ -57,9 +57,8 @@ struct Geometry {
     dtype = tensor.scalar_type();
     strided = is_strided(tensor);
     if (!strided) return;
-    const auto new_sizes = tensor.sym_sizes(), new_strides = tensor.sym_strides();
-    sizes.append(new_sizes.begin(), new_sizes.end());
-    strides.append(new_strides.begin(), new_strides.end());
+    for (const SymInt& size : tensor.sym_sizes()) sizes.emplace_back(size);
+    for (const SymInt& stride : tensor.sym_strides()) strides.emplace_back(stride);
     offset = tensor.sym_storage_offset();
     conj = tensor.is_conj();
     neg = tensor.is_neg();
@@ -75,6 +74,17 @@ struct Geometry {
     return other;
   }
 
+  // The same memory, with the bytes of each element as a last dimension.
+  Geometry in_bytes() const {
+    const auto itemsize = static_cast<int64_t>(c10::elementSize(dtype));
+    Geometry bytes = moved(sizes, strides, offset * itemsize);
+    for (SymInt& stride : bytes.strides) stride *= itemsize;
+    bytes.sizes.emplace_back(itemsize);
+    bytes.strides.emplace_back(1);
+    bytes.dtype = at::kByte;
+    return bytes;
+  }
+
   bool symbolic() const {
     return offset.is_symbolic() || any_symbolic(sizes) || any_symbolic(strides);
   }
@@ -83,6 +93,11 @@ struct Geometry {
 
   bool reads_like(const Geometry& other) const {
     return dtype == other.dtype && conj == other.conj && neg == other.neg;
+  }
+
+  bool is_same(const Geometry& other) const {
+    return reads_like(other) && known_equal(sizes, other.sizes) &&
+           known_equal(strides, other.strides) && known_equal(offset, other.offset);
   }
 
   bool describes(const Tensor& value) const {
@@ -129,7 +144,7 @@ struct Geometry {
   }
 
   // Laid out as a fresh contiguous tensor is.
-  bool is_plain() const { return known_equal(offset, 0) && !conj && !neg && is_contiguous(); }
+  bool is_like_new() const { return known_equal(offset, 0) && !conj && !neg && is_contiguous(); }
 
   bool is_broadcast() const {
     for (size_t d = 0; d < sizes.size(); ++d) {

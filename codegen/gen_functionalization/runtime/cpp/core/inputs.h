@@ -27,7 +27,7 @@ void forget_dead_originals() {
   originals.erase(std::remove_if(originals.begin(), originals.end(), is_dead), originals.end());
 }
 
-void remember_if_input(const Tensor& tensor) {
+void remember_if_input(const Tensor& tensor, bool moves = true) {
   Wrapper& wrapper = wrapper_of(tensor);
   if (!under_transform() || !is_pytorchs(wrapper) || !is_strided(tensor)) return;
   if (!possible_input(storage_of(wrapper)).defined() || !chain_of(wrapper).empty() ||
@@ -35,17 +35,19 @@ void remember_if_input(const Tensor& tensor) {
     return;
   forget_dead_originals();
   const WeakImpl weak(tensor.getIntrusivePtr());
-  if (!originals.empty() && originals.back().wrapper == weak) return;
+  const auto is_own = [&](const Original& original) { return original.wrapper == weak; };
+  if (std::any_of(originals.begin(), originals.end(), is_own)) return;
   SharedStorage& storage = storage_of(wrapper);
   const Tensor input = possible_input(storage);
   // Eager counts the change now. At the end it would spoil what derivatives have saved since.
-  if (!input.is_inference()) bump_version(input);
+  if (moves && !input.is_inference()) bump_version(input);
+  note_input(storage);
+  if (protocol->follow) protocol->follow(storage);
   // `.data` holds the input itself, and must not change with it.
   const bool has_aliases = storage_if_any(tensor).use_count() > 1;
-  if (Notes* notes =
-          has_aliases && storage.generation() == 0 ? notes_of(storage, /*create=*/true) : nullptr) {
+  if (Notes* notes = notes_of(storage);
+      notes && moves && has_aliases && storage.generation() == 0) {
     const SkipFunctionalize guard;
-    notes->input = input;
     storage.add_update(reapplies_views() ? input.alias() : at::alias_copy(input), {});
     notes->unwritten_generation = storage.generation();
   }
@@ -74,24 +76,76 @@ void move_to(const Tensor& input, const Geometry& geometry) {
                            keeps_offset ? std::nullopt : std::optional(geometry.offset));
 }
 
+// Whether the storage of a caller's tensor has elements that the tensor does not hold.
+bool has_surroundings(const Tensor& input, const Geometry& geometry) {
+  const c10::Storage& storage = storage_if_any(input);
+  return storage && geometry.concrete() &&
+         storage.sym_nbytes() > geometry.numel() * input.element_size();
+}
+
+// resize_ may have let the input write to elements around it, and have shrunk it again since.
+void write_surroundings(const Tensor& input, const Original& original, Wrapper& wrapper) {
+  const c10::ArrayRef<Link> chain = chain_of(wrapper);
+  if (!has_surroundings(input, original.geometry)) return;
+  for (size_t end = chain.size(); end-- > 1;) {
+    const Step* growth = as_step(chain[end - 1]);
+    if (!growth || !growth->adds_elements() || !growth->after.concrete()) continue;
+    const int64_t first =
+        std::min(first_of(original.geometry), first_of(as_step(chain[end])->after));
+    const Tensor row = replayed(root_value(wrapper), chain.slice(0, end));
+    const Tensor part = reapplies_views() ? row.slice(0, first) : at::slice_copy(row, 0, first);
+    move_to(input, growth->after.moved(part.sym_sizes(), SymInt(1), first));
+    input.copy_(part);
+    return;
+  }
+}
+
+// After set_, the input is on the storage of `tensor`. If that is another input's, it joins that
+// input in the caller's memory, to which the other's last value is copied anyway.
+void set_to(const Tensor& input, const Tensor& tensor) {
+  SharedStorage& storage = storage_of(wrapper_of(tensor));
+  const Tensor other = possible_input(storage);
+  const Geometry geometry = geometry_of(tensor);
+  // It was passed twice, and has been set to itself.
+  if (other.is_same(input)) {
+    move_to(input, geometry);
+    input.copy_(wrapper_of(tensor).value());
+    return;
+  }
+  const Notes* notes = notes_of(storage);
+  const Tensor memory = notes && notes->alias_of_input.defined() ? notes->alias_of_input : other;
+  if (!memory.defined() || !storage_if_any(memory) || memory.dtype() != input.dtype() ||
+      !is_located(tensor)) {
+    input.set_(restrided(wrapper_of(tensor).value(), geometry));
+    return;
+  }
+  input.set_(memory);
+  move_to(input, geometry);
+  if (was_written(storage) && has_grown(chain_of(wrapper_of(tensor))))
+    input.copy_(wrapper_of(tensor).value());
+}
+
 void write_back(const Tensor& input, const Original& original, const Tensor& tensor) {
   const SkipFunctionalize guard;
   SharedStorage& storage = *as_shared(original.storage);
   Wrapper& wrapper = wrapper_of(tensor);
+  Notes* notes = notes_of(storage);
+  if (notes && notes->is_detached && has_derivatives(input) && !input.is_view()) input.detach_();
   if (was_written(storage)) {
     storage.apply_updates();
+    if (&storage == &storage_of(wrapper)) write_surroundings(input, original, wrapper);
     move_to(input, original.geometry);
     input.copy_(storage.base());
   }
   if (&storage != &storage_of(wrapper)) {
-    // It was passed twice, and has been set to itself.
-    if (possible_input(storage_of(wrapper)).is_same(input)) {
-      move_to(input, geometry_of(tensor));
-      input.copy_(wrapper.value());
-      return;
-    }
-    input.set_(restrided(wrapper.value(), geometry_of(tensor)));
-    return;
+    // Another input may have been set to this one, as in a swap.
+    const bool is_wanted =
+        std::any_of(originals.begin(), originals.end(), [&](const Original& other) {
+          const auto impl = other.wrapper.lock();
+          return impl && &storage_of(wrapper_of(Tensor(impl))) == &storage;
+        });
+    if (notes && is_wanted) notes->alias_of_input = input.alias();
+    return set_to(input, tensor);
   }
   for (auto [op, arguments] : original.calls) {
     arguments.insert(arguments.begin(), input);
@@ -100,13 +154,6 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
   move_to(input, geometry_of(tensor));
   if (was_written(storage) && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
   if (!was_written(storage) && !input.is_inference()) set_version(input, original.version);
-  const auto detaches = [](const Link& link) {
-    return as_step(link) && as_step(link)->hides_gradient;
-  };
-  const Chain& chain = chain_of(wrapper);
-  if ((input.requires_grad() || has_tangent(input)) && !input.is_view() &&
-      std::any_of(chain.begin(), chain.end(), detaches))
-    input.detach_();
 }
 
 // Whether the argument is the value, as for the copy, or its sizes, as for the calls before it.

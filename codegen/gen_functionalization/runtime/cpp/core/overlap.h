@@ -76,25 +76,32 @@ bool ranges_meet(std::pair<int64_t, int64_t> a, std::pair<int64_t, int64_t> b) {
   return std::max(a.first, b.first) < std::min(a.second, b.second);
 }
 
+// The range of the positions modulo `period`. If they wrap around, it ends after `period`.
+std::pair<int64_t, int64_t> range_within(const Geometry& geometry, int64_t period) {
+  const int64_t first = first_of(geometry) % period;
+  int64_t end = first + 1;
+  for (size_t d = 0; d < geometry.sizes.size(); ++d) {
+    const int64_t stride = geometry.strides[d].expect_int();
+    if (stride % period != 0) end += (geometry.sizes[d].expect_int() - 1) * stride;
+  }
+  return {first, end};
+}
+
 // Blocks of columns of one matrix: they interleave, but keep apart in every row.
 bool apart_in_each_period(const Geometry& a, const Geometry& b, int64_t period) {
-  const auto within_period = [&](const Geometry& geometry) {
-    const int64_t first = first_of(geometry) % period;
-    int64_t end = first + 1;
-    for (size_t d = 0; d < geometry.sizes.size(); ++d) {
-      const int64_t stride = geometry.strides[d].expect_int();
-      if (stride % period != 0) end += (geometry.sizes[d].expect_int() - 1) * stride;
-    }
-    return std::pair(first, end);
-  };
-  const auto in_a = within_period(a), in_b = within_period(b);
+  const auto in_a = range_within(a, period), in_b = range_within(b, period);
   return in_a.second <= period && in_b.second <= period && !ranges_meet(in_a, in_b);
 }
 
 bool share_elements(const Geometry& a, const Geometry& b) {
   if (!ranges_meet(bytes_of(a), bytes_of(b))) return false;
-  if (c10::elementSize(a.dtype) != c10::elementSize(b.dtype)) return true;
-  if (a.is_dense() && b.is_dense()) return true;
+  if (c10::elementSize(a.dtype) != c10::elementSize(b.dtype))
+    return share_elements(a.in_bytes(), b.in_bytes());
+  const auto holds_an_end = [](const Geometry& dense, const Geometry& other) {
+    return dense.is_dense() &&
+           (first_of(other) >= first_of(dense) || end_of(other) <= end_of(dense));
+  };
+  if (holds_an_end(a, b) || holds_an_end(b, a)) return true;
   for (const SymInt& stride : a.strides) {
     if (stride > 1 && apart_in_each_period(a, b, stride.expect_int())) return false;
   }

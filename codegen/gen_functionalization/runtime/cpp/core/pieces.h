@@ -82,13 +82,13 @@ class PieceWrites final : public WriteBack {
   const size_t first_generation;
 
   // Where a chain passes through a piece that is one of the written ones, or apart from them.
-  struct Place {
+  struct Crossing {
     size_t depth;
     Piece piece;
     Tensor written;
   };
 
-  std::optional<Place> place_of(const Chain& chain) const {
+  std::optional<Crossing> crossing_of(const Chain& chain) const {
     if (grad_mode_ != c10::GradMode::is_enabled() || !is_just_geometry(chain)) return std::nullopt;
     for (size_t depth = 0; depth < chain.size(); ++depth) {
       const Step& step = *as_step(chain[depth]);
@@ -99,28 +99,29 @@ class PieceWrites final : public WriteBack {
       if (!piece || piece->end - piece->start == parent_.sizes[dim_]) continue;
       const auto next = written_.lower_bound(piece->end);
       if (next == written_.begin() || std::prev(next)->second.end <= piece->start)
-        return Place{depth, *piece, Tensor()};
+        return Crossing{depth, *piece, Tensor()};
       const auto& [start, met] = *std::prev(next);
       const bool is_same = start == piece->start && met.end == piece->end &&
                            known_equal(met.value.sym_sizes(), step.after.sizes);
-      return is_same ? std::optional(Place{depth, *piece, met.value}) : std::nullopt;
+      return is_same ? std::optional(Crossing{depth, *piece, met.value}) : std::nullopt;
     }
     return std::nullopt;
   }
 
-  void add(const Chain& chain, const Place& place, const Tensor& root, Tensor value) {
-    const auto inside = chain.begin() + place.depth + 1;
+  void add(const Chain& chain, const Crossing& crossing, const Tensor& root, Tensor value) {
+    const auto inside = chain.begin() + crossing.depth + 1;
     if (inside != chain.end()) {
-      const Tensor old = place.written.defined()
-                             ? place.written
-                             : replayed(root, c10::ArrayRef(chain).slice(0, place.depth + 1));
+      const Tensor old = crossing.written.defined()
+                             ? crossing.written
+                             : replayed(root, c10::ArrayRef(chain).slice(0, crossing.depth + 1));
       value = WriteBack(Chain(inside, chain.end())).reverse(old, value);
     }
-    written_[place.piece.start] = {place.piece.end, chain[place.depth], std::move(value)};
+    written_[crossing.piece.start] = {crossing.piece.end, chain[crossing.depth], std::move(value)};
     chain_ = chain;
   }
 
   Tensor reverse(const Tensor& root, const Tensor& /*last_written*/) override {
+    const Replaying mark;
     const c10::AutoGradMode guard(grad_mode_);
     Tensor parent = replayed(root, to_parent_);
     if (written_.size() >= kPiecesWorthJoining) {
@@ -186,11 +187,11 @@ const Tensor& value_before(const PieceWrites& writes, Wrapper& wrapper) {
 
 // Undefined unless the tensor can be read while the collected writes go on waiting.
 Tensor read_beside(const PieceWrites& writes, Wrapper& wrapper) {
-  const auto place = writes.place_of(chain_of(wrapper));
-  if (!place) return Tensor();
-  if (!place->written.defined()) return value_before(writes, wrapper);
+  const auto crossing = writes.crossing_of(chain_of(wrapper));
+  if (!crossing) return Tensor();
+  if (!crossing->written.defined()) return value_before(writes, wrapper);
   const SkipFunctionalize guard;
-  return replayed(place->written, c10::ArrayRef(chain_of(wrapper)).slice(place->depth + 1));
+  return replayed(crossing->written, c10::ArrayRef(chain_of(wrapper)).slice(crossing->depth + 1));
 }
 
 // Returns false if the write must go back by itself.
@@ -202,20 +203,21 @@ bool collect_write(Wrapper& wrapper, const Tensor& value) {
     return false;
   Link link;
   PieceWrites* writes = collected_writes(storage);
-  auto place = writes ? writes->place_of(chain) : std::nullopt;
-  if (place) {
+  auto crossing = writes ? writes->crossing_of(chain) : std::nullopt;
+  if (crossing) {
     link = pending_updates(storage)[0].view_metas[0];
     drop_newest_update(storage);
   } else {
     const auto started =
         is_just_geometry(chain) ? PieceWrites::start_with(chain, storage.generation()) : nullptr;
-    if (!started || !(place = started->place_of(chain))) return false;
+    if (!started || !(crossing = started->crossing_of(chain))) return false;
     root_value(wrapper);
+    if (!c10::GradMode::is_enabled()) started->in_graphs = in_graphs(storage);
     link = started;
     writes = started.get();
   }
   storage.add_update(value, {std::move(link)});
-  writes->add(chain, *place, storage.base(), value);
+  writes->add(chain, *crossing, storage.base(), value);
   return true;
 }
 

@@ -15,7 +15,7 @@ inline bool has_only(DispatchKeySet keys, DispatchKeySet allowed) {
   return (keys.raw_repr() & ~allowed.raw_repr() & ~uint64_t{c10::full_backend_mask}) == 0;
 }
 
-inline bool is_ordinary(const Tensor& value) {
+inline bool needs_only_its_device(const Tensor& value) {
   constexpr DispatchKeySet allowed = DispatchKeySet(DispatchKey::Dense) |
                                      c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                      c10::autocast_dispatch_keyset;
@@ -26,26 +26,25 @@ inline bool is_ordinary(const Tensor& value) {
 // Under the outermost transform, with no mode, gradient or special tensor, nothing
 // lies between the pass and the device. Skipping the way there saves a third of a
 // small operator's time.
-bool can_go_straight(const Frame& frame, Arguments values, LocalKeys keys) {
-  if (!frame.is_outermost || !keys.included.has_all(kLayerKeys) ||
-      !has_only(keys.included, kLayerKeys | c10::default_included_set))
-    return false;
-  bool all_ordinary = true;
-  each_tensor(values,
-              [&](const Tensor& value) { all_ordinary = all_ordinary && is_ordinary(value); });
-  return all_ordinary;
+inline bool has_only_the_device_below(const Frame& frame, LocalKeys keys) {
+  return frame.is_outermost && keys.included.has_all(kLayerKeys) &&
+         has_only(keys.included, kLayerKeys | c10::default_included_set);
 }
+
+// A view still learns of its base, as the caller may get it.
+constexpr DispatchKeySet kSkippedForViews =
+    kLayerKeys | c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset;
 
 // Replaces the arguments in `values` with the results.
 void redispatch(const Frame& frame, const OperatorHandle& op, Stack& values, bool is_view = false) {
   const auto keys = local_keys();
-  DispatchKeySet skipped = keys.excluded.add(DispatchKey::Functionalize);
-  if (can_go_straight(frame, values, keys)) {
-    skipped = kLayerKeys | c10::autocast_dispatch_keyset |
-              (is_view ? c10::autograd_dispatch_keyset
-                       : c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-  }
-  const ForceKeys guard(keys.included, skipped);
+  bool is_direct = has_only_the_device_below(frame, keys);
+  each_tensor(Arguments(values),
+              [&](const Tensor& value) { is_direct = is_direct && needs_only_its_device(value); });
+  const ForceKeys guard(keys.included, !is_direct ? keys.excluded.add(DispatchKey::Functionalize)
+                                       : is_view
+                                           ? kSkippedForViews
+                                           : kSkippedForViews.add(DispatchKey::ADInplaceOrView));
   call_boxed(op, values);
 }
 

@@ -58,6 +58,10 @@ bool has_schema(const OperatorHandle& op, const char* text) {
 
 thread_local size_t custom_kernel_runs = 0;
 
+inline bool served_for_shared_inputs(const OperatorHandle& op, Stack& stack) {
+  return protocol->memories > 0 && protocol->before_call(op, stack);
+}
+
 // `kernel` is null for a functional operator. Returns false if the call has tensors, and
 // none of them is the pass's.
 bool run_kernel(const Kernel* kernel, const OperatorHandle& op, Stack& stack, bool is_of_aten) {
@@ -69,7 +73,9 @@ bool run_kernel(const Kernel* kernel, const OperatorHandle& op, Stack& stack, bo
     any_functional = true;
     frame.is_outermost = frame.is_outermost || (is_of_aten && wrapper_of(tensor).level() == 1);
   });
-  if (!any_functional && (any_tensor || kernel == nullptr)) return false;
+  // A factory is left to PyTorch, unless its result must be told from an input.
+  const auto is_traced = [] { return is_included(DispatchKey::Python) && under_transform(); };
+  if (!any_functional && (any_tensor || (kernel == nullptr && !is_traced()))) return false;
   if (!is_of_aten) ++custom_kernel_runs;
   Call call(frame);
   kernel ? kernel->run(call) : functional_kernel(frame);
@@ -86,7 +92,9 @@ c10::KernelFunction dispatcher_kernel(const Kernel& kernel, bool is_defined) {
                   kernel.schema, ", but the operator is ", op.schema(), ". Generate it again.");
       *is_checked = true;
     }
-    if (run_kernel(&kernel, op, stack, is_of_aten) || mend_write_back(op, stack)) return;
+    if (served_for_shared_inputs(op, stack) || run_kernel(&kernel, op, stack, is_of_aten) ||
+        mend_write_back(op, stack))
+      return;
     const SkipFunctionalize guard;
     op.callBoxed(stack);
   });
@@ -112,7 +120,8 @@ void serve_casts() {
       continue;
     keep(extend_kernel(*op, DispatchKey::Functionalize, [](const OperatorHandle& op, Stack& stack) {
       return under_transform() && is_included(DispatchKey::Functionalize) &&
-             run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
+             (served_for_shared_inputs(op, stack) ||
+              run_kernel(nullptr, op, stack, /*is_of_aten=*/true));
     }));
   }
 }
@@ -132,15 +141,22 @@ void warn_of(const Names& left_out) {
              c10::Join(", ", names), ". If they are your own, generate them with --namespace.");
 }
 
+std::optional<std::string> why_not_this_pytorch() {
+  if (running_release() == GEN_FUNCTIONALIZATION_TORCH) return std::nullopt;
+  return c10::str(GENERATED_NAME " was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
+                  TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
+                  running_release() % 100, ". Build it again.");
+}
+
 void install() {
-  if (running_release() != GEN_FUNCTIONALIZATION_TORCH) {
-    const std::string why =
-        c10::str(GENERATED_NAME " was compiled against PyTorch ", TORCH_VERSION_MAJOR, ".",
-                 TORCH_VERSION_MINOR, ", but this process runs ", running_release() / 100, ".",
-                 running_release() % 100, ". Build it again.");
-    TORCH_CHECK(raise_in_python(why), why);
-    return;
+  for (const auto obstacle : {why_not_this_pytorch, join_other_libraries}) {
+    if (const auto why = obstacle()) {
+      TORCH_CHECK(raise_in_python(*why), *why);
+      return;
+    }
   }
+  if (!protocol->destroy_notes)
+    protocol->destroy_notes = [](void* notes) { delete static_cast<Notes*>(notes); };
   Names registered, left_out;
   auto& unregistered = *new std::unordered_map<OperatorHandle, c10::KernelFunction>;
   for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {
@@ -157,6 +173,7 @@ void install() {
       registered.insert(name);
     }
   }
+  if (!pytorchs_view_kernels().empty()) share_paired_links();
   has_all_in_place_views = covers_in_place_views(registered);
   if (has_all_in_place_views) serve_casts();
   const auto fallback = [&unregistered](const OperatorHandle& op, DispatchKeySet keys,
@@ -165,6 +182,7 @@ void install() {
       found->second.callBoxed(op, keys, &stack);
       return true;
     }
+    if (served_for_shared_inputs(op, stack)) return true;
     return has_all_in_place_views && is_aten(op.operator_name()) &&
            !op.schema().hasAnyAliasInfo() && run_kernel(nullptr, op, stack, /*is_of_aten=*/true);
   };

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "../compat/links.h"
-#include "values.h"
+#include "../compat/wrapper.h"
+#include "unrecorded.h"
 
 namespace GENERATED::detail {
 namespace {
@@ -24,6 +25,7 @@ class Step : public ViewMeta {
   bool reapply = reapplies_views();
   bool can_replay = true;  // on real tensors, after tracing
   bool hides_gradient = false;
+  InGraphs in_graphs = InGraphs::never;  // for writes through it, if it does
   bool sizes_vary = false;           // they depend on data, and a tracer takes them for constants
   bool needs_eager_strides = false;  // of its base, where PyTorch's link takes it
   std::optional<WeakImpl> root;      // on the first step: the tensor that it was taken of
@@ -32,10 +34,10 @@ class Step : public ViewMeta {
 
   Tensor forward(const Tensor& base) final {
     allow_replay();  // the storage has been written to
+    const Replaying mark;
     const c10::AutoGradMode guard(grad_mode_.value_or(c10::GradMode::is_enabled()));
     if (!written_.defined()) return take(base);
-    return with_derivatives_of(written_, detached(take(base), reapply), reapply,
-                               /*in_graphs=*/true);
+    return with_derivatives_of(written_, detached(take(base), reapply), reapply, in_graphs);
   }
 
   Tensor reverse(const Tensor& base, const Tensor& view) final {
@@ -46,7 +48,7 @@ class Step : public ViewMeta {
             : put(base, view);
     if (!hides_gradient) return result;
     if (c10::GradMode::is_enabled() && has_derivatives(view)) written_ = view;
-    return with_derivatives_of(base, result, reapply, /*in_graphs=*/before.dtype == after.dtype);
+    return with_derivatives_of(base, result, reapply, in_graphs);
   }
 
   Shaper shaper() const { return {reapply, sizes_vary}; }
@@ -90,7 +92,14 @@ class Step : public ViewMeta {
       under_transform() ? std::optional(c10::GradMode::is_enabled()) : std::nullopt;
 };
 
-Step* as_step(const Link& link) { return dynamic_cast<Step*>(&own_of(link)); }
+// The class of nearly all links, which is found faster than by a cast.
+const std::type_info* commonest_step = nullptr;
+
+inline Step* as_step(const Link& link) {
+  ViewMeta& meta = *link;
+  if (&typeid(meta) == commonest_step) return static_cast<Step*>(&meta);
+  return dynamic_cast<Step*>(&own_of(link));
+}
 
 bool has_grown(const Chain& chain) {
   return std::any_of(chain.begin(), chain.end(), [](const Link& link) {

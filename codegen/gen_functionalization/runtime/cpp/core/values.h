@@ -25,10 +25,10 @@ inline bool can_have_strides(const Tensor& value) {
 
 Tensor contiguous_copy(const Tensor& value) { return value.clone(c10::MemoryFormat::Contiguous); }
 
-Tensor plain(const Tensor& value) {
-  const bool is_plain = known_contiguous(value) && known_equal(value.sym_storage_offset(), 0) &&
-                        !value.is_conj() && !value.is_neg();
-  return is_plain ? value : contiguous_copy(value);
+Tensor laid_out_like_new(const Tensor& value) {
+  const bool is_like_new = known_contiguous(value) && known_equal(value.sym_storage_offset(), 0) &&
+                           !value.is_conj() && !value.is_neg();
+  return is_like_new ? value : contiguous_copy(value);
 }
 
 // What a change of element size asks of its input, also of dimensions of size one.
@@ -37,7 +37,7 @@ Tensor reinterpretable(const Tensor& value) {
   const bool has_unit_dimension =
       std::any_of(geometry.sizes.begin(), geometry.sizes.end(),
                   [](const SymInt& size) { return known_equal(size, 1); });
-  return geometry.is_plain() && !has_unit_dimension ? value : contiguous_copy(value);
+  return geometry.is_like_new() && !has_unit_dimension ? value : contiguous_copy(value);
 }
 
 // An operator that is not a view gets a dense copy of a value with a conj or neg bit.
@@ -102,59 +102,6 @@ Tensor counting(const SymInt& count, c10::Device device) {
   return unwrapped(at::arange(c10::Scalar(count), at::dtype(at::kLong).device(device)));
 }
 
-// Unlike detach, detach_copy records a derivative that raises.
-struct WithoutDerivatives {
-  c10::NoGradGuard backward;
-  c10::AutoFwGradMode forward{false};
-};
-
-Tensor detached(const Tensor& value, bool reapply) {
-  if (reapply) return value.detach();
-  // Run from a graph, which keeps no grad mode, a change of dtype still stops the gradient.
-  if (value.requires_grad() && is_strided(value))
-    return at::view_copy(without_bits(value), value.scalar_type());
-  const WithoutDerivatives guard;
-  return at::detach_copy(value);
-}
-
-// Zeros with the negated derivatives of `value`, where that is finite.
-Tensor zero_with(const Tensor& value, bool reapply) {
-  const Tensor zero = detached(value, reapply).sub(value);
-  return value.is_complex() ? zero.where(zero.eq(0), 0) : zero.nan_to_num();
-}
-
-// In eager, a write that autograd does not see leaves the tensor's history as it was. So
-// gradients go to `old`, although the values are those of `value`, which is a new tensor.
-// Only arithmetic can say that `in_graphs` and to an outer transform, and it loses the
-// gradient of an infinity. The innermost autograd is told directly.
-Tensor with_history_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs = false) {
-  if (!needs_gradient(old) || value.is_same(old)) return value;
-  const c10::AutoGradMode guard(true);
-  if (!old.requires_grad() ||
-      (!old.is_leaf() && (in_graphs || old.key_set().has(DispatchKey::FuncTorchGradWrapper)))) {
-    value = detached(value, reapply).sub(zero_with(old, reapply));
-  } else if (value.requires_grad() || value.is_view()) {
-    value = detached(value, reapply);
-  }
-  if (!old.requires_grad()) return value;
-  autograd::set_history(value, backward_node("unrecorded write", autograd::collect_next_edges(old),
-                                             [](const Tensors& gradients) { return gradients; }));
-  return value;
-}
-
-// The same with tangents too, which no_grad leaves on, but detach and another dtype do not.
-Tensor with_derivatives_of(const Tensor& old, Tensor value, bool reapply, bool in_graphs) {
-  if (needs_gradient(old)) return with_history_of(old, value, reapply, in_graphs);
-  if (value.is_same(old) || !(has_derivatives(old) || has_derivatives(value))) return value;
-  value = detached(value, reapply);
-  if (has_tangent(old)) {
-    give_tangent_of(old, value);
-  } else if (has_derivatives(old)) {  // a tangent, inside vmap's wrapper
-    value = value.sub(zero_with(old, reapply));
-  }
-  return value;
-}
-
 // Rearranges elements. Where `sizes_vary` between runs of a graph, it names no size.
 struct Shaper {
   bool reapply;
@@ -163,7 +110,7 @@ struct Shaper {
   Tensor flat(const Tensor& value) const {
     if (!sizes_vary) return reshaped(value, value.sym_numel(), reapply);
     if (value.dim() == 1) return value;
-    return reapply ? plain(value).view(-1) : at::view_copy(value, -1);
+    return reapply ? laid_out_like_new(value).view(-1) : at::view_copy(value, -1);
   }
 
   Tensor shaped_like(const Tensor& like, const Tensor& value) const {

@@ -15,10 +15,13 @@ class WriteBack : public ViewMeta {
       : ViewMeta(false),
         chain_(std::move(chain)),
         grad_mode_(modes.grad_mode_),
-        reapply_(modes.reapply_) {}
+        reapply_(modes.reapply_) {
+    in_graphs = modes.in_graphs;
+  }
 
   // Set where the view holds each element once: it then reads as what was written.
   bool reads_back = false;
+  InGraphs in_graphs = InGraphs::never;  // if it is under no_grad
 
   const Chain& chain() const { return chain_; }
   bool grad_was_enabled() const { return grad_mode_; }
@@ -26,6 +29,7 @@ class WriteBack : public ViewMeta {
   Tensor forward(const Tensor& root) override { return replayed(root, chain_); }
 
   Tensor reverse(const Tensor& root, const Tensor& written) override {
+    const Replaying mark;
     const c10::AutoGradMode guard(grad_mode_);
     size_t needed = chain_.size();
     while (needed > 1 && as_step(chain_[needed - 1]) && !as_step(chain_[needed - 1])->needs_base())
@@ -44,8 +48,8 @@ class WriteBack : public ViewMeta {
 
     // PyTorch takes the strides of the root from its value.
     const Step* step = chain_.empty() ? nullptr : as_step(chain_[0]);
-    if (step && step->before.is_plain()) value = plain(value);
-    return grad_mode_ ? value : with_history_of(root, value, reapply_);
+    if (step && step->before.is_like_new()) value = laid_out_like_new(value);
+    return grad_mode_ ? value : with_history_of(root, value, reapply_, in_graphs);
   }
 
  protected:

@@ -19,7 +19,8 @@ inline const WriteBack* newest_write(SharedStorage& storage) {
 // After a write under no_grad, only the root knows the history of the view.
 inline const WriteBack* readable_write(SharedStorage& storage) {
   const WriteBack* write = newest_write(storage);
-  return write && (write->grad_was_enabled() || !needs_gradient(storage.base())) ? write : nullptr;
+  if (write == nullptr || write->grad_was_enabled()) return write;
+  return write->in_graphs == InGraphs::always || needs_gradient(storage.base()) ? nullptr : write;
 }
 
 // The current value of any tensor, in whatever layout is at hand.
@@ -47,6 +48,8 @@ void count_mutation(Wrapper& wrapper) {
 
 // Some functional forms return a contiguous tensor, and later operators would follow that.
 Tensor in_order_of(const Tensor& old, const Geometry& geometry, const Tensor& written) {
+  // With symbolic sizes, PyTorch's wrapper can report no strides but those of its value.
+  if (geometry.symbolic() && under_transform()) return restrided(written, geometry);
   const Tensor value = in_format_of(geometry, written);
   const bool had_order = under_transform() && geometry.concrete() && is_strided(value) &&
                          geometry.has_strides_of(old) && !geometry.is_contiguous();
@@ -59,7 +62,7 @@ void write_to_root(const Tensor& tensor, Tensor value) {
   const Tensor& old = root_value(wrapper);
   if (!geometry.describes(value)) value = in_order_of(old, geometry, value);
   if (!c10::GradMode::is_enabled() && under_transform()) {
-    value = with_history_of(old, value, reapplies_views());
+    value = with_history_of(old, value, reapplies_views(), in_graphs(storage_of(wrapper)));
   }
   storage_of(wrapper).add_update(value, {});
   set_value(wrapper, root_value(wrapper));
@@ -71,7 +74,7 @@ void write_to_root(const Tensor& tensor, Tensor value) {
 // would give it the strides of its new value.
 void keep_root_layout(Wrapper& view) {
   const Step* first = as_step(chain_of(view)[0]);
-  if (first == nullptr || !first->root || !first->before.concrete() || first->before.is_plain())
+  if (first == nullptr || !first->root || !first->before.concrete() || first->before.is_like_new())
     return;
   note_root(storage_of(view), first->before);
   if (auto impl = first->root->lock()) {
@@ -109,11 +112,12 @@ void write_to_view(const Tensor& tensor, const Tensor& value) {
     drop_newest_update(storage);
   } else if (collect_write(wrapper, value)) {
     const Geometry& root = as_step(chain_of(wrapper)[0])->before;
-    if (!root.is_plain()) note_root(storage, root);
+    if (!root.is_like_new()) note_root(storage, root);
     return;
   }
   auto write = std::make_shared<WriteBack>(chain_of(wrapper));
   write->reads_back = reads_back;
+  if (!c10::GradMode::is_enabled() && under_transform()) write->in_graphs = in_graphs(storage);
   storage.add_update(value, {std::move(write)});
   keep_root_layout(wrapper);
   // A compiler attributes each node to the operator that was being traced.
@@ -127,17 +131,22 @@ void assign(const Tensor& tensor, Tensor value) {
   if (value.is_complex() && value.dim() == 0 && has_tangent(value)) value = converted(value, value);
   Wrapper& wrapper = wrapper_of(tensor);
   const Tensor old = wrapper.value();
-  if (SharedStorage& storage = storage_of(wrapper);
-      storage.generation() == 0 && under_transform() && possible_input(storage).defined()) {
-    if (Notes* notes = notes_of(storage, /*create=*/true)) notes->input = possible_input(storage);
-  }
+  SharedStorage& storage = storage_of(wrapper);
+  note_input(storage);
+  Notes* notes = notes_of(storage);
+  if (notes) notes->last_written_view.reset();
+  const bool may_be_shared = notes && notes->input.defined() && protocol->before_write;
+  if (may_be_shared) protocol->before_write(tensor);
   if (chain_of(wrapper).empty()) {
     write_to_root(tensor, value);
   } else {
     write_to_view(tensor, value);
+    if (Notes* made = has_derivatives(value) ? notes_of(storage, /*create=*/true) : nullptr)
+      made->last_written_view.emplace(tensor.getIntrusivePtr());
   }
+  if (may_be_shared) protocol->after_write(tensor);
   count_mutation(wrapper);
-  if (!under_transform()) sync_strided_views(storage_of(wrapper));
+  if (!under_transform()) sync_strided_views(storage);
   if (old.is_xla()) donate_buffer(old, synced(tensor));
 }
 

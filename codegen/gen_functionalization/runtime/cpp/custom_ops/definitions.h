@@ -51,6 +51,29 @@ void accept_calls_without_tensors(const Variant& variant, const OperatorHandle& 
   keep(register_kernel(op.operator_name(), DispatchKey::BackendSelect, boxed_kernel(kernel)));
 }
 
+void define_gradients(const Variant& variant, const c10::FunctionSchema& of) {
+  std::vector<c10::Argument> arguments{c10::Argument("gradients", c10::ListType::ofTensors()),
+                                       c10::Argument("is_given", c10::ListType::ofInts()),
+                                       c10::Argument("is_needed", c10::ListType::ofInts())};
+  for (const c10::Argument& argument : of.arguments())
+    arguments.emplace_back(c10::str("argument", arguments.size()), argument.type(),
+                           argument.real_type(), argument.N());
+  const c10::OperatorName name = gradients_name(variant);
+  auto& dispatcher = c10::Dispatcher::singleton();
+  if (dispatcher.findSchema(name)) return;
+  c10::FunctionSchema schema(name.name, name.overload_name, std::move(arguments),
+                             {c10::Argument("", c10::ListType::ofTensors())});
+  schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+  keep(dispatcher.registerDef(std::move(schema), kOrigin, {at::Tag::pt2_compliant_tag}));
+  for (const DispatchKey key : kVariantDevices) {
+    const auto kernel = [&variant, key](const OperatorHandle& op, DispatchKeySet /*keys*/,
+                                        Stack& stack) {
+      gradients_kernel(variant, op, stack, key == DispatchKey::Meta);
+    };
+    keep(register_kernel(name, key, boxed_kernel(kernel)));
+  }
+}
+
 void define_variant(const Variant& variant) {
   const c10::OperatorName name = name_in(variant.schema);
   if (find_operator(variant.schema) || (is_aten(name) && !find_operator(variant.source))) return;
@@ -62,7 +85,10 @@ void define_variant(const Variant& variant) {
     };
     keep(register_kernel(name, key, boxed_kernel(kernel)));
   }
-  accept_calls_without_tensors(variant, *find_operator(variant.schema));
+  const OperatorHandle defined = *find_operator(variant.schema);
+  accept_calls_without_tensors(variant, defined);
+  if (variant.role == Variant::functional && !is_aten(name))
+    define_gradients(variant, defined.schema());
   const auto kernel = [&variant](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
     variant_autograd(variant, op, keys, stack);
   };

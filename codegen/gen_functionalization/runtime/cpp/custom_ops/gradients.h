@@ -109,10 +109,9 @@ class RandomState {
 };
 
 // Computes the variant again, above autograd, so that the source's derivative applies.
-Tensors recomputed_gradients(const Variant& variant, const SavedCall& saved,
+Tensors recomputed_gradients(const Variant& variant, Stack arguments,
                              const std::vector<bool>& is_needed, const Tensors& gradients) {
   const bool creates_graph = c10::GradMode::is_enabled();
-  Stack arguments = saved.arguments(first_defined(gradients));
   const c10::AutoGradMode guard(true);
   Tensors inputs;
   size_t index = 0;
@@ -148,10 +147,73 @@ Tensors recomputed_gradients(const Variant& variant, const SavedCall& saved,
   return results;
 }
 
+// A compiler cannot look into the source's kernel. Its backward graph gets an operator that
+// recomputes on the real tensors: (gradients, is_given, is_needed, *arguments) -> gradients.
+// Its lists leave out the gradients that are not given, or not needed.
+c10::OperatorName gradients_name(const Variant& variant) {
+  c10::OperatorName name = name_in(variant.schema);
+  name.name += "_gradients";
+  return name;
+}
+
+template <class Flags>
+Tensors with_gaps(const IValue& tensors, const Flags& is_there) {
+  Tensors all;
+  size_t index = 0;
+  for (const bool flag : is_there)
+    all.push_back(flag ? tensors.toListRef()[index++].toTensor() : Tensor());
+  return all;
+}
+
+Tensors deferred_gradients(const Variant& variant, Stack stack, const std::vector<bool>& is_needed,
+                           Tensors gradients) {
+  const auto op = c10::Dispatcher::singleton().findSchema(gradients_name(variant));
+  if (!op) return recomputed_gradients(variant, std::move(stack), is_needed, gradients);
+  const auto is_given =
+      c10::fmap(gradients, [](const Tensor& it) -> int64_t { return it.defined(); });
+  std::erase_if(gradients, [](const Tensor& it) { return !it.defined(); });
+  stack.insert(stack.begin(),
+               {gradients, is_given, std::vector<int64_t>(is_needed.begin(), is_needed.end())});
+  const c10::NoGradGuard guard;
+  op->callBoxed(stack);
+  return with_gaps(stack[0], is_needed);
+}
+
+void gradients_kernel(const Variant& variant, const OperatorHandle& op, Stack& stack,
+                      bool on_meta) {
+  const Stack given = torch::jit::pop(stack, op.schema().arguments().size());
+  const Stack arguments(given.begin() + 3, given.end());
+  const auto flags = given[2].toIntVector();
+  const std::vector<bool> is_needed(flags.begin(), flags.end());
+  const Tensors inputs = tensors_in(arguments);
+  Tensors found(inputs.size()), results;
+  if (!on_meta) {
+    const LocalKeys keys = local_keys();
+    const ForceKeys with_autograd(
+        keys.included | c10::default_included_set,
+        keys.excluded - c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    const c10::NoGradGuard guard;
+    found = recomputed_gradients(variant, arguments, is_needed,
+                                 with_gaps(given[0], given[1].toIntVector()));
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!is_needed[i]) continue;
+    results.push_back(inputs[i].new_zeros_symint(inputs[i].sym_sizes()));
+    if (found[i].defined()) results.back().copy_(found[i]);
+  }
+  stack.emplace_back(results);
+}
+
 void variant_autograd(const Variant& variant, const OperatorHandle& op, DispatchKeySet keys,
                       Stack& stack) {
   const Tensors inputs = tensors_in(arguments_of(op, stack));
-  if (std::any_of(inputs.begin(), inputs.end(), has_tangent))
+  // The saved copies of arguments that overlap would lie apart.
+  bool overlaps = false;
+  for (size_t i = 0; i < op.schema().arguments().size() && variant.role == Variant::functional; ++i)
+    overlaps = overlaps ||
+               (variant.arguments.has(i) && overlapping(arguments_of(op, stack), i).size() > 1);
+  if (std::any_of(inputs.begin(), inputs.end(), has_tangent) ||
+      (overlaps && any_requires_grad(inputs) && !has_functional_mode()))
     return run_variant(variant, op, stack, false);
 
   NodePtr node;
@@ -166,7 +228,10 @@ void variant_autograd(const Variant& variant, const OperatorHandle& op, Dispatch
     std::vector<bool> is_needed;
     for (const Tensor& input : inputs) is_needed.push_back(input.requires_grad());
     node = backward_node(op, inputs, [&variant, saved, is_needed](const Tensors& gradients) {
-      return recomputed_gradients(variant, *saved, is_needed, gradients);
+      Stack arguments = saved->arguments(first_defined(gradients));
+      return has_functional_mode() && variant.role == Variant::functional
+                 ? deferred_gradients(variant, std::move(arguments), is_needed, gradients)
+                 : recomputed_gradients(variant, std::move(arguments), is_needed, gradients);
     });
   }
   {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "definitions.h"
+#include "dry_run.h"
 
 namespace GENERATED {
 namespace detail {
@@ -65,10 +66,11 @@ bool is_functionalized(const OperatorHandle& op, const Tracked& tracked, Dispatc
                                         (has_functional_mode() && !is_auto_functionalized(op)));
 }
 
-// Inductor writes to the wrong place where a target starts at a symbolic offset. Run on the
-// compiler's own tensors, the kernel calls the variant and copies its results in.
+// A compiler's own way with a mutation drops the gradient that eager records, and Inductor writes
+// to the wrong place where a target starts at a symbolic offset. Run on the compiler's own
+// tensors, the kernel calls the variant and copies its results in.
 bool copied_for_compiler(const Tracked& tracked, const OperatorHandle& op, Stack& stack) {
-  if (!has_functional_mode()) return false;
+  if (!has_functional_mode() || tracked.arguments.empty()) return false;
   const Tensors targets = mutated_tensors(tracked, arguments_of(op, stack));
   bool any_symbolic = false;
   for (auto target = targets.begin(); target != targets.end(); ++target) {
@@ -77,9 +79,15 @@ bool copied_for_compiler(const Tracked& tracked, const OperatorHandle& op, Stack
     any_symbolic =
         any_symbolic || (target->is_view() && target->sym_storage_offset().is_symbolic());
   }
-  for (const Kernel* kernel = all_kernels; kernel && any_symbolic; kernel = kernel->next) {
+  const Recorded recorded = any_requires_grad(tensors_in(arguments_of(op, stack)))
+                                ? dry_run(op, arguments_of(op, stack), targets)
+                                : Recorded();
+  if (!any_symbolic && !recorded.any) return false;
+  for (const Kernel* kernel = all_kernels; kernel; kernel = kernel->next) {
     if (name_in(kernel->schema) != op.operator_name() || !has_schema(op, kernel->schema)) continue;
     Frame frame{op, stack, kernel};
+    frame.is_above_compiler = true;
+    frame.unrecorded = recorded.any ? c10::ArrayRef(recorded.unrecorded) : targets;
     Call call(frame);
     kernel->run(call);
     return true;

@@ -15,6 +15,57 @@ Tensor clone_with_strides(const Tensor& tensor) {
   return tensor.new_empty_strided_symint(geometry.sizes, geometry.strides).copy_(tensor);
 }
 
+// The positions of the tensors that overlap the argument at `position`, and its own.
+std::vector<size_t> overlapping(Arguments arguments, size_t position) {
+  std::vector<size_t> found{position};
+  for (size_t i = 0; i < arguments.size() && arguments[position].isTensor(); ++i) {
+    if (i == position || !arguments[i].isTensor()) continue;
+    const Tensor &target = arguments[position].toTensor(), &other = arguments[i].toTensor();
+    if (!target.defined() || !(target.is_same(other) || share_storage(target, other))) continue;
+    const Geometry a(target), b(other);
+    if (target.is_same(other) ||
+        (a.concrete() && b.concrete() && a.reads_like(b) && share_elements(a, b)))
+      found.push_back(i);
+  }
+  return found;
+}
+
+// The operator may read what it has written through another argument, so the copies overlap
+// as the arguments do.
+void clone_written(const Variant& variant, Stack& arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!variant.arguments.has(i)) continue;
+    auto group = overlapping(arguments, i);
+    std::erase_if(group, [&](size_t other) { return other != i && variant.arguments.has(other); });
+    const auto is_same = [&](size_t other) {
+      return other == i || arguments[other].is(arguments[i]);
+    };
+    if (std::all_of(group.begin(), group.end(), is_same)) {
+      const IValue copy = map_tensors(arguments[i], clone_with_strides);
+      for (const size_t position : group) arguments[position] = copy;
+      continue;
+    }
+    int64_t first = std::numeric_limits<int64_t>::max(), end = 0;
+    for (const size_t position : group) {
+      const Geometry geometry(arguments[position].toTensor());
+      first = std::min(first, first_of(geometry));
+      end = std::max(end, end_of(geometry));
+    }
+    const Tensor memory = arguments[i].toTensor().new_empty(end - first);
+    for (const size_t position : group) {
+      const Tensor tensor = arguments[position].toTensor();
+      const Tensor copy =
+          memory.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset() - first);
+      arguments[position] = copy;
+      Tensor to = copy, from = tensor;
+      for (int64_t d = tensor.dim(); d-- > 0;) {
+        if (tensor.stride(d) == 0) to = to.select(d, 0), from = from.select(d, 0);
+      }
+      to.copy_(from);
+    }
+  }
+}
+
 // The pass gives the caller the argument itself in place of such a return.
 void check_returns_itself(const OperatorHandle& source, const IValue& returned,
                           const IValue& argument, Arguments all) {
@@ -36,9 +87,7 @@ void check_returns_itself(const OperatorHandle& source, const IValue& returned,
 Stack functional_results(const Variant& variant, Stack arguments, bool on_meta) {
   const OperatorHandle& source = operator_named(variant.source);
   const auto& schema = source.schema();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (variant.arguments.has(i)) arguments[i] = map_tensors(arguments[i], clone_with_strides);
-  }
+  clone_written(variant, arguments);
   std::vector<std::optional<size_t>> returned;
   for (const auto& item : schema.returns()) {
     if (variant.returns.empty()) {

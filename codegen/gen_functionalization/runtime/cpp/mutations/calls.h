@@ -77,6 +77,7 @@ void write_outside(const Frame& frame, int position, const Tensor& target, const
       frame.op.operator_name(),
       ": mutating a non-functional tensor with a functional tensor is not allowed. Pass the tensor "
       "in as an input of the traced function.");
+  const c10::AutoGradMode guard(c10::GradMode::is_enabled() && !is_among(frame.unrecorded, target));
   if (!has_sizes(target, value.sym_sizes())) target.resize__symint(value.sym_sizes());
   target.copy_(value);
 }
@@ -84,7 +85,7 @@ void write_outside(const Frame& frame, int position, const Tensor& target, const
 Tensor stored_in(const Tensor& out, const Tensor& result, Stored how) {
   if (how == Stored::clone) return result.clone();
   if (how == Stored::as_it_is || has_sizes(out, result.sym_sizes())) return result;
-  if (how == Stored::contiguous) return plain(result);
+  if (how == Stored::contiguous) return laid_out_like_new(result);
   return out.sym_numel() == result.sym_numel()
              ? reshaped(result, out.sym_sizes(), reapplies_views())
              : result;
@@ -123,7 +124,42 @@ void write_one(const Frame& frame, int position, const Tensor& target, Tensor va
   assign(target, value);
 }
 
+// A custom kernel may read, through another argument, what it has just written. Its variant
+// finds that overlap in the values, so they must have it.
+void keep_overlaps(const Frame& frame, std::initializer_list<Source> sources, Stack& values) {
+  const auto tensor_at = [&](size_t i) {
+    const Source& source = sources.begin()[i];
+    const bool is_given = source.how == Source::value && frame[source.argument].isTensor();
+    const Tensor tensor = is_given ? frame[source.argument].toTensor() : Tensor();
+    return tensor.defined() && is_functional(tensor) ? tensor : Tensor();
+  };
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Tensor target = tensor_at(i);
+    if (!target.defined() ||
+        !is_written(frame.op.schema().arguments()[sources.begin()[i].argument]))
+      continue;
+    for (size_t j = 0; j < values.size(); ++j) {
+      const Tensor input = j == i ? Tensor() : tensor_at(j);
+      if (!input.defined() || eager_storage_id(input) != eager_storage_id(target) ||
+          !truly_overlap(input, target))
+        continue;
+      if (geometry_of(target).is_same(geometry_of(input))) {
+        values[j] = values[i];
+        continue;
+      }
+      const bool has_views = reapplies_views() && share_storage(target, input);
+      if (has_views) values[i] = synced(target), values[j] = synced(input);
+      TORCH_CHECK_NOT_IMPLEMENTED(
+          has_views && share_storage(values[i].toTensor(), values[j].toTensor()),
+          frame.op.operator_name(),
+          " cannot be functionalized here, where it reads a part of the tensor that it writes to. "
+          "Please clone() the argument that it reads.");
+    }
+  }
+}
+
 IValue fresh_result(const Frame& frame, const IValue& result) {
+  if (frame.is_above_compiler) return result;
   const Tensor target = first_target(frame);
   const bool may_have_strayed = result.isList() && target.defined() && is_functional(target);
   const SkipFunctionalize guard;
@@ -158,16 +194,18 @@ void Call::compute(const char* functional, std::initializer_list<Source> sources
   }
   const bool saves = records_history(frame_);
   const auto& returns = frame_.op.schema().returns();
-  const bool has_fresh_result = !returns.empty() && !returns[0].alias_info();
+  const bool minds_layout =
+      (!returns.empty() && !returns[0].alias_info()) || is_tagged_for_strides(op);
   map_last(stack, stack.size(), [&](const Tensor& tensor) {
     Tensor value = saves && shares_storage_with_target(frame_, tensor) ? safe_to_save(tensor)
                                                                        : current(tensor);
-    if (!is_custom) return has_fresh_result ? in_format_of(geometry_of(tensor), value) : value;
+    if (!is_custom) return minds_layout ? operand_for(op, geometry_of(tensor), value) : value;
     // Nothing says how a custom kernel treats strides, so it gets eager's.
     const Geometry geometry = geometry_of(tensor);
     const SkipFunctionalize skip;
     return restrided(value, geometry);
   });
+  if (is_custom && frame_.may_read_target) keep_overlaps(frame_, sources, stack);
   if (zeroed_with_derivative(frame_, stack) || scaled_with_derivative(frame_, op, stack)) return;
   redispatch(frame_, op, stack);
 }
@@ -200,7 +238,7 @@ void Call::write(int target, int result, Dtype dtype, Shape shape, Stored stored
   };
   // An operator that returns an optional argument makes a new tensor where none is given.
   if (targets.isNone()) {
-    frame_.at(target) = map_tensors(values, wrapped);
+    frame_.at(target) = fresh_result(frame_, values);
     return;
   }
   if (!targets.isList() || !values.isList()) return write_pair(targets, values);

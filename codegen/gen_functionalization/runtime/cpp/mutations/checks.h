@@ -86,8 +86,10 @@ bool chains_meet(Wrapper& a, Wrapper& b) {
 bool truly_overlap(const Tensor& a, const Tensor& b) {
   const Geometry in_a = geometry_of(a), in_b = geometry_of(b);
   if (!in_a.strided || in_a.is_empty() || in_b.is_empty()) return false;
-  if (chain_of(wrapper_of(a)) == chain_of(wrapper_of(b))) return true;
-  if (!is_located(a) || !is_located(b)) return chains_meet(wrapper_of(a), wrapper_of(b));
+  const bool has_one_root = share_storage(a, b);
+  if (has_one_root && chain_of(wrapper_of(a)) == chain_of(wrapper_of(b))) return true;
+  if (!is_located(a) || !is_located(b))
+    return !has_one_root || chains_meet(wrapper_of(a), wrapper_of(b));
   if (in_a.concrete() && in_b.concrete()) return share_elements(in_a, in_b);
   return in_a.dtype == in_b.dtype && in_a.is_contiguous() && in_b.is_contiguous() &&
          TORCH_GUARD_OR_FALSE(in_a.offset.sym_lt(in_b.offset + in_b.numel())) &&
@@ -98,6 +100,9 @@ bool truly_overlap(const Tensor& a, const Tensor& b) {
 bool eager_sees_overlap(const Tensor& target, const Tensor& input, bool allows_same) {
   if (target.is_same(input)) return !allows_same;
   if (!is_located(target) || !is_located(input)) return false;
+  // Under vmap, eager does not look.
+  if (!share_storage(target, input) && !batch_dims_of(wrapper_of(target).value()).empty())
+    return false;
   const Geometry a = geometry_of(target), b = geometry_of(input);
   if (!a.concrete() || !b.concrete() || !a.is_dense() || !b.is_dense()) return false;
   if (!ranges_meet(bytes_of(a), bytes_of(b))) return false;
@@ -106,21 +111,30 @@ bool eager_sees_overlap(const Tensor& target, const Tensor& input, bool allows_s
 
 void check_against_input(const Tensor& target, const Tensor& input, Overlap policy) {
   TORCH_CHECK(
-      !share_storage(target, input) ||
+      !is_functional(input) || eager_storage_id(target) != eager_storage_id(input) ||
           !eager_sees_overlap(target, input, policy != Overlap::disjoint),
       "unsupported operation: some elements of the input tensor and the written-to tensor refer to "
       "a single memory location. Please clone() the tensor before performing the operation.");
 }
 
 void refuse_shared_targets(const OperatorHandle& op, c10::ArrayRef<Tensor> targets) {
-  for (size_t i = 1; i < targets.size(); ++i) {
-    for (size_t j = 0; j < i; ++j) {
-      TORCH_CHECK(!share_storage(targets[i], targets[j]) || !truly_overlap(targets[i], targets[j]),
-                  op.operator_name(),
+  std::unordered_map<const void*, Tensors> by_storage;
+  for (const Tensor& target : targets) {
+    Tensors& others = by_storage[eager_storage_id(target)];
+    for (const Tensor& other : others) {
+      TORCH_CHECK(!truly_overlap(target, other), op.operator_name(),
                   " cannot be functionalized when tensors that it writes to overlap. "
                   "Please clone() one of them before performing the operation.");
     }
+    others.push_back(target);
   }
+}
+
+// Eager reads a single number from another device at once, and fills the target with it.
+bool stores_a_number(const Frame& frame, const Tensor& target) {
+  if (frame.count != 2 || !frame[1].isTensor()) return false;
+  const Tensor& source = frame[1].toTensor();
+  return source.dim() == 0 && source.device() != target.device();
 }
 
 }  // namespace
@@ -135,7 +149,9 @@ void Call::check(Overlap policy, Positions targets) {
     });
   }
   if (written.size() > 1) refuse_shared_targets(frame_.op, written);
-  frame_.fills = policy == Overlap::fill;
+  frame_.fills = policy == Overlap::fill || (policy == Overlap::store && written.size() == 1 &&
+                                             stores_a_number(frame_, written[0]));
+  frame_.may_read_target = policy == Overlap::unchecked;
   if (frame_.fills) return;
   for (const Tensor& target : written) {
     // Eager returns at once from a copy onto itself.

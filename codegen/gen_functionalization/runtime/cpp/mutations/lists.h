@@ -17,14 +17,14 @@ bool items_share_storage(const Frame& frame) {
     bool is_written = false;
     bool at_other_index = false;
   };
-  std::unordered_map<const SharedStorage*, Use> uses;
+  std::unordered_map<const void*, Use> uses;
   bool found = false;
   for (size_t position = 0; position < frame.count; ++position) {
     size_t count = 0;
     each_tensor(frame[position], [&](const Tensor& tensor) {
       const size_t index = frame[position].isList() ? count++ : every_index;
       if (!is_functional(tensor)) return;
-      Use& use = uses.try_emplace(&storage_of(wrapper_of(tensor)), Use{index}).first->second;
+      Use& use = uses.try_emplace(eager_storage_id(tensor), Use{index}).first->second;
       use.is_written = use.is_written || is_written(frame.op.schema().arguments()[position]);
       use.at_other_index = use.at_other_index || use.index != index;
       found = found || (use.is_written && use.at_other_index);
@@ -67,6 +67,7 @@ bool Call::item_by_item(Positions lists) {
     for (const int position : lists) {
       if (!stack[position].isNone()) stack[position] = item_of(stack[position], index);
     }
+    if (protocol->memories > 0) protocol->before_call(frame_.op, stack);
     Frame frame{frame_.op, stack, frame_.kernel, frame_.is_outermost};
     Call call(frame);
     frame_.kernel->run(call);

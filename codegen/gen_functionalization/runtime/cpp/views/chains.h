@@ -10,7 +10,7 @@ namespace {
 
 // A view that is ready to be wrapped, or to replace its base. Its step follows the
 // first `kept` links of the base's chain. Without a step, the operator has copied.
-struct Planned {
+struct NewView {
   std::shared_ptr<Step> step;
   Tensor value;
   size_t kept;
@@ -20,7 +20,7 @@ struct Planned {
   Link link() const { return pytorchs ? paired(pytorchs, step) : step; }
 };
 
-using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
+using Finish = c10::function_ref<Tensor(const Tensor& base, const NewView&)>;
 
 // AOTAutograd rebuilds an output that aliases an input from the output's strides,
 // unless it may replay the chain. That is right only for an unwritten, plain input
@@ -28,7 +28,7 @@ using Finish = c10::function_ref<Tensor(const Tensor& base, const Planned&)>;
 void allow_replay_if_needed(const Chain& chain, bool was_written) {
   const auto needs_it = [&](const Link& link) {
     const Step* step = as_step(link);
-    return step && (!step->only_selects() || (link == chain[0] && !step->before.is_plain()));
+    return step && (!step->only_selects() || (link == chain[0] && !step->before.is_like_new()));
   };
   if (!was_written && std::none_of(chain.begin(), chain.end(), needs_it)) return;
   for (const Link& link : chain) {
@@ -36,61 +36,68 @@ void allow_replay_if_needed(const Chain& chain, bool was_written) {
   }
 }
 
-// The chain of `view` is the base's with the planned step after it. Puts the step in its place.
-void settle(const Tensor& view, const Tensor& base, const Planned& planned) {
+// The chain of `view` is the base's with the new step after it. Puts the step in its place.
+void settle(const Tensor& view, const Tensor& base, const NewView& new_view) {
   Wrapper& wrapper = wrapper_of(view);
   Chain& chain = chain_of(wrapper);
-  const bool is_of_base = planned.kept + 1 == chain.size() && planned.lead.empty();
+  const bool is_of_base = new_view.kept + 1 == chain.size() && new_view.lead.empty();
   set_generation(wrapper,
                  is_of_base ? generation_of(wrapper_of(base)) : storage_of(wrapper).generation());
   std::optional<WeakImpl> root;
-  if (planned.kept == 0 && chain.size() > 1) {
+  if (new_view.kept == 0 && chain.size() > 1) {
     if (const Step* first = as_step(chain[0])) root = first->root;
-  } else if (planned.kept == 0 && !(is_of_base && planned.step->before.is_plain())) {
+  } else if (new_view.kept == 0 && !(is_of_base && new_view.step->before.is_like_new())) {
     root.emplace(base.getIntrusivePtr());  // even a weak pointer keeps its value alive
   }
   if (!is_of_base) {
-    chain.erase(chain.begin() + planned.kept, chain.end() - 1);
-    chain.insert(chain.end() - 1, planned.lead.begin(), planned.lead.end());
+    chain.erase(chain.begin() + new_view.kept, chain.end() - 1);
+    chain.insert(chain.end() - 1, new_view.lead.begin(), new_view.lead.end());
   }
   if (root) as_step(chain[0])->root = std::move(root);
+  SharedStorage& storage = storage_of(wrapper);
+  if (new_view.step->hides_gradient && under_transform())
+    new_view.step->in_graphs = in_graphs(storage);
+  // A copy of the caller's memory does not see what is written to it through another input.
+  if (protocol->follow && storage.generation() == 0 &&
+      !share_storage(new_view.value, storage.base()))
+    protocol->follow(storage);
   if (!under_compiler()) return;
-  allow_replay_if_needed(chain, storage_of(wrapper).generation() > 0);
+  allow_replay_if_needed(chain, storage.generation() > 0);
   const auto is_strided = [](const Link& link) {
     return as_step(link) && as_step(link)->needs_eager_strides;
   };
   if (std::none_of(chain.begin(), chain.end(), is_strided)) return;
-  if (Notes* notes = notes_of(storage_of(wrapper), /*create=*/true))
+  if (Notes* notes = notes_of(storage, /*create=*/true))
     notes->strided_views.emplace_back(view.getIntrusivePtr());
 }
 
-Tensor wrap_view(const Tensor& base, const Planned& planned) {
-  Tensor view = make_tensor<ViewWrapper>(planned.value, &wrapper_of(base), planned.link());
+Tensor wrap_view(const Tensor& base, const NewView& new_view) {
+  Tensor view = make_tensor<ViewWrapper>(new_view.value, &wrapper_of(base), new_view.link());
   Wrapper& wrapper = wrapper_of(view);
-  settle(view, base, planned);
-  const Geometry& geometry = planned.step->after;
+  settle(view, base, new_view);
+  const Geometry& geometry = new_view.step->after;
   // A lazy value fills in the fields that the wrapper copies only when asked for them.
-  if (!can_have_strides(planned.value)) present(wrapper, geometry);
+  if (!can_have_strides(new_view.value)) present(wrapper, geometry);
   if (geometry.conj != view.is_conj()) view._set_conj(geometry.conj);
   if (geometry.neg != view.is_neg()) view._set_neg(geometry.neg);
   return view;
 }
 
-void turn_into_view(const Tensor& tensor, const Planned& planned) {
+void turn_into_view(const Tensor& tensor, const NewView& new_view) {
   Wrapper& wrapper = wrapper_of(tensor);
 
-  set_value(wrapper, planned.value);
-  chain_of(wrapper).push_back(planned.link());
-  settle(tensor, tensor, planned);
+  set_value(wrapper, new_view.value);
+  chain_of(wrapper).push_back(new_view.link());
+  settle(tensor, tensor, new_view);
   mark_up_to_date(wrapper);
   mark_metadata_changed(wrapper);
-  present(wrapper, planned.step->after);
+  present(wrapper, new_view.step->after);
 }
 
 // The earliest tensor on the way to `tensor` that lies in the same storage, and
 // with `must_read_alike` also has its dtype and bits.
-struct Anchor {
-  Anchor(const Tensor& tensor, bool must_read_alike) : geometry(geometry_of(tensor)) {
+struct Ancestor {
+  Ancestor(const Tensor& tensor, bool must_read_alike) : geometry(geometry_of(tensor)) {
     Wrapper& wrapper = wrapper_of(tensor);
     const Chain& chain = chain_of(wrapper);
     for (depth = chain.size(); depth > 0 && last_step(wrapper); --depth) {
@@ -112,48 +119,55 @@ struct Anchor {
   bool hides_gradient = false;
 };
 
-// The value that the planned step is taken of.
-Tensor base_value(const Tensor& tensor, const Planned& planned) {
+// The value that the new step is taken of.
+Tensor base_value(const Tensor& tensor, const NewView& new_view) {
   Wrapper& wrapper = wrapper_of(tensor);
   const c10::ArrayRef<Link> chain = chain_of(wrapper);
-  const Tensor anchor = planned.kept == chain.size()
-                            ? synced(tensor)
-                            : replayed(root_value(wrapper), chain.slice(0, planned.kept));
-  return replayed(anchor, planned.lead);
+  const Tensor ancestor = new_view.kept == chain.size()
+                              ? synced(tensor)
+                              : replayed(root_value(wrapper), chain.slice(0, new_view.kept));
+  return replayed(ancestor, new_view.lead);
 }
 
+// Set in the aten library. While its result lives, no other input may write to that part of the
+// memory around the input of `tensor`.
+std::shared_ptr<void> (*claim_outside)(const Tensor& tensor, const Geometry& part,
+                                       bool is_written_back) =
+    [](const Tensor&, const Geometry&, bool) { return std::shared_ptr<void>(); };
+
 // A view of the storage of `tensor` with the given geometry. It has no value yet.
-Planned storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = false) {
+NewView storage_view(const Tensor& tensor, Geometry geometry, bool may_grow = false) {
   const auto storage_step = std::make_shared<StorageStep>();
-  Planned planned{storage_step, Tensor(), 0};
-  Anchor anchor(tensor, /*must_read_alike=*/true);
-  if (anchor.misses(geometry)) {
-    Anchor wider(tensor, /*must_read_alike=*/false);
-    if (wider.depth < anchor.depth && wider.geometry.concrete() && wider.geometry.is_dense()) {
+  NewView new_view{storage_step, Tensor(), 0};
+  Ancestor ancestor(tensor, /*must_read_alike=*/true);
+  if (ancestor.misses(geometry)) {
+    Ancestor wider(tensor, /*must_read_alike=*/false);
+    if (wider.depth < ancestor.depth && wider.geometry.concrete() && wider.geometry.is_dense()) {
       const auto recast = std::make_shared<RecastStep>(wider.geometry, geometry);
-      planned.lead.push_back(recast);
-      anchor = std::move(wider);
-      anchor.geometry = recast->after;
+      new_view.lead.push_back(recast);
+      ancestor = std::move(wider);
+      ancestor.geometry = recast->after;
     }
   }
-  if (!may_grow && anchor.depth == 0 && planned.lead.empty() && anchor.misses(geometry) &&
+  if (!may_grow && ancestor.depth == 0 && new_view.lead.empty() && ancestor.misses(geometry) &&
       under_transform()) {
     const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
-    if (has_storage_for(input, anchor.geometry, bytes_of(geometry).second)) {
+    if (has_storage_for(input, ancestor.geometry, bytes_of(geometry).second)) {
       const auto row =
-          std::make_shared<RowStep>(anchor.geometry, end_of(geometry), input, /*grows=*/false);
-      planned.lead.push_back(row);
-      storage_step->writable = std::exchange(anchor.geometry, row->after);
+          std::make_shared<RowStep>(ancestor.geometry, end_of(geometry), input, /*grows=*/false);
+      row->claim = claim_outside(tensor, geometry, /*is_written_back=*/false);
+      new_view.lead.push_back(row);
+      storage_step->writable = std::exchange(ancestor.geometry, row->after);
     }
   }
-  Step& step = *planned.step;
-  planned.kept = anchor.depth;
-  step.before = std::move(anchor.geometry);
+  Step& step = *new_view.step;
+  new_view.kept = ancestor.depth;
+  step.before = std::move(ancestor.geometry);
   step.after = std::move(geometry);
-  step.hides_gradient = anchor.hides_gradient;
+  step.hides_gradient = ancestor.hides_gradient;
   step.located = is_located(tensor);
   step.can_replay = !step.before.symbolic() && !step.after.symbolic();
-  return planned;
+  return new_view;
 }
 
 // PyTorch copies the chain for each view, and a write goes back through every link. So a long

@@ -8,6 +8,7 @@
 #include <ATen/ops/squeeze_copy.h>
 #include <ATen/ops/unsqueeze_copy.h>
 
+#include "../core/items.h"
 #include "bounds.h"
 #include "storage_steps.h"
 
@@ -25,8 +26,9 @@ bool are_same_numbers(const IValue& a, const IValue& b) {
 // One output of a view operator.
 class OperatorStep final : public Step {
  public:
-  // `arguments` has None in place of the base, which a step must not keep alive.
-  OperatorStep(const View& view, Stack arguments) : view_(view), arguments_(std::move(arguments)) {
+  OperatorStep(const View& view, Arguments arguments)
+      : view_(view), arguments_(arguments.begin(), arguments.end()) {
+    arguments_[view.base] = IValue();  // a step must not keep its base alive
     hides_gradient =
         view.inverse == Inverse::detach || (view.inverse == Inverse::reinterpret && is_of_aten());
   }
@@ -35,7 +37,7 @@ class OperatorStep final : public Step {
   bool is_last_piece = false;
   bool by_strides = false;  // taken with as_strided, where the operator could only give a copy
 
-  Stack& arguments() { return arguments_; }
+  auto& arguments() { return arguments_; }
 
   // The view or its copying form.
   const OperatorHandle& called() const {
@@ -85,7 +87,8 @@ class OperatorStep final : public Step {
         offset = base.sym_storage_offset() + after.offset - before.offset;
       return base.as_strided_symint(after.sizes, after.strides, offset);
     }
-    Stack arguments = arguments_;
+    std::for_each(arguments_.begin(), arguments_.end(), assert_if_fixed);
+    Stack arguments(arguments_.begin(), arguments_.end());
     Tensor seen = before.dtype == after.dtype ? base : without_bits(base);
     if (!before.describes(seen)) lay_out(view_, seen, before, reapply);
     arguments[view_.base] = std::move(seen);
@@ -283,14 +286,15 @@ class OperatorStep final : public Step {
 
   Tensor reinterpreted(const Tensor& view, c10::ScalarType dtype) const {
     if (view.scalar_type() == dtype) return view;
-    const Tensor bytes = for_other_dtype(view);
-    return reapply ? bytes.view(dtype) : at::view_copy(bytes, dtype);
+    return as_dtype(for_other_dtype(view), dtype, reapply);
   }
 
   const View& view_;
-  Stack arguments_;
+  c10::SmallVector<IValue, 3> arguments_;
   bool calls_declared_ = view_.declared && under_compiler();
 };
+
+const auto* const is_commonest = commonest_step = &typeid(OperatorStep);
 
 }  // namespace
 }  // namespace GENERATED::detail

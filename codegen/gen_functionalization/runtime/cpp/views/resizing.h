@@ -29,8 +29,8 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
   // Of the storage around an input, only what the input itself comes to hold is written back.
   const bool may_be_input = is_pytorchs(wrapper_of(tensor));
   remember_if_input(tensor);
-  Planned planned = storage_view(tensor, geometry, /*may_grow=*/may_be_input);
-  Step& step = *planned.step;
+  NewView new_view = storage_view(tensor, geometry, /*may_grow=*/may_be_input);
+  Step& step = *new_view.step;
 
   const SymInt end = geometry.offset + geometry.span(),
                old_end = step.before.offset + step.before.span();
@@ -41,15 +41,28 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
         "functionalization cannot let aten::resize_ grow a detached alias of a tensor that "
         "requires grad. Resize a clone().");
     note_growth(wrapper_of(tensor));
-    const bool is_of_root = planned.kept == 0 && planned.lead.empty();
-    const Tensor input = is_of_root ? possible_input(storage_of(wrapper_of(tensor))) : Tensor();
-    auto growth = std::make_shared<RowStep>(step.before, end, input, /*grows=*/true);
+    const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
+    const bool is_inside = input.defined() && has_surroundings(input, Geometry(input));
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !is_inside ||
+            (geometry.concrete() && step.located && geometry.dtype == input.scalar_type() &&
+             (reapplies_views() || !has_bits(input)) && geometry.reads_like(Geometry(input))),
+        "functionalization cannot let aten::resize_ reach outside the tensor that it was given, "
+        "through this view of it. Pass in the tensor that owns the whole storage, or a clone().");
+    auto growth =
+        std::make_shared<RowStep>(step.before, end, is_inside ? input : Tensor(), /*grows=*/true);
     growth->located = step.located;
+    if (is_inside) {
+      const int64_t first = std::min(first_of(geometry), first_of(step.before));
+      growth->claim =
+          claim_outside(tensor, geometry.moved(end - first, SymInt(1), first), may_be_input);
+      if (!may_be_input) static_cast<StorageStep&>(step).writable = step.before;
+    }
     step.before = growth->after;
-    planned.lead.push_back(std::move(growth));
+    new_view.lead.push_back(std::move(growth));
   }
-  planned.value = step.forward(base_value(tensor, planned));
-  turn_into_view(tensor, planned);
+  new_view.value = step.forward(base_value(tensor, new_view));
+  turn_into_view(tensor, new_view);
 }
 
 void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
@@ -65,11 +78,11 @@ void resize_to(const Tensor& tensor, c10::SymIntArrayRef sizes,
   }();
   Wrapper& wrapper = wrapper_of(tensor);
   // The caller may hold aliases of an input.
-  const bool is_input = under_transform() && !before.is_empty() &&
-                        possible_input(storage_of(wrapper)).defined();
-  if (has_no_aliases(tensor) && !is_input && before.is_plain() &&
+  const bool is_input =
+      under_transform() && !before.is_empty() && possible_input(storage_of(wrapper)).defined();
+  if (has_no_aliases(tensor) && !is_input && before.is_like_new() &&
       meta.sym_numel() > before.numel()) {
-    start_afresh(wrapper, at::resize_symint(plain(synced(tensor)), sizes, format));
+    start_afresh(wrapper, at::resize_symint(laid_out_like_new(synced(tensor)), sizes, format));
     mark_metadata_changed(wrapper);
   } else {
     move_within_storage(tensor, before.moved(sizes, meta.sym_strides(), before.offset));
@@ -84,7 +97,7 @@ void resize_for(const Tensor& tensor, const Tensor& value, const Geometry& resul
     wrapper.replace_(value, /*from_lazy_regenerate=*/true);
     present(wrapper, Geometry(value));
   } else if (has_no_aliases(tensor) &&
-             (value.sym_numel() >= tensor.sym_numel() || geometry_of(tensor).is_plain())) {
+             (value.sym_numel() >= tensor.sym_numel() || geometry_of(tensor).is_like_new())) {
     start_afresh(wrapper, value);
     present(wrapper, result);
   } else {

@@ -93,7 +93,7 @@ void Call::set_storage() {
   }
   shared->apply_updates();
   TORCH_CHECK_NOT_IMPLEMENTED(
-      shared->base().dtype() == self.dtype() && Geometry(shared->base()).is_plain(),
+      shared->base().dtype() == self.dtype() && Geometry(shared->base()).is_like_new(),
       frame_.op.operator_name(),
       " cannot take the storage of a functional tensor that has another "
       "dtype or is not contiguous. Use set_(tensor) with a view of it.");
@@ -120,10 +120,10 @@ void Call::storage_copy() {
   const Tensor self = frame_[0].toTensor();
   if (value_has_eager_storage(self)) return pass_through();
   const SkipFunctionalize guard;
-  const Planned planned =
+  const NewView new_view =
       storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry_of(self)));
-  planned.step->reapply = false;
-  frame_.give(IValue(wrapped(planned.step->forward(base_value(self, planned)))));
+  new_view.step->reapply = false;
+  frame_.give(IValue(wrapped(new_view.step->forward(base_value(self, new_view)))));
 }
 
 void Call::storage_scatter() {
@@ -132,14 +132,14 @@ void Call::storage_scatter() {
   if (value_has_eager_storage(self)) return pass_through();
   const SkipFunctionalize guard;
   const Geometry geometry = geometry_of(self);
-  const Planned written = storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry));
-  Tensor anchor = base_value(self, written);
-  anchor = written.step->reverse(anchor, current(frame_[1].toTensor()));
+  const NewView written = storage_view(self, addressed_by(frame_.op, frame_.arguments(), geometry));
+  Tensor ancestor = base_value(self, written);
+  ancestor = written.step->reverse(ancestor, current(frame_[1].toTensor()));
   StorageStep read;
   read.before = written.step->before;
   read.after = geometry;
   read.reapply = false;
-  const Tensor result = wrapped(read.forward(anchor));
+  const Tensor result = wrapped(read.forward(ancestor));
   if (!may_repeat(geometry)) present(wrapper_of(result), geometry);
   frame_.give(IValue(result));
 }

@@ -3,6 +3,7 @@
 
 #include <ATen/ops/_conj_physical.h>
 #include <ATen/ops/as_strided_copy.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/slice_copy.h>
 
 #include "../core/steps.h"
@@ -99,7 +100,7 @@ class StorageStep final : public Step {
     TORCH_CHECK_NOT_IMPLEMENTED(
         known.symbolic() || after.symbolic() || covers(known, after), "functionalization cannot ",
         action,
-        " an aten::as_strided view that reaches outside "
+        " an aten::as_strided or aten::resize_ view that reaches outside "
         "the tensor that it was given. Pass in the tensor that owns the whole storage.");
   }
 };
@@ -125,27 +126,44 @@ class RowStep final : public Step {
   }
 
   Tensor take(const Tensor& base) override {
-    if (!row_.defined()) {
-      const bool is_there =
-          after.concrete() && has_storage_for(input_, before, bytes_of(after).second);
-      row_ = is_there ? read_from(input_, after, 0, reapply) : base.new_zeros_symint(after.sizes);
-    }
+    if (!row_.defined()) row_ = first_row(base);
     return may_repeat(before) && base.is_same(input_) ? row_ : laid_into(row_, base, before, 0);
   }
 
   Tensor put(const Tensor& base, const Tensor& view) override {
-    row_ = plain(view);
+    row_ = laid_out_like_new(view);
     return before.is_empty() ? base : read_from(row_, before, before.offset, reapply);
   }
 
   bool only_selects() const override { return false; }
   bool adds_elements() const override { return grows_; }
 
+  std::shared_ptr<void> claim;  // on the elements around the input
+
  private:
+  Tensor first_row(const Tensor& base) const {
+    if (!input_.defined()) return base.new_zeros_symint(after.sizes);
+    const SymInt length = after.sizes[0],
+                 there = length.min(storage_if_any(input_).sym_nbytes() / input_.element_size());
+    const Tensor row = read_from(input_, after.moved(there, SymInt(1), 0), 0, reapply);
+    return there == length ? row : at::constant_pad_nd_symint(row, {0, length - there});
+  }
+
   Tensor input_;
   bool grows_;
   Tensor row_;
 };
+
+// Between the values that a tensor shows and those in its storage.
+Tensor flipped(const Tensor& value, const Geometry& geometry) {
+  const Tensor signed_value = geometry.neg ? value.neg() : value;
+  return geometry.conj ? at::_conj_physical(signed_value) : signed_value;
+}
+
+Tensor as_dtype(const Tensor& value, c10::ScalarType dtype, bool reapply) {
+  if (value.scalar_type() == dtype) return value;
+  return reapply ? value.view(dtype) : at::view_copy(value, dtype);
+}
 
 // The storage of a dense base as one row, read with another dtype or other bits.
 class RecastStep final : public Step {
@@ -164,12 +182,13 @@ class RecastStep final : public Step {
         "functionalization cannot differentiate aten::as_strided where it leaves a view of "
         "another dtype. Call it on the base, and change the dtype afterwards.");
     const auto [first, end] = shared_range();
-    return flipped(as_dtype(at::slice_copy(stored_row(base), 0, first, end), after.dtype), after);
+    return flipped(as_dtype(at::slice_copy(stored_row(base), 0, first, end), after.dtype, reapply),
+                   after);
   }
 
   Tensor put(const Tensor& base, const Tensor& view) override {
     const auto [first, end] = shared_range();
-    const Tensor part = as_dtype(contiguous_copy(flipped(view, after)), before.dtype);
+    const Tensor part = as_dtype(contiguous_copy(flipped(view, after)), before.dtype, reapply);
     const Tensor row = stored_row(base).slice_scatter(part, 0, first, end);
     return read_from(flipped(row, before), before, 0, reapply);
   }
@@ -177,17 +196,6 @@ class RecastStep final : public Step {
   bool only_selects() const override { return false; }
 
  private:
-  // Between the values that a tensor shows and those in its storage.
-  static Tensor flipped(const Tensor& value, const Geometry& geometry) {
-    const Tensor signed_value = geometry.neg ? value.neg() : value;
-    return geometry.conj ? at::_conj_physical(signed_value) : signed_value;
-  }
-
-  Tensor as_dtype(const Tensor& row, c10::ScalarType dtype) const {
-    if (row.scalar_type() == dtype) return row;
-    return reapply ? row.view(dtype) : at::view_copy(row, dtype);
-  }
-
   Tensor stored_row(const Tensor& base) const { return flipped(as_row(base, before), before); }
 
   // The part of the base's row that whole elements of the view lie in.

@@ -1,4 +1,4 @@
-// Calling a view on the value of its base, and planning a step for each output.
+// Calling a view on the value of its base, and making a step for each output.
 #pragma once
 
 #include "../core/redispatch.h"
@@ -34,29 +34,33 @@ Link unwrap_pytorchs(Tensor& output) {
   return link;
 }
 
-Planned plan_storage_view(const View& view, Arguments given) {
+NewView take_storage_view(const View& view, Arguments given) {
   const Tensor& base = given[view.base].toTensor();
   const OperatorHandle& op = operator_named(view.view);
   const Geometry before = geometry_of(base);
   const bool is_spelled_out =
       op.schema().argumentIndexWithName("size") && op.schema().argumentIndexWithName("stride");
-  Planned planned = storage_view(base, is_spelled_out ? addressed_by(op, given, before)
-                                                      : Geometry(meta_outputs(view, given)[0]));
+  NewView new_view = storage_view(base, is_spelled_out ? addressed_by(op, given, before)
+                                                       : Geometry(meta_outputs(view, given)[0]));
 
-  if (is_spelled_out && value_has_eager_storage(base) && (reapplies_views() || !has_bits(base))) {
+  // Only the caller's memory has the elements around an input.
+  const bool is_within_reach =
+      new_view.lead.empty() || storage_of(wrapper_of(base)).generation() == 0;
+  if (is_spelled_out && is_within_reach && value_has_eager_storage(base) &&
+      (reapplies_views() || !has_bits(base))) {
     Stack stack = values_of(given);
     const bool is_of_base =
-        planned.lead.empty() && planned.kept == chain_of(wrapper_of(base)).size();
+        new_view.lead.empty() && new_view.kept == chain_of(wrapper_of(base)).size();
     const bool is_paired =
         is_of_base && under_compiler() && call_pytorchs_view(op, stack, view.base);
     if (!is_paired) call_boxed(operator_named(reapplies_views() ? view.view : view.copy), stack);
-    planned.value = stack[0].toTensor();
-    if (is_paired) planned.pytorchs = unwrap_pytorchs(planned.value);
-    planned.step->needs_eager_strides = is_paired;
+    new_view.value = stack[0].toTensor();
+    if (is_paired) new_view.pytorchs = unwrap_pytorchs(new_view.value);
+    new_view.step->needs_eager_strides = is_paired;
   } else {
-    planned.value = planned.step->forward(base_value(base, planned));
+    new_view.value = new_view.step->forward(base_value(base, new_view));
   }
-  return planned;
+  return new_view;
 }
 
 // Only constants can be replayed on real tensors.
@@ -67,16 +71,11 @@ bool is_constant(const IValue& value) {
                      [](const IValue& item) { return item.isInt() || is_constant(item); });
 }
 
-Stack without_base(const View& view, const Stack& given) {
-  Stack others = given;
-  others[view.base] = IValue();
-  return others;
-}
-
 // Its value is what it began as, and so has eager's geometry.
 bool is_untouched_root(Wrapper& wrapper) {
   SharedStorage& storage = storage_of(wrapper);
-  return chain_of(wrapper).empty() && storage.generation() == 0 && !notes_of(storage);
+  const Notes* notes = notes_of(storage);
+  return chain_of(wrapper).empty() && storage.generation() == 0 && !(notes && notes->root);
 }
 
 // The outputs of one call of a view, and what is known of their geometry in eager.
@@ -86,7 +85,7 @@ class ViewCall {
   ViewCall(const Frame& frame, const View& view, Stack given, const PieceWrites* writes)
       : view_(view),
         base_(std::move(given[view.base]).toTensor()),
-        first_(std::make_shared<OperatorStep>(view, without_base(view, given))),
+        first_(std::make_shared<OperatorStep>(view, given)),
         before_(first_->before),
         others_(first_->arguments()),
         outputs_(std::move(given)) {
@@ -108,7 +107,7 @@ class ViewCall {
     can_replay_ = std::all_of(others_.begin(), others_.end(), is_constant);
     if (!can_replay_) {
       for (IValue& other : first_->arguments()) other = map_tensors(other, value_for_view);
-      outputs_ = others_;
+      outputs_.assign(others_.begin(), others_.end());
     }
     // A custom view may return its base, which a compiler would then take for the result.
     const bool hides_base = view.needs == Needs::strides && under_compiler();
@@ -138,23 +137,23 @@ class ViewCall {
                              before_.concrete() && before_.describes(base_) &&
                              view.needs != Needs::strides &&
                              std::none_of(others_.begin(), others_.end(), is_symbolic);
-      Stack arguments = others_;
+      Stack arguments = others_.vec();
       arguments[view.base] = base_;
       metas_ = meta_outputs_if_any(view, arguments, is_strict);
     }
     knows_geometry_ = values_tell || !metas_.empty();
   }
 
-  // Replaces each output by what `finish` makes of its plan.
+  // Replaces each output by what `finish` makes of it.
   Stack finished(Finish finish) && {
     is_multi_output_ = outputs_.size() > 1 || outputs_[0].isList();
     if (!is_multi_output_) {
       Tensor& output = outputs_[0].toTensor();
-      output = finish(base_, planned(std::move(output), 0));
+      output = finish(base_, new_view_of(std::move(output), 0));
     } else {
       size_t number = 0;
       map_last(outputs_, outputs_.size(),
-               [&](const Tensor& output) { return finish(base_, planned(output, number++)); });
+               [&](const Tensor& output) { return finish(base_, new_view_of(output, number++)); });
     }
     return std::move(outputs_);
   }
@@ -171,7 +170,7 @@ class ViewCall {
            share_storage(base, base) && !share_storage(witness, base);
   }
 
-  Planned planned(Tensor output, size_t number) {
+  NewView new_view_of(Tensor output, size_t number) {
     const Link pytorchs = is_paired_ ? unwrap_pytorchs(output) : nullptr;
     const Tensor& witness = metas_.empty() ? output : metas_.at(number);
     if (was_copied(witness)) return {nullptr, output, 0};
@@ -213,7 +212,7 @@ class ViewCall {
   const Tensor base_;
   std::shared_ptr<OperatorStep> first_;  // the step of the first output
   const Geometry& before_;
-  const Stack& others_;
+  const Arguments others_;
   Stack outputs_;
   Tensor value_;
   Tensors metas_;
@@ -226,11 +225,20 @@ class ViewCall {
   SymInt next_start_ = 0;
 };
 
+// XLA takes a diagonal rightly only over the last two dimensions, in rising order.
+bool is_wrong_on_xla(const View& view, Arguments given) {
+  const Tensor& base = given[view.base].toTensor();
+  if (!base.is_xla()) return false;
+  const auto dim = operator_named(view.view).schema().argumentIndexWithName("dim1");
+  const auto wrapped = [&](int at) { return at::maybe_wrap_dim(given[at].toInt(), base.dim()); };
+  return dim && (wrapped(*dim) != base.dim() - 2 || wrapped(*dim + 1) != base.dim() - 1);
+}
+
 Stack take_views(const Frame& frame, const View& view, Stack given, Finish finish,
                  const PieceWrites* writes = nullptr) {
   const SkipFunctionalize guard;
-  if (view.inverse == Inverse::storage)
-    return {finish(given[view.base].toTensor(), plan_storage_view(view, given))};
+  if (view.inverse == Inverse::storage || is_wrong_on_xla(view, given))
+    return {finish(given[view.base].toTensor(), take_storage_view(view, given))};
   return ViewCall(frame, view, std::move(given), writes).finished(finish);
 }
 

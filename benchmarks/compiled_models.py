@@ -19,6 +19,7 @@ import torch
 import torch._inductor.config
 import transformers
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 from harness.allocations import peak_bytes, saved_bytes
 from harness.implementations import generated_module
@@ -28,7 +29,7 @@ from .passes import Series, implementation, in_turns
 from .processes import Settings, emptied
 from .rows import Row
 
-TURNS = 8  # of steps, for each repeat
+TURNS = 20  # of steps, for each repeat
 TURN_SECONDS = 0.01
 
 
@@ -47,30 +48,46 @@ class Work(NamedTuple):
                 parameter.grad = None
 
 
-Compile = Callable[[Any], Any]
+Compile = Callable[..., Any]
 
 
 def _llama() -> Any:
     sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=2, **sizes, **heads)
+    config = transformers.LlamaConfig(num_hidden_layers=1, **sizes, **heads)
     return transformers.LlamaForCausalLM(config)
 
 
 def _training(model: Any, compile: Compile, **inputs: Any) -> Work:
-    run = compile(model.train())
+    run = compile(model.train(), fullgraph=True)
     return Work(lambda: run(**inputs).loss, tuple(model.parameters()))
 
 
-def decoder(compile: Compile, checkpoints: bool = False) -> Work:
+def decoder(compile: Compile) -> Work:
     model, tokens = _llama(), torch.randint(256, (4, 64))
-    if checkpoints:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     return _training(model, compile, input_ids=tokens, labels=tokens, use_cache=False)
 
 
+def checkpointed(compile: Compile) -> Work:
+    """PyTorch's own layers: the checkpoints of `transformers` break the graph."""
+    layer = functools.partial(
+        torch.nn.TransformerEncoderLayer, 128, 4, 256, dropout=0.0
+    )
+    layers = torch.nn.ModuleList([layer(), layer()])
+
+    def loss(x: torch.Tensor) -> torch.Tensor:
+        for each in layers:
+            x = checkpoint(each, x, use_reentrant=False)
+        return x.square().mean()
+
+    run = compile(loss, fullgraph=True)
+    return Work(
+        functools.partial(run, torch.randn(64, 4, 128)), tuple(layers.parameters())
+    )
+
+
 def resnet(compile: Compile) -> Work:
-    sizes = {"embedding_size": 16, "hidden_sizes": [16, 32], "depths": [1, 1]}
+    sizes = {"embedding_size": 16, "hidden_sizes": [32], "depths": [1]}
     config = transformers.ResNetConfig(layer_type="basic", num_labels=10, **sizes)
     model = transformers.ResNetForImageClassification(config)
     images, labels = torch.randn(8, 3, 64, 64), torch.randint(10, (8,))
@@ -110,7 +127,7 @@ def tiny_write(compile: Compile) -> Work:
 MODELS: dict[str, Callable[[Compile], Work]] = {
     "Llama, training": decoder,
     "ResNet, training": resnet,
-    "Llama with checkpoints, training": functools.partial(decoder, checkpoints=True),
+    "Transformer with checkpoints, training": checkpointed,
     "AdamW step": adamw,
     "Llama with `StaticCache`, decoding": decode_step,
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +20,6 @@ from .rows import Row
 
 SIDE = 1024
 TURNS = 4  # for each repeat
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 # Only those that PyTorch's pass gets right. `x` is an input and `y` is not.
 PROGRAMS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
@@ -58,11 +56,6 @@ class _ByteCounter(QuietMode):
 
 
 def _measure(turns: int, functionalize: Functionalize) -> Series:
-    # Left alone, glibc hands freed tensors back to the system or not, by chance, and the
-    # page faults of the next one cost more than its kernel.
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
-
     def program(statement: Callable[..., object], x: torch.Tensor) -> torch.Tensor:
         y = x.neg()
         statement(x, y)

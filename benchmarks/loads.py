@@ -14,13 +14,12 @@ from harness import loads
 from harness.faults import calls
 from harness.implementations import MODES, Functionalize
 
-from .passes import LANGUAGES, implementation, under
+from .passes import LANGUAGES, M_MMAP_THRESHOLD, implementation, under
 from .processes import Settings, least
 from .rows import Row
 
 SIZE = 10_000
 LARGE = 1024, 2048  # 8 MB
-M_MMAP_THRESHOLD = -3
 
 
 def _seconds(load, size: int, functionalize: Functionalize) -> float:
@@ -78,14 +77,15 @@ def _node_counts(functionalize: Functionalize) -> list[tuple[int, int]]:
             max(count(functionalize(program, remove=mode)) for mode in MODES),
             count(program),
         )
-        for program in (*loads.REPETITIVE, loads.masked_fills_of_windows)
+        for program in loads.REPETITIVE
     ]
 
 
 def nodes(settings: Settings) -> Iterator[Row]:
-    *counts, masked = under(implementation("python", settings), _node_counts)
+    counts = under(implementation("python", settings), _node_counts)
     worst = max(counts, key=lambda pair: pair[0] / pair[1])
     what = f"Python graph, the worst of {len(counts)} repetitive programs; eager's"
     yield Row(what, "nodes", *worst, 3)
+    masked = counts[loads.REPETITIVE.index(loads.masked_fills_of_windows)]
     what = "Python graph of `masked_fill_` on windows that overlap; eager's"
     yield Row(what, "nodes", *masked, 3)

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch._subclasses import functional_tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.implementations import Functionalize, load
+from harness.purity import QuietMode
 
 from .passes import Series, beside_stock, implementation, in_turns
 from .processes import Settings
@@ -80,6 +82,49 @@ def _with_empty_mode(fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+_make_wrapper = torch.Tensor._make_wrapper_subclass
+
+
+class _Wrapper(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+    @staticmethod
+    def around(value: torch.Tensor) -> torch.Tensor:
+        wrapper = _make_wrapper(_Wrapper, value.shape, None, None, None, value.dtype)
+        wrapper.value = value
+        return wrapper
+
+
+class _OnlyAdds(QuietMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return _Wrapper.around(torch.add(args[0].value, args[1].value))
+
+
+class _EmptyFunctionMode(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args)
+
+
+def _floor(turns: int) -> Series:
+    """`y.add(x)` with what PyTorch asks of any such pass, and no work of the pass's own.
+
+    It needs a function mode for captured tensors, and a subclass for each result.
+    """
+    x = _Wrapper.around(torch.ones(4, 4))
+    add = STATEMENTS["y.add(x)"]
+    for _ in range(turns * len(STATEMENTS)):
+        with _EmptyFunctionMode(), _OnlyAdds():
+            start = time.process_time()
+            for _ in range(CALLS):
+                add(x, x)
+            seconds = time.process_time() - start
+        yield "floor", seconds / CALLS * 1e6
+
+
 PYTHON_PEERS = {
     "an empty dispatch mode": (_with_empty_mode, ((), (), *[(1.5,)] * 3, ())),
     "FunctionalTensorMode": (_with_functional_tensor_mode, (*[(0.25, 0.1)] * 5, ())),
@@ -95,10 +140,12 @@ def python(settings: Settings) -> Iterator[Row]:
     for wrap, _ in PYTHON_PEERS.values():
         is_slow = wrap is _with_functional_tensor_mode  # it would take most of the run
         measures.append(partial(_microseconds, turns // 5 if is_slow else turns, wrap))
-    found = in_turns(*measures)
+    *found, floor = in_turns(*measures, partial(_floor, turns))
     figures, *peers = (list(each.values()) for each in found)
     for (peer, (_, limits)), times in zip(PYTHON_PEERS.items(), peers, strict=True):
         for source, *pair, targets in zip(
             STATEMENTS, figures, times, limits, strict=True
         ):
             yield Row(f"Python `{source}`; {peer}", "µs", *pair, *targets)
+    what = "The floor for `y.add(x)`: two modes and a wrapper; an empty dispatch mode"
+    yield Row(what, "µs", floor["floor"], found[1]["y.add(x)"])

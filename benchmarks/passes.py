@@ -7,8 +7,10 @@ is the least of all its turns.
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import multiprocessing
+import os
 from collections.abc import Callable, Hashable, Iterable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -22,6 +24,8 @@ Figure = TypeVar("Figure")
 # Yields what it has measured, and the figure. Each yield ends a turn.
 Series = Iterable[tuple[Hashable, Any]]
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+TURNS_ON_A_CORE = 7
 LANGUAGES = {"cpp": "C++", "python": "Python"}
 
 
@@ -68,11 +72,22 @@ def in_turns(*measures: Callable[[], Series]) -> list[dict[Any, Any]]:
     return least
 
 
+def _keep_freed_memory() -> None:
+    """Left alone, glibc hands freed tensors back to the system or not, by chance, and the
+    page faults of the next one cost more than its kernel."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+
+
 def _serve(measure: Callable[[], Series], pipe: Connection) -> None:
     gc.freeze()  # a collection would copy every page of the parent
     quieten()
+    _keep_freed_memory()
     pipe.recv()
-    for turn in measure():
+    cores = sorted(os.sched_getaffinity(0))
+    for number, turn in enumerate(measure()):
         pipe.send(turn)
+        # One core may be slower than another for long, so all sides visit them alike.
+        os.sched_setaffinity(0, {cores[number // TURNS_ON_A_CORE % len(cores)]})
         pipe.recv()
     pipe.send(None)

@@ -162,6 +162,7 @@ REPETITIVE = [
     fills_of_an_expanded_row,
     fills_of_each_window,
     fills_of_a_sliding_window,
+    masked_fills_of_windows,
     writes_to_expanded_rows,
     deep_siblings,
     siblings_of_equal_views,

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from .implementations import MODES, MODULE, command_line, load
 from .program_generator import ALL_FEATURES, FEATURES, Program, generate, shrink
-from .reinplacing import copies_in, layouts
+from .reinplacing import copies_in, copies_without_reason, layouts
 from .tensors import describe, difference
 
 # Where a functional graph comes from. The first three are our pass under make_fx.
@@ -87,6 +87,8 @@ def fault(
     )
     for when, each in ("before", graph), ("after", result):
         tally[f"{source}: copies {when}"] += len(copies_in(each))
+    if unexplained := copies_without_reason(result):
+        return f"no reason for {unexplained}"
     if found := difference(got, want, tolerance=0):
         return found
     ours, theirs = (layouts([*each.inputs, *each.outputs]) for each in (got, want))

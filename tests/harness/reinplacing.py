@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import io
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -30,14 +31,35 @@ def decode_inputs(length: int = 7) -> tuple[torch.Tensor, torch.Tensor]:
     return ramp(2, 2, 3, length, 5).sin(), ramp(3, 5).cos()
 
 
+def nodes_of(graph: Any) -> list[torch.fx.Node]:
+    modules = getattr(graph, "graph_module", graph).modules()
+    graphs = (each.graph for each in modules if hasattr(each, "graph"))
+    return [node for each in graphs for node in each.nodes]
+
+
+def reloaded(program: Any) -> Any:
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
 def calls(graph: Any) -> Counter[str]:
-    """By the operator's name, without namespace and overload."""
-    targets = (node.target for node in graph.graph.nodes if node.op == "call_function")
+    """By the operator's name, without namespace and overload. Those in bodies count too."""
+    targets = (node.target for node in nodes_of(graph) if node.op == "call_function")
     return Counter(target.__name__.partition(".")[0] for target in targets)
 
 
 def copies_in(graph: Any) -> list[str]:
-    kinds = ("_scatter", "_copy", "_functional", "_functionalized_v2", "clone", "where")
+    kinds = (
+        "_scatter",
+        "_copy",
+        "_functional",
+        "_functionalized",
+        "_functionalized_v2",
+        "clone",
+        "where",
+    )
     return [
         name
         for name in calls(graph).elements()
@@ -47,8 +69,21 @@ def copies_in(graph: Any) -> list[str]:
 
 def reasons(graph: Any) -> dict[str, str]:
     return {
-        n.name: n.meta["reinplace"] for n in graph.graph.nodes if "reinplace" in n.meta
+        n.name: n.meta["reinplace"] for n in nodes_of(graph) if "reinplace" in n.meta
     }
+
+
+def copies_without_reason(graph: Any) -> list[str]:
+    """But for those that the program asks for: a cast, a constant, a choice of elements."""
+    asked = {"_to_copy", "lift_fresh_copy", "where", "index_copy"}
+    names = set(copies_in(graph)) - asked
+    return [
+        node.name
+        for node in nodes_of(graph)
+        if node.op == "call_function"
+        and node.target.__name__.partition(".")[0] in names
+        and not node.meta.get("reinplace")
+    ]
 
 
 def layouts(tensors: Sequence[torch.Tensor]) -> list[Any]:

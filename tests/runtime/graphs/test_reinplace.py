@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from harness import reinplaced_programs
+from harness import reinplaced_programs, stateful_steps
 from harness.implementations import MODES
 from harness.reinplacing import (
     assert_same,
@@ -15,6 +15,7 @@ from harness.reinplacing import (
     copies_in,
     decode,
     decode_inputs,
+    layouts,
     ramp,
     reasons,
 )
@@ -202,6 +203,14 @@ def test_a_window_of_a_conjugate_still_aliases_the_input(plain):
     plain(lambda x: x.conj()[1:].as_strided((2,), (2,)), ramp(4) * 1j)
 
 
+def test_dimensions_around_one_of_size_one_are_not_merged(aten_module):
+    def function(x):
+        return aten.view_copy(x, [1, 4]) * 2
+
+    x = ramp(1, 2, 1, 3)[..., :2]
+    assert torch.equal(aten_module.reinplace(make_fx(function)(x))(x), function(x))
+
+
 def test_parameters_and_constants_are_not_written(aten_module):
     class Scaled(torch.nn.Module):
         def __init__(self):
@@ -356,6 +365,83 @@ def test_many_rows_copy_the_base_once_at_most(both):
     assert len(copies_in(result)) <= 1
 
 
+def test_a_graph_is_edited(aten_module):
+    module = make_fx(aten_module.functionalize(decode))(*decode_inputs())
+    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    assert aten_module.reinplace(graph) is graph
+    assert graph.find_nodes(op="placeholder") == inputs
+    graph.lint()
+    assert not copies_in(module)
+    assert_same(module, decode, decode_inputs())
+
+
+def test_a_graph_without_a_module(aten_module):
+    graph = copy.deepcopy(
+        make_fx(aten_module.functionalize(decode))(*decode_inputs()).graph
+    )
+    graph.owning_module = None
+    module = torch.fx.GraphModule({}, aten_module.reinplace(graph))
+    assert not copies_in(module)
+    assert_same(module, decode, decode_inputs())
+
+
+def new_values(x, y, z):
+    return torch.select_scatter(x, y, 0, 1), y + 1, z * 2
+
+
+def test_donated_inputs_hold_the_results(aten_module):
+    inputs = ramp(4, 3), ramp(3), ramp(2)
+    graph = make_fx(new_values)(*inputs)
+    given = copy.deepcopy(inputs)
+    results = aten_module.reinplace(graph, donate=[0, 2])(*given)
+    torch.testing.assert_close(results, graph(*inputs))
+    reused = [a.data_ptr() == b.data_ptr() for a, b in zip(results, given, strict=True)]
+    assert reused == [True, False, True]
+    assert torch.equal(given[1], inputs[1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + 1, x),
+        lambda x: (x + 1, x[0]),
+        lambda x: (x.clone(), x.clone(), x),
+        lambda x: (x + 1, x * 2),
+        lambda x: (x[0] + 1, x[1] + 1),
+    ],
+)
+def test_donated_input_that_is_still_needed(aten_module, function):
+    result = aten_module.reinplace(make_fx(function)(ramp(4, 3)), donate=[0])
+    got, want = result(ramp(4, 3)), function(ramp(4, 3))
+    torch.testing.assert_close(got, want)
+    assert layouts(got) == layouts(want)
+
+
+def test_donated_input_that_another_one_overlaps_or_requires_grad(aten_module):
+    graph = make_fx(new_values)(ramp(4, 3), ramp(3), ramp(2))
+    result, x = aten_module.reinplace(graph, donate=[0]), ramp(4, 3)
+    result(x, x[0], x[1, :2])
+    assert torch.equal(x, ramp(4, 3))
+    result(x.requires_grad_(), ramp(3), ramp(2))[0].sum().backward()
+    assert x.grad.sum() == 9
+
+
+def test_input_at_an_offset_under_a_compiler(aten_module):
+    def function(layers, x, slots):
+        stateful_steps.store(layers[1], x, slots)
+
+    def compiler(graph):
+        graphs.append(aten_module.reinplace(graph))
+        return graphs[-1]
+
+    graphs, ours, eager = [], ramp(2, 2, 4, 3), ramp(2, 2, 4, 3)
+    compiled = stateful_steps.over_aot_autograd(function, compiler)
+    for each, base in (compiled, ours), (function, eager):
+        each(base[1], -ramp(1, 3), torch.tensor([2]))
+    assert torch.equal(ours, eager)
+    assert not copies_in(graphs[0])
+
+
 def test_bad_arguments(aten_module):
     with pytest.raises(
         TypeError, match="GraphModule or an ExportedProgram, not function"
@@ -363,6 +449,12 @@ def test_bad_arguments(aten_module):
         aten_module.reinplace(decode)
     with pytest.raises(ValueError, match="Trace it again with make_fx"):
         aten_module.reinplace(torch.fx.symbolic_trace(lambda x: x + 1))
+    graph = make_fx(lambda x, n: x + n, tracing_mode="symbolic")(ramp(2), 3)
+    for donate, message in ([2], "2 inputs"), ([-1], "2 inputs"), ([1], "no tensor"):
+        with pytest.raises(ValueError, match=message):
+            aten_module.reinplace(graph, donate=donate)
+    with pytest.raises(TypeError, match="list of positions"):
+        aten_module.reinplace(graph, donate=0)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
 """`reinplace` on an ExportedProgram."""
 
 import copy
-import io
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 
 from harness.reinplacing import (
@@ -15,6 +15,7 @@ from harness.reinplacing import (
     decode_inputs,
     ramp,
     reasons,
+    reloaded,
 )
 from harness.releases import skip_before
 
@@ -51,13 +52,6 @@ def functional(module, *inputs, table=None, **options):
     return torch.export.export(module, inputs, **options).run_decompositions(
         table or {}
     )
-
-
-def reloaded(program):
-    file = io.BytesIO()
-    torch.export.save(program, file)
-    file.seek(0)
-    return torch.export.load(file)
 
 
 @pytest.mark.parametrize("core_aten", [False, True])
@@ -200,3 +194,89 @@ def test_effects_keep_their_order(aten_module, capfd):
     assert torch.equal(module(ramp(2), ramp(2)), 4 * ramp(2))
     assert capfd.readouterr().out.split() == ["first", "second"]
     assert program.graph_signature.input_tokens
+
+
+def scaled_sum(x, y):
+    return x * 2 + y
+
+
+def test_dtypes_that_would_change_a_result_are_refused(aten_module):
+    half = ramp(2).half()
+    program = functional(Function(scaled_sum), half, half.clone())
+    module = reloaded(aten_module.reinplace(program)).module()
+    with pytest.raises(AssertionError, match="one dtype"):
+        module(half, ramp(2) * 1e6)
+    assert_same(module, scaled_sum, (ramp(2), ramp(2) * 1e6))
+
+
+@pytest.mark.parametrize(
+    ("function", "traced", "given"),
+    [
+        (lambda x, y: torch.ones(2) + x + y, "ff", "dd"),
+        (scaled_sum, "ii", "il"),
+        (scaled_sum, "fl", "fd"),
+    ],
+)
+def test_other_dtypes_are_refused(aten_module, function, traced, given):
+    def inputs(codes):
+        dtypes = {"f": torch.float, "d": torch.double, "i": torch.int, "l": torch.long}
+        return [ramp(2).to(dtypes[code]) for code in codes]
+
+    result = aten_module.reinplace(functional(Function(function), *inputs(traced)))
+    with pytest.raises(AssertionError, match="like the example"):
+        result.module()(*inputs(given))
+
+
+def test_autocast_is_refused_where_it_matters(aten_module):
+    def module_of(function):
+        program = functional(Function(function), ramp(2, 2), ramp(2, 2))
+        return reloaded(aten_module.reinplace(program)).module()
+
+    product, plain = module_of(lambda x, y: x @ x + y), module_of(scaled_sum)
+    with torch.autocast("cpu"):
+        assert_same(plain, scaled_sum, (ramp(2, 2), ramp(2, 2)))
+        with pytest.raises(AssertionError, match="autocast"):
+            product(ramp(2, 2), ramp(2, 2))
+
+
+def test_input_that_overlaps_a_buffer_is_refused(aten_module):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("state", ramp(3))
+
+        def forward(self, x):
+            new, result = self.state + 1, x * 2
+            self.state.copy_(new)
+            return result
+
+    module = reloaded(aten_module.reinplace(functional(Counter(), ramp(3)))).module()
+    with pytest.raises(AssertionError, match="must not overlap"):
+        module(module.state)
+    assert torch.equal(module.state, ramp(3))
+    assert torch.equal(module(ramp(3)), 2 * ramp(3))
+
+
+def test_write_through_detach_is_refused_if_it_would_have_a_gradient(aten_module):
+    def function(x, y):
+        t = x * 2
+        return torch.select_scatter(t, t[0].detach() + y, 0, 0)
+
+    graph = make_fx(function)(ramp(2, 2), ramp(2))
+    module = aten_module.reinplace(
+        torch.export.export(graph, (ramp(2, 2), ramp(2)))
+    ).module()
+    with pytest.raises(AssertionError, match="requires grad"):
+        module(ramp(2, 2).requires_grad_(), ramp(2))
+
+
+def test_donation_counts_only_the_users_inputs(aten_module):
+    model, x = Decoder(), decode_inputs()[1]
+    lifted = aten_module.lift_state(aten_module.export(model, (x,)))
+    with torch.no_grad():
+        result = aten_module.reinplace(lifted, donate=[1])
+        assert not copies_in(result)
+        cache = decode_inputs()[0]
+        got, new = result.module()(x, cache)
+        assert new.data_ptr() == cache.data_ptr()
+        torch.testing.assert_close((got, new), (model(x), model.cache))

@@ -19,7 +19,7 @@ from ...core.arguments import tensors_in
 from ...core.library import signature_of
 from . import trials
 from .forms import ViewOp
-from .layouts import geometry, has_geometry, key_of, same_layout, same_sizes
+from .layouts import geometry, has_geometry, key_of, same_layout, same_order, same_sizes
 
 aten = torch.ops.aten
 
@@ -179,6 +179,12 @@ class Memory:
                 expected.shape, value.stride(), value.storage_offset()
             )
         is_retyped = value.dtype is not base.value.dtype
+        old = geometry(base.value)
+        if step.needs == "contiguous" and not old.contiguous:
+            # A fake kernel goes by the traced sizes, and merges some dimensions that it must not.
+            is_reshape = is_aten and not is_retyped
+            if not (same_order(base.value, value) if is_reshape else old.is_concrete):
+                return None
         base.buffer.is_positioned |= is_retyped or step.needs in ("strides", "offset")
         is_detached = base.is_detached or step.detaches
         key = key_of(value), is_detached

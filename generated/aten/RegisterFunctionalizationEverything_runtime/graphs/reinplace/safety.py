@@ -144,7 +144,7 @@ class Safety:
         if tracked and hides_history(region):
             raise Unsafe("autograd cannot follow a write through this view")
         # Autograd counts writes for the buffer as a whole.
-        is_strict = self.keeps_backward or buffer.owner is None
+        is_strict = self.keeps_backward or buffer.external is None
         for place, user in buffer.saved.items():
             if (
                 is_strict

@@ -68,7 +68,7 @@ def analyse(
         n
         for n in (externals if options.may_record else ())
         if n in tracked or requires_grad(n) or (n in real and real[n].requires_grad)
-    }
+    }.difference(donated)
     fake_mode = fake_mode_among(tree_leaves(example(list(graph.nodes))))
     with trying_on_fakes(fake_mode):
         for node in real.keys() & attributes:

@@ -274,7 +274,7 @@ class _Operation:
         output, value = graph.output_node(), example(state)
         if self._at.carried is not None:
             with graph.inserting_before(state):
-                scalar = graph.placeholder("stand_in")
+                scalar = graph.placeholder(f"{state.name}_stand_in")
             scalar.meta["val"] = torch.empty((), dtype=value.dtype, device=value.device)
             graph.find_nodes(op="placeholder")[-1].next.prepend(state)
         if position != self._at.test:

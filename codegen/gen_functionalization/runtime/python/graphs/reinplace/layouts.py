@@ -63,6 +63,21 @@ def same_elements(a: Tensor, b: Tensor) -> bool:
     return same_offset(a, b) and same_layout(a, b)
 
 
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether the two step through memory alike, whatever their shapes."""
+
+    def runs(tensor: Tensor) -> list[Any]:
+        found: list[Any] = []
+        for stride, size in geometry(tensor).long_dims:
+            if found and statically_known_true(found[-2] == stride * size):
+                found[-2:] = stride, found[-1] * size
+            else:
+                found += stride, size
+        return found
+
+    return same_sizes(runs(a), runs(b))
+
+
 def cost_of(tensor: Tensor) -> int:
     """The bytes that a copy takes, at the traced sizes."""
     sizes = (example_of(size, _UNKNOWN_SIZE) for size in tensor.shape)

@@ -14,7 +14,7 @@ from ...core.arguments import is_differentiable, tensors_in
 from . import trials
 from .aliases import Aliases
 from .forms import ViewOf, ViewOp, nodes_in
-from .layouts import geometry, same_layout, same_offset, same_sizes, same_type
+from .layouts import same_layout, same_offset, same_type
 from .memory import Memory, PlannedNode, PlannedTensor, fakes, in_mode
 from .normalize import example, storage_of
 
@@ -92,8 +92,6 @@ class Placement:
         return self.as_traced(node, step.needs == "offset")  # type: ignore[no-any-return]
 
     def view(self, base: PlannedTensor, step: ViewOp) -> PlannedTensor | None:
-        if step.needs == "contiguous" and not _is_decided(base, step.example):
-            return None
         return self.memory.view(base, step._replace(others=self.get(step.others)))
 
     def replaced_in(self, node: Node, step: ViewOp) -> PlannedTensor | None:
@@ -189,19 +187,3 @@ class Placement:
     def save(self, place: Any, user: Node) -> None:
         if isinstance(place, PlannedTensor):
             place.buffer.saved.setdefault(place, user)
-
-
-def _is_decided(base: PlannedTensor, expected: Any) -> bool:
-    """Whether a reshape that works at the traced sizes works at all of them.
-
-    Any strides allow one that only adds or drops dimensions of size one.
-    """
-    if geometry(base.value).is_concrete or geometry(base.value).contiguous:
-        return True
-    if expected is None or expected.dtype is not base.value.dtype:
-        return False
-    old, new = (
-        [size for size in each.shape if not statically_known_true(size == 1)]
-        for each in (base.value, expected)
-    )
-    return same_sizes(old, new)

@@ -100,10 +100,7 @@ class Planner:
             buffer.read_only = f"{node.name} stays as it is: {why}"
             buffer.first_write = 0 if is_written else None
         elif is_donated and not is_written:
-            buffer.is_donated = not buffer.requires_grad
-            buffer.read_only = (
-                f"{node.name} requires grad" if buffer.requires_grad else None
-            )
+            buffer.is_donated = True
         elif not is_written:
             buffer.read_only = f"the graph does not write to {node.name}"
 

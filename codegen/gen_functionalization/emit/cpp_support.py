@@ -72,7 +72,7 @@ def needed_headers(plan: Plan) -> list[str]:
         "custom_ops/view_tracking.h": bool(roles - {"mutation"}),
         "mutations/calls.h": bool(mutations),
         "mutations/lists.h": any(mutation.itemwise for mutation in mutations),
-        "shared_inputs/following.h": BuiltinCall in kinds and plan.holds_aten,
+        "shared_inputs/calls.h": BuiltinCall in kinds and plan.holds_aten,
         "views/calls.h": ViewCall in kinds,
         "views/storage.h": BuiltinCall in kinds,
     }

@@ -63,6 +63,7 @@ struct Input {
   Tensor written = {};    // its value after its last write, once a neighbour may need it
   size_t written_at = 0;  // times count the writes to the memory
   size_t caught_up_at = 0;
+  size_t generation = 0;  // of its storage, as far as its writes are known here
   bool is_behind = false;
   bool repeats = false;  // it holds an element twice
 
@@ -72,6 +73,14 @@ struct Input {
 };
 
 using Inputs = std::vector<std::shared_ptr<Input>>;
+
+Inputs neighbours_of(const Input& input) {
+  Inputs alive;
+  for (const auto& weak : input.neighbours) {
+    if (auto other = weak.lock()) alive.push_back(std::move(other));
+  }
+  return alive;
+}
 
 class Memory {
  public:
@@ -274,8 +283,7 @@ Tensor with_repeats_updated(const Geometry& geometry, const Tensor& old, const T
 //
 // An input is followed from the moment that its value is no longer the caller's memory: when it
 // is written to, or a view of it is a copy. A write puts its neighbours behind, with an update in
-// their queues that catches up when they are next read. Any other tensor is looked up when an
-// operator uses it, and is followed from then on if a write concerns it.
+// their queues that catches up when they are next read.
 
 namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
 namespace {
@@ -294,9 +302,8 @@ class CatchUp final : public ViewMeta {
 
   Tensor reverse(const Tensor& root, const Tensor& /*unused*/) override {
     std::vector<const Input*> sources;
-    for (const auto& weak : input_.neighbours) {
-      const auto other = weak.lock();
-      if (other && other->written_at > input_.caught_up_at) sources.push_back(other.get());
+    for (const auto& other : neighbours_of(input_)) {
+      if (other->written_at > input_.caught_up_at) sources.push_back(other.get());
     }
     std::sort(sources.begin(), sources.end(),
               [](auto* a, auto* b) { return a->written_at < b->written_at; });
@@ -313,12 +320,22 @@ class CatchUp final : public ViewMeta {
   bool reapply_ = reapplies_views();
 };
 
+// Another's kernel, as one in Python, writes to the wrapper and tells nobody.
+bool has_unknown_write(const Input& input) {
+  return input.storage &&
+         input.storage->generation() >
+             std::max(input.generation, notes_of(*input.storage)->unwritten_generation);
+}
+
 void put_behind(Input& input) {
   if (std::exchange(input.is_behind, true)) return;
   SharedStorage& storage = *input.storage;
   note_root(storage, Geometry(input.tensor));
+  const bool is_known = !has_unknown_write(input);
   storage.add_update(storage.base(), {std::make_shared<CatchUp>(input)});
-  if (input.written_at == 0) notes_of(storage)->unwritten_generation = storage.generation();
+  if (is_known) input.generation = storage.generation();
+  if (is_known && input.written_at == 0)
+    notes_of(storage)->unwritten_generation = storage.generation();
 }
 
 // The elements around an input are read once, and go back all together.
@@ -364,6 +381,7 @@ void follow(SharedStorage& storage) {
                                     .geometry = in_memory(tensor, Geometry(tensor))});
   notes->input = tensor;
   notes->shared_input = input;
+  input->generation = storage.generation();
   introduce(input);
 }
 
@@ -380,26 +398,32 @@ std::shared_ptr<void> claim(const Tensor& tensor, const Geometry& part, bool is_
   return claim;
 }
 
+void announce_write(Input& input) {
+  if (input.is_behind) input.storage->apply_updates();
+  input.written = Tensor();
+  input.generation = input.storage->generation();
+  input.caught_up_at = input.written_at = ++input.memory->time;
+  for (const auto& other : neighbours_of(input)) {
+    tell(input, *other);
+    if (other->reached_from.get() != &input) continue;
+    for (const auto& beyond : neighbours_of(*other)) check_claim(*other, *beyond);
+  }
+}
+
+void announce_unknown_writes(const Inputs& inputs) {
+  for (const auto& input : inputs) {
+    if (has_unknown_write(*input)) announce_write(*input);
+  }
+}
+
 void after_write(const Tensor& tensor) {
   Wrapper& wrapper = wrapper_of(tensor);
   const auto input = followed(storage_of(wrapper));
   if (!input) return;
-  const Tensor old = std::exchange(input->written, Tensor());
-  if (input->repeats) {
-    input->written = with_repeats_updated(input->geometry, old, root_value(wrapper));
-    storage_of(wrapper).add_update(input->written, {});
-  }
-  if (input->is_behind) root_value(wrapper);
-  input->caught_up_at = input->written_at = ++input->memory->time;
-  for (const auto& weak : input->neighbours) {
-    const auto other = weak.lock();
-    if (!other) continue;
-    tell(*input, *other);
-    if (other->reached_from != input) continue;
-    for (const auto& beyond : other->neighbours) {
-      if (const auto third = beyond.lock()) check_claim(*other, *third);
-    }
-  }
+  if (input->repeats)
+    storage_of(wrapper).add_update(
+        with_repeats_updated(input->geometry, input->written, root_value(wrapper)), {});
+  announce_write(*input);
 }
 
 void before_write(const Tensor& tensor) {
@@ -412,9 +436,22 @@ void before_write(const Tensor& tensor) {
   if (input->repeats) input->written = root_value(wrapper);
 }
 
+}  // namespace
+}  // namespace gen_functionalization::RegisterFunctionalizationEverything::detail
+
+// ---- shared_inputs/calls.h ----
+// What every call must ask while inputs are followed. A tensor that is not followed is looked up
+// when an operator uses it, and is followed from then on if a write concerns it. That includes
+// tensors that the program captured, and the copies with which torch.func.functionalize ends.
+
+namespace gen_functionalization::RegisterFunctionalizationEverything::detail {
+namespace {
+
 Inputs inputs_meeting(const Tensor& tensor) {
   const auto memory = Memory::of(memory_id(tensor), /*create=*/false);
-  return memory ? memory->meeting(bytes_held_by(tensor)) : Inputs();
+  Inputs inputs = memory ? memory->meeting(bytes_held_by(tensor)) : Inputs();
+  announce_unknown_writes(inputs);
+  return inputs;
 }
 
 bool any_written(const Inputs& inputs) {
@@ -447,7 +484,12 @@ void look_up(const Tensor& tensor) {
   if (!input.defined()) return;
   if (is_pytorchs(wrapper) && !wrapper.was_storage_changed())
     check_not_moved_elsewhere(storage, input);
-  if (!followed(storage) && any_written(inputs_meeting(input))) follow(storage);
+  if (const auto own = followed(storage)) {
+    if (has_unknown_write(*own)) announce_write(*own);
+    announce_unknown_writes(neighbours_of(*own));
+  } else if (any_written(inputs_meeting(input))) {
+    follow(storage);
+  }
 }
 
 // A tensor that the program captured is read through a wrapper, if a write concerns it.

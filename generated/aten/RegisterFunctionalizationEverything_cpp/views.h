@@ -480,17 +480,23 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
         "requires grad. Resize a clone().");
     note_growth(wrapper_of(tensor));
     const Tensor input = possible_input(storage_of(wrapper_of(tensor)));
-    const bool is_inside = input.defined() && has_surroundings(input, Geometry(input));
+    const Geometry own = input.defined() ? Geometry(input) : Geometry();
+    const bool has_more = input.defined() && has_surroundings(input, own);
+    const bool can_read = has_more && geometry.concrete() && step.located &&
+                          geometry.reads_like(own) && (reapplies_views() || !has_bits(input));
+    // An input at the end of its storage grows into new memory.
+    const bool reaches_more =
+        has_more &&
+        !(own.is_dense() && storage_if_any(input).sym_nbytes() == bytes_of(own).second &&
+          (!can_read || first_of(geometry) >= first_of(own)));
     TORCH_CHECK_NOT_IMPLEMENTED(
-        !is_inside ||
-            (geometry.concrete() && step.located && geometry.dtype == input.scalar_type() &&
-             (reapplies_views() || !has_bits(input)) && geometry.reads_like(Geometry(input))),
+        can_read || !reaches_more,
         "functionalization cannot let aten::resize_ reach outside the tensor that it was given, "
         "through this view of it. Pass in the tensor that owns the whole storage, or a clone().");
     auto growth =
-        std::make_shared<RowStep>(step.before, end, is_inside ? input : Tensor(), /*grows=*/true);
+        std::make_shared<RowStep>(step.before, end, can_read ? input : Tensor(), /*grows=*/true);
     growth->located = step.located;
-    if (is_inside) {
+    if (reaches_more) {
       const int64_t first = std::min(first_of(geometry), first_of(step.before));
       growth->claim =
           claim_outside(tensor, geometry.moved(end - first, SymInt(1), first), may_be_input);
@@ -1091,7 +1097,9 @@ class ViewCall {
       if (takes_again_ || (view.inverse == Inverse::detach && !reapply)) guard.emplace();
       is_paired_ = reapply && !frame.is_outermost && under_compiler() && before_.strided &&
                    tensors_in(others_).empty() && call_pytorchs_view(op, outputs_, view.base);
-      if (!is_paired_) redispatch(frame, op, outputs_, /*is_view=*/reapply);
+      // A tensor argument may be a tangent, which autograd must see.
+      if (!is_paired_ && !can_replay_) call_boxed(op, outputs_);
+      if (!is_paired_ && can_replay_) redispatch(frame, op, outputs_, /*is_view=*/reapply);
     }
 
     const bool values_tell = reapply && !view.copy_only && is_as_in_eager;

@@ -2064,7 +2064,9 @@ void write_surroundings(const Tensor& input, const Original& original, Wrapper& 
   if (!has_surroundings(input, original.geometry)) return;
   for (size_t end = chain.size(); end-- > 1;) {
     const Step* growth = as_step(chain[end - 1]);
-    if (!growth || !growth->adds_elements() || !growth->after.concrete()) continue;
+    if (!growth || !growth->adds_elements() || !growth->after.concrete() ||
+        !growth->after.reads_like(original.geometry))
+      continue;
     const int64_t first =
         std::min(first_of(original.geometry), first_of(as_step(chain[end])->after));
     const Tensor row = replayed(root_value(wrapper), chain.slice(0, end));

@@ -189,6 +189,33 @@ def test_case(loaded, remove, case):
     assert loaded(work) is None
 
 
+def test_a_write_by_anothers_kernel(loaded, remove):
+    def doubled(x):
+        torch._sync(x)
+        with torch._C._ExcludeDispatchKeyGuard(
+            torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+        ):
+            torch._functionalize_replace(x, torch._from_functional_tensor(x) * 2)
+        torch._functionalize_commit_update(x)
+        torch._sync(x)
+
+    def work():
+        library = torch.library.Library("others", "DEF")
+        library.impl(
+            library.define("double(Tensor(a!) x) -> ()"), doubled, "Functionalize"
+        )
+
+        def fn(a, b):
+            torch.ops.others.double(a[1])
+            return b
+
+        x = ramp(2, 2)
+        functionalize(fn, remove=remove)(x, x[1])
+        return x.tolist()
+
+    assert loaded(work) == [[1, 2], [6, 8]]
+
+
 def test_refusals(loaded):
     x = ramp(4, 4)
     cases = {

@@ -14,7 +14,7 @@ from gen_functionalization.diagnostics import Diagnostics, GenerationError
 from gen_functionalization.emit import render
 from gen_functionalization.reader import read_inputs
 from gen_functionalization.resources import include_dir
-from harness.command import LIBRARY, NAME, run
+from harness.command import LIBRARY, NAME, run, snippets
 
 
 def sources(folder, schemas, **options):
@@ -29,6 +29,10 @@ def records(text):
 
 def test_the_aten_source_is_short(aten_dir):
     assert (aten_dir / f"{NAME}.cpp").read_text().count("\n") <= 15_000
+
+
+def test_the_manual_shows_a_generated_kernel(aten_dir):
+    assert snippets("cpp.md", "cpp")[0] in (aten_dir / f"{NAME}.cpp").read_text()
 
 
 def test_shards_hold_each_kernel_once(tmp_path):

@@ -14,7 +14,7 @@
 #include "custom_ops/view_tracking.h"
 #include "mutations/calls.h"
 #include "mutations/lists.h"
-#include "shared_inputs/following.h"
+#include "shared_inputs/calls.h"
 #include "views/calls.h"
 #include "views/storage.h"
 

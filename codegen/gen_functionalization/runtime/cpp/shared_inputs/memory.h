@@ -60,6 +60,7 @@ struct Input {
   Tensor written = {};    // its value after its last write, once a neighbour may need it
   size_t written_at = 0;  // times count the writes to the memory
   size_t caught_up_at = 0;
+  size_t generation = 0;  // of its storage, as far as its writes are known here
   bool is_behind = false;
   bool repeats = false;  // it holds an element twice
 
@@ -69,6 +70,14 @@ struct Input {
 };
 
 using Inputs = std::vector<std::shared_ptr<Input>>;
+
+Inputs neighbours_of(const Input& input) {
+  Inputs alive;
+  for (const auto& weak : input.neighbours) {
+    if (auto other = weak.lock()) alive.push_back(std::move(other));
+  }
+  return alive;
+}
 
 class Memory {
  public:

@@ -127,7 +127,9 @@ class ViewCall {
       if (takes_again_ || (view.inverse == Inverse::detach && !reapply)) guard.emplace();
       is_paired_ = reapply && !frame.is_outermost && under_compiler() && before_.strided &&
                    tensors_in(others_).empty() && call_pytorchs_view(op, outputs_, view.base);
-      if (!is_paired_) redispatch(frame, op, outputs_, /*is_view=*/reapply);
+      // A tensor argument may be a tangent, which autograd must see.
+      if (!is_paired_ && !can_replay_) call_boxed(op, outputs_);
+      if (!is_paired_ && can_replay_) redispatch(frame, op, outputs_, /*is_view=*/reapply);
     }
 
     const bool values_tell = reapply && !view.copy_only && is_as_in_eager;

@@ -20,7 +20,8 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(".api", __name__), name)
+        home = ".diagnostics" if name == "Position" else ".api"
+        return getattr(import_module(home, __name__), name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

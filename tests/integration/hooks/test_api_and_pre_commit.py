@@ -32,6 +32,11 @@ def test_the_api():
     assert gc.isenabled()
 
 
+def test_every_public_name_can_be_imported():
+    exec("from gen_functionalization import *", names := {})
+    assert {"Diagnostic", "Drift", "Position", "Result", "build"} <= names.keys()
+
+
 def test_generating_imports_neither_torch_nor_black():
     program = (
         "import sys, gen_functionalization as g\n"

@@ -111,9 +111,6 @@ def statically_known_true(condition: Any) -> bool:
     return bool(_shapes().statically_known_true(condition))
 
 
-surely = guard_or_false
-
-
 def expect_equal(first: Any, second: Any) -> bool:
     """Where data decides, the tracer takes them for equal and a graph asserts it."""
     is_equal = first == second
@@ -236,9 +233,6 @@ _OBSERVER_KEYS = _TRACKING_KEYS | PYTHON_KEYS | EXPORT_KEYS | PRE_AUTOGRAD_KEYS
 def no_dispatch() -> Any:
     """A guard under which no mode, subclass, transform or autograd sees a call."""
     return ExcludeKeys(_OBSERVER_KEYS)
-
-
-silently = no_dispatch
 
 
 def with_callers_autocast(op: Overload) -> Any:

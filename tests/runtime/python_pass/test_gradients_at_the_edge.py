@@ -93,3 +93,13 @@ def test_a_view_after_its_base_was_detached_and_written_is_refused(functionalize
 
     with pytest.raises(NotImplementedError, match="take the view after"):
         functionalize(program)(leaf())
+
+
+def test_a_graph_keeps_the_detach_of_what_was_computed_under_no_grad(functionalize):
+    def program(x):
+        with torch.no_grad():
+            target = x * 3
+        return (x[:] * target.detach()).sum()
+
+    graph = make_fx(functionalize(program))(x := leaf())
+    assert torch.equal(torch.autograd.grad(graph(x), x)[0], 3 * x)

@@ -65,9 +65,6 @@ def no_dispatch() -> Any:
     return ExcludeKeys(_OBSERVER_KEYS)
 
 
-silently = no_dispatch
-
-
 def with_callers_autocast(op: Overload) -> Any:
     """A guard for a mode to call `op` under, so that its kernel meets autocast as in eager."""
     nesting = torch.autocast_increment_nesting() - 1

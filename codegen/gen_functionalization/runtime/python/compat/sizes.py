@@ -40,9 +40,6 @@ def statically_known_true(condition: Any) -> bool:
     return bool(_shapes().statically_known_true(condition))
 
 
-surely = guard_or_false
-
-
 def expect_equal(first: Any, second: Any) -> bool:
     """Where data decides, the tracer takes them for equal and a graph asserts it."""
     is_equal = first == second

@@ -47,16 +47,15 @@ class Geometry:
         self.contiguous = self.is_empty or self._is_packed(self.long_dims[::-1])
         self.is_large = is_concrete and self.numel >= 1 << 17
         # No kernel takes a memory format from its strides.
-        self.is_plain = self.contiguous and not self.is_channels_last
-        self.is_ordinary = is_concrete and self.is_plain and self._is_ordinary()
-        self.views: dict[Any, Any] = {}
-
-    def _is_ordinary(self) -> bool:
-        """Real numbers, with no bit and just the strides of a new tensor."""
-        is_real = not (self.dtype.is_complex or self.neg)
-        return (
-            is_real and self.numel > 0 and self.stride == contiguous_strides(self.size)
+        self.has_contiguous_format = self.contiguous and not self.is_channels_last
+        # Real numbers, with no bit and just the strides of a new tensor.
+        self.has_default_layout = (
+            is_concrete
+            and self.has_contiguous_format
+            and not (self.is_empty or self.dtype.is_complex or self.neg)
+            and self.stride == contiguous_strides(self.size)
         )
+        self.views: dict[Any, Any] = {}
 
     # One layout.
 

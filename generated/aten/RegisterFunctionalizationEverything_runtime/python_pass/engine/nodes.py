@@ -53,7 +53,7 @@ class Node:
 class Newer:
     """The views of one node that hold newer values than it does.
 
-    There are several only if they are cuts along one axis that do not meet.
+    There are several only if they are intervals along one axis that do not meet.
     """
 
     def __init__(self) -> None:
@@ -64,15 +64,15 @@ class Newer:
     def add(self, node: Node) -> None:
         if node.step not in self.by_step:
             self.by_step[node.step] = node
-            start = node.step.cut.start if node.step.cut else 0
+            start = node.step.interval.start if node.step.interval else 0
             place = bisect_left(self._starts, start)
             self._starts.insert(place, start)
             self.in_order.insert(place, node)
 
     def leave_alone(self, step: Step) -> bool:
         """Whether none of them has an element of that view."""
-        cut, first = step.cut, self.in_order[0].step.cut
-        if cut is None or first is None or cut.axis != first.axis:
+        own, first = step.interval, self.in_order[0].step.interval
+        if own is None or first is None or own.axis != first.axis:
             return False
-        place = bisect_left(self._starts, cut.stop)
-        return place == 0 or self.in_order[place - 1].step.cut.stop <= cut.start
+        place = bisect_left(self._starts, own.stop)
+        return place == 0 or self.in_order[place - 1].step.interval.stop <= own.start

@@ -60,7 +60,7 @@ def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:
                 return None
             if storage.owner is not state or node.seen != storage.generation:
                 return None
-            if not node.geometry.is_ordinary:
+            if not node.geometry.has_default_layout:
                 return None
             operands.append(node.value)
         if storage is None:
@@ -131,7 +131,7 @@ def for_view(op: Overload, library: Library) -> Shortcut | None:
 
 
 def _view(record: View, signature: Signature) -> Shortcut:
-    """One that was planned before, near its root. Its value is taken if it is ever read."""
+    """One whose step is known, near its root. Its value is taken if it is ever read."""
 
     def shortcut(state: Any, args: Any) -> Any:
         if len(args) != signature.count:
@@ -150,7 +150,10 @@ def _view(record: View, signature: Signature) -> Shortcut:
             (step,) = parent.geometry.views[key]
         except (KeyError, TypeError):
             return None
-        if not step.is_ordinary or base.is_inference() != is_inference_mode_enabled():
+        if (
+            not step.is_strided_view
+            or base.is_inference() != is_inference_mode_enabled()
+        ):
             return None
         geometry = step.geometry
         try:

@@ -1,4 +1,8 @@
-"""The end of a call: plain outputs, inputs written back, and nothing of the pass left."""
+"""The end of a call: plain outputs, inputs written back, and nothing of the pass left.
+
+All final values are computed first, since they may read the inputs. Then each changed input
+is written, once. Last come the outputs that are views of inputs, taken from the real tensors.
+"""
 
 from __future__ import annotations
 
@@ -63,24 +67,22 @@ class _Epilogue:
             elif external.handle is not None:
                 wanted.pop(id(external.handle), None)
         with state.in_kernel("functionalize"):
-            histories = Outputs(state, self._settle(list(wanted.values())))
+            plain = Outputs(state, self._settle(list(wanted.values())))
         state.is_active = False
 
         for external in externals:
             if external.handle is not None:
-                histories.hand_back(external)
+                plain.hand_back(external)
         for external, gradient in zip(externals, gradients, strict=True):
             if self._is_ours(gradient):
-                external.tensor.grad = histories.of(gradient)
+                external.tensor.grad = plain.of(gradient)
             elif gradient is not None and external.handle is not None:
                 external.tensor.grad = gradient
-        results = [
-            histories.of(item) if self._is_ours(item) else item for item in outputs
-        ]
+        results = [plain.of(item) if self._is_ours(item) else item for item in outputs]
         for handle in reversed(state.handles.alive()):
             if not state.has_real_views(handle.place[0]):
                 continue
-            if not histories.replaces(handle) or handle.external is not None:
+            if not plain.replaces(handle) or handle.external is not None:
                 escaped.make_plain(handle)
         return results
 
@@ -134,9 +136,9 @@ class _Epilogue:
             # with a history could close a cycle through its grad_fn.
             holders = [real] if external.handle is None else [real, external.handle]
             has_history_after = any(t.requires_grad or has_tangent(t) for t in holders)
-            is_plain = is_needed and not (changes or has_history_after)
+            is_itself = is_needed and not (changes or has_history_after)
             root.value = _laid_out(
-                real if is_plain else escaped.detached(real), root.geometry
+                real if is_itself else escaped.detached(real), root.geometry
             )
             escaped.bind_root(storage, root, root.value)
         elif is_needed:

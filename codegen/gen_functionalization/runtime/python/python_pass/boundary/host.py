@@ -1,4 +1,8 @@
-"""Calls that a dispatch mode does not see right: `tolist`, `numpy`, printing, pickling."""
+"""Calls that a dispatch mode does not see right: `tolist`, `numpy`, printing, pickling.
+
+They read memory directly, and the memory of a captured tensor may lag behind its value. A
+torch function mode meets them first, and gives them the current value or refuses.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Give the plain outputs of a call their handles' places in the autograd graph."""
+"""Give the plain outputs of a call their handles' places in the autograd graph.
+
+An output becomes the same node as its handle. One that aliases an input or another output
+is taken again as a view of that, so that a later write to either is tracked as in eager.
+"""
 
 from __future__ import annotations
 

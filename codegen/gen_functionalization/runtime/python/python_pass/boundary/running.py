@@ -1,4 +1,4 @@
-"""One call under the pass: the way in for its arguments, its kernels and its tensors."""
+"""One call under the pass: its start, its end, and the `ctx` of its kernels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""The state of one storage: trees of views, read forwards and written back lazily."""
+"""The state of one storage: a tree of views, read forwards and written back lazily.
+
+A write replaces the value of one node, and marks the nodes above it as *pending*. Only when
+one of those, or a view that may overlap, is read are the newer values folded into their
+parents, by each view's inverse. So a hundred writes to one row cost one `select_scatter`.
+A view whose parent has changed is taken again when it is next read.
+"""
 
 from __future__ import annotations
 

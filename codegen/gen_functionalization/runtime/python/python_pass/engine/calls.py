@@ -70,32 +70,34 @@ def run(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
 
 
 def run_aten(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
-    is_plain = True
+    is_contiguous = True
     operands = []
     for argument in args:
         if type(argument) is Handle:
-            is_plain = is_plain and argument.place[1].geometry.is_plain
+            is_contiguous = (
+                is_contiguous and argument.place[1].geometry.has_contiguous_format
+            )
             argument = state.read(argument)
         elif isinstance(argument, _MAY_HOLD_TENSORS):
-            is_plain = is_plain and all(
-                g.is_plain for g in _geometries(state, argument)
+            is_contiguous = is_contiguous and all(
+                g.has_contiguous_format for g in _geometries(state, argument)
             )
             argument = state.read(argument)
         operands.append(argument)
     if (
-        not is_plain
+        not is_contiguous
         and strides.may_matter(op)
         and _needs_strides(state, op, args, kwargs)
     ):
         restrided, keywords = state.read_restrided((args, kwargs or {}))
         return _wrap(state, op(*restrided, **keywords), None)
-    has_format = not is_plain and _follows_memory_format(state, op, args, kwargs)
+    has_format = not is_contiguous and _follows_memory_format(state, op, args, kwargs)
     has_format = has_format and not _is_batched(operands)
     if has_format:
         operands = [_read_in_format(state, argument) for argument in args]
     call = direct_call(op)
     result = call(*operands, **state.read(kwargs)) if kwargs else call(*operands)
-    if is_plain or has_format or _has_eagers_order(state, args):
+    if is_contiguous or has_format or _has_eagers_order(state, args):
         if type(result) is Tensor:
             return state.fresh(result)
         return _wrap(state, result, None)

@@ -1,4 +1,8 @@
-"""Tensors that exist outside the pass: inputs, parameters, buffers and other captures."""
+"""Tensors that exist outside the pass: inputs, parameters, buffers and other captures.
+
+Each gets a place when the program first touches it. Those on one storage become roots of one
+`Storage`, so a write to one is seen through the others. write_back.py updates them at the end.
+"""
 
 from __future__ import annotations
 
@@ -161,8 +165,8 @@ def _memory_key(tensor: torch.Tensor) -> Any:
 
 def _is_foreign_memory(tensor: torch.Tensor) -> bool:
     """Several storages may lie on one NumPy array."""
-    is_plain = type(tensor) is torch.Tensor and not is_wrapped_below(tensor)
-    return is_plain and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    is_bare = type(tensor) is torch.Tensor and not is_wrapped_below(tensor)
+    return is_bare and tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
 def _one_misses_a_write(lagging: Storage, other: Storage) -> bool:

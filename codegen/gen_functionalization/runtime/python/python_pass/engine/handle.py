@@ -1,4 +1,8 @@
-"""The tensor that the program holds: eager's metadata, and no data of its own."""
+"""The tensor that the program holds: eager's metadata, and no data of its own.
+
+A handle only names a place in a storage's tree, so a write never has to change the object.
+Whatever needs its data on the host, such as `tolist` or printing, is sent to its pass.
+"""
 
 from __future__ import annotations
 

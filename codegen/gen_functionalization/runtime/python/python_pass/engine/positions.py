@@ -1,4 +1,9 @@
-"""Reach elements by their position in the storage, where a chain of views cannot."""
+"""Reach elements by their position in the storage, where a chain of views cannot.
+
+Some views have no inverse (`expand`, overlapping `unfold`, `as_strided`), and inputs that
+overlap have no common parent. Eager's geometry still says where each element lies. So the
+storage is seen as one flat root, and such a node is hung on that, as a window.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from ...core.library import View
 from . import steps
 from .aliases import Storage
 from .nodes import Node
-from .view_plans import plan_steps
+from .view_steps import steps_of
 from .write_through import MemoryStorage
 
 aten = torch.ops.aten
@@ -322,9 +327,9 @@ def _become(storage: Storage, node: Node, window: Node) -> None:
 
 
 def _view(storage: Storage, node: Node, record: View, *others: Any) -> Node:
-    planned = plan_steps(record, others, node.geometry, storage.device)
-    assert planned is not None
-    return Node(planned[0].geometry, None, node, planned[0])
+    found = steps_of(record, others, node.geometry, storage.device)
+    assert found is not None
+    return Node(found[0].geometry, None, node, found[0])
 
 
 def _flat(storage: Storage, host: Node) -> Node:

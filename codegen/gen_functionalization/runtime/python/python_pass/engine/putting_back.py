@@ -28,11 +28,13 @@ def put_back_all(
             for view in run:
                 base = put_back(view.step, base, view.value)
             continue
-        dim = first.cut.axis[0]
+        dim = first.interval.axis[0]
         join = aten.cat.default if first.view.name == SLICE.name else aten.stack.default
-        stop = last.others[2] if first.view.name == SLICE.name else last.cut.stop
+        stop = last.others[2] if first.view.name == SLICE.name else last.interval.stop
         # Only the inverse of this step is used, which needs no geometry of its own.
-        whole = Step(SLICE, (dim, first.cut.start, stop, 1), first.base, first.base)
+        whole = Step(
+            SLICE, (dim, first.interval.start, stop, 1), first.base, first.base
+        )
         base = put_back(whole, base, join([view.value for view in run], dim))
     return base
 
@@ -41,7 +43,9 @@ def _runs(views: list[Node], joins_any: bool) -> Iterator[list[Node]]:
     run = views[:1]
     for view in views[1:]:
         before, step = run[-1].step, view.step
-        is_next = before.cut.stop == step.cut.start and step.cut.axis[1] == 1
+        is_next = (
+            before.interval.stop == step.interval.start and step.interval.axis[1] == 1
+        )
         is_alike = before.view.name == step.view.name
         is_wanted = joins_any or (view.is_list_item and run[-1].is_list_item)
         if is_next and is_alike and is_wanted:

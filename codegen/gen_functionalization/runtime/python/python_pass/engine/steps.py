@@ -1,4 +1,8 @@
-"""One view applied to one geometry: how to take it from a value, and how to put it back."""
+"""One view applied to one geometry: how to take it from a value, and how to put it back.
+
+A step is an edge of a storage's tree. It knows eager's geometry on both sides, while the
+values that it gets may be laid out otherwise: a `*_copy` result is contiguous.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,7 @@ _WHOLE = ("identity", "detach", "reshape", "unpermute", "view")
 _NO_INVERSE = ("elements", "storage", "none")
 
 
-class Cut(NamedTuple):
+class Interval(NamedTuple):
     """The indices `start <= i < stop` of a dimension, whatever its size.
 
     `axis` is the dimension and a step. With a step, they are remainders of indices.
@@ -63,7 +67,7 @@ class Cut(NamedTuple):
     stop: Any
 
 
-def _cut_of(view: View, others: Sequence[Any], base: Geometry) -> Cut | None:
+def _interval_of(view: View, others: Sequence[Any], base: Geometry) -> Interval | None:
     if view.name == SELECT.name:
         dim, start = others
         stop, step = start + 1, 1
@@ -76,10 +80,10 @@ def _cut_of(view: View, others: Sequence[Any], base: Geometry) -> Cut | None:
         return None
     axis = dim % len(base.size), step
     if step > 1:
-        return Cut(axis, start % step, start % step + 1)
+        return Interval(axis, start % step, start % step + 1)
     if type(stop) is not int or stop < 0:
         stop = math.inf
-    return Cut(axis, start, stop) if start < stop else None
+    return Interval(axis, start, stop) if start < stop else None
 
 
 @cache
@@ -98,11 +102,11 @@ class Step:
         "_takes_any_value",
         "base",
         "by_geometry",
-        "cut",
         "geometry",
         "index",
+        "interval",
         "invertible",
-        "is_ordinary",
+        "is_strided_view",
         "is_whole",
         "others",
         "view",
@@ -123,14 +127,14 @@ class Step:
             base.contiguous and base.dtype is geometry.dtype
         )
         self._is_copy_only = is_copy_only(view)
-        self.cut = _cut_of(view, others, base)
+        self.interval = _interval_of(view, others, base)
         # Whether its value alone gives that of its base.
         self.is_whole = view.inverse in _WHOLE
         # Whether it only picks other elements, with sizes that are known.
         is_alike = (
             base.element_type == geometry.element_type == (base.dtype, False, False)
         )
-        self.is_ordinary = is_alike and geometry.is_concrete
+        self.is_strided_view = is_alike and geometry.is_concrete
         self.invertible = view.inverse not in _NO_INVERSE
         # A view that nobody described may reach outside its base.
         self.by_geometry = view.inverse == "storage" or (

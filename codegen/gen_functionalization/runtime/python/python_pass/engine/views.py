@@ -16,7 +16,7 @@ from .nodes import Node
 from .opaque import is_opaque
 from .state import PassState
 from .steps import IndexedStep, Step, is_simple
-from .view_plans import plan_steps
+from .view_steps import steps_of
 
 _LONGEST_CHAIN = 32
 
@@ -32,7 +32,7 @@ def view(state: PassState, record: View, *args: Any) -> Any:
     base = args[record.base]
     if type(base) is Handle and base.place[0].owner is state and is_simple(record):
         storage, parent = base.place
-        steps = plan_steps(record, args[1:], parent.geometry, storage.device)
+        steps = steps_of(record, args[1:], parent.geometry, storage.device)
         assert steps is not None
         node = _child(state, storage, parent, steps[0])
         handle = state.handle_like(base, (storage, node))
@@ -74,7 +74,7 @@ def _take_view(
     if record.layout == "strides":
         # A view's other tensors count as they are now, whatever is written later.
         others = state.read_restrided(others)
-    steps = plan_steps(record, others, parent.geometry, storage.device)
+    steps = steps_of(record, others, parent.geometry, storage.device)
     if steps is None:
         operands = record.copy.signature.split(args)
         copies = calls.run(state, record.copy.overload, *operands)

@@ -1,4 +1,8 @@
-"""The functions that a higher-order operator takes, as pure functions of values."""
+"""The functions that a higher-order operator takes, as pure functions of values.
+
+Each body runs twice, under a pass of its own. A dry run on fake tensors shows what it
+captures and what it writes. In the real run those are extra operands and extra results.
+"""
 
 from __future__ import annotations
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.library import View
 from ..engine import positions, values
 from ..engine.aliases import Place, Storage
 from ..engine.nodes import Node
+from ..engine.steps import Step
 
 aten = torch.ops.aten
 
@@ -27,15 +25,11 @@ class Cut:
     """
 
     def __init__(self, is_detached: bool, node: Node) -> None:
-        self.is_detached, self._node = is_detached, node
+        self.is_detached, self.node = is_detached, node
         self.history: Storage | None = None
-        # The generation of the alias's storage at which the history has its values too.
-        self.current_at = -1
 
-    def start_history(
-        self, storage: Storage, cut_off: Callable[[Tensor], Tensor]
-    ) -> None:
-        root = Node(self._node.geometry, cut_off(storage.read(self._node)))
+    def start_history(self, storage: Storage, value: Tensor) -> None:
+        root = Node(self.node.geometry, value)
         self.history = Storage(storage.owner, storage.device, [root])
         self.history.nbytes = storage.nbytes
 
@@ -47,34 +41,15 @@ class Cut:
         return self.history, positions.node_at(self.history, node.geometry)
 
 
-def cut_of(record: View, base: Tensor, node: Node) -> Cut | None:
-    """For a view of `base` that is being taken."""
-    inherited: Cut | None = getattr(base, "cut", None)
-    if record.inverse in CUTTING:
-        return Cut(True, node)
-    if torch.is_grad_enabled() or (inherited and inherited.history is None):
-        return inherited
-    return Cut(False, node)
-
-
-def links_that_cut(node: Node) -> list[Node]:
-    """The views above it through which a tensor with a gradient is seen without."""
-    return [
-        link
-        for parent, link in pairwise(node.path())
-        if link.step.view.inverse in CUTTING and is_inexact(parent)
-    ]
-
-
 def is_inexact(node: Node) -> bool:
     dtype: torch.dtype = node.geometry.dtype
     return dtype.is_floating_point or dtype.is_complex
 
 
-def has_inverses(node: Node) -> bool:
-    """Whether a write to it goes up its chain of views, and not by position."""
-    views = node.path()[1:]
-    return all(v.step.invertible and not v.geometry.overlaps_itself for v in views)
+def only_cuts(step: Step) -> bool:
+    """`detach`, or `view` as the dtype that it has."""
+    is_alike = step.base.element_type == step.geometry.element_type
+    return step.view.inverse in CUTTING and is_alike
 
 
 class _KeepHistory(torch.autograd.Function):

@@ -1,7 +1,14 @@
-"""What a graph and a transform share: autograd may run on what the pass emits."""
+"""What a graph and a transform share: autograd may run on what the pass emits.
+
+That autograd knows nothing of the program's `no_grad` and `detach`, so they are said again
+on the values, here. A read through a cut (cuts.py) gives a value without history. After a
+write that eager's autograd would not see, the new value gets the gradient of the old one.
+A subclass says how those two are done, and where there is a history at all.
+"""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +20,107 @@ from ...core.arguments import tensors_in
 from ...core.library import View
 from ...core.noise import RRELU, draws_noise
 from ..boundary.running import RunningPass
-from ..engine import calls, mutations, views
+from ..engine import calls, mutations, positions, views
 from ..engine.aliases import Storage
+from ..engine.handle import Handle
+from ..engine.nodes import Node
+from .cuts import CUTTING, Cut, is_inexact
 
 aten = torch.ops.aten
 
 
 class DifferentiatedPass(RunningPass):
     """Where the tensors require grad, it emits only what has a derivative."""
+
+    @abstractmethod
+    def has_history(self, storage: Storage, value: Tensor) -> bool:
+        """Whether a gradient may reach this value of that storage."""
+
+    @abstractmethod
+    def takes_history(self, value: Tensor) -> bool:
+        """Whether the value that is being written brings a history along."""
+
+    @abstractmethod
+    def without_history(self, value: Tensor, is_detached: bool) -> Tensor: ...
+
+    @abstractmethod
+    def with_gradient_of(
+        self, old: Tensor, new: Tensor, is_detached: bool
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def is_recorded(self, target: Tensor) -> bool:
+        """Whether eager's autograd would see a write to it now."""
+
+    def cut_of(self, record: View, base: Tensor, node: Node) -> Cut | None:
+        """For a view of `base` that is being taken."""
+        return (
+            Cut(True, node) if record.inverse in CUTTING else getattr(base, "cut", None)
+        )
+
+    def view(self, record: View, *args: Any) -> Any:
+        result = views.view(self, record, *args)
+        for handle in tensors_in(result):
+            if type(handle) is Handle:
+                handle.cut = self.cut_of(record, args[record.base], handle.place[1])
+        return result
+
+    def read(self, argument: Any) -> Any:
+        value = super().read(argument)
+        if (
+            type(argument) is Handle
+            and argument.cut
+            and argument.place[0].owner is self
+        ):
+            return self.output_of(argument, value)
+        return value
+
+    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
+        """With the history that the handle has, whichever way its node is reached."""
+        cut, node = handle.cut, handle.place[1]
+        if cut is None or not is_inexact(node):
+            return value
+        if cut.history is not None:
+            history, place = cut.in_history(node)
+            return self.with_gradient_of(history.read(place), value, True)
+        return self.without_history(value, cut.is_detached)
+
+    def store(
+        self, target: Tensor, storage: Storage, node: Node, value: Tensor
+    ) -> None:
+        cut, is_recorded = getattr(target, "cut", None), self.is_recorded(target)
+        with torch.enable_grad():
+            if cut is None:
+                if not is_recorded and self.has_history(
+                    storage, old := storage.read(node)
+                ):
+                    value = self.with_gradient_of(old, value, False)
+                super().store(target, storage, node, value)
+                return
+            if cut.is_detached and is_inexact(node):
+                self._store_history(cut, storage, node, value, is_recorded)
+            if is_inexact(node) and self.takes_history(value):
+                value = self.without_history(value, cut.is_detached)
+            # No link between the two need have a derivative, so the root gets its own back.
+            root = node.path()[0]
+            old = storage.read(root)
+            super().store(target, storage, node, value)
+            if is_inexact(root) and self.has_history(storage, old):
+                kept = self.with_gradient_of(old, storage.read(root), cut.is_detached)
+                positions.replace(storage, root, kept)
+
+    def _store_history(
+        self, cut: Cut, storage: Storage, node: Node, value: Tensor, is_recorded: bool
+    ) -> None:
+        if cut.history is None and self.takes_history(value):
+            cut.start_history(
+                storage, self.without_history(storage.read(cut.node), True)
+            )
+        if cut.history is not None:
+            history, place = cut.in_history(node)
+            if not is_recorded:
+                value = self.with_gradient_of(history.read(place), value, False)
+            positions.write(history, place, value, self.write_is_uniform)
 
     def view_in_place(self, record: View, *args: Any) -> Any:
         self._shield_all("unchecked", [args[record.base]], [])

@@ -9,15 +9,6 @@ from ...compat.functorch import is_batched, layers_of
 from ..engine import values
 from ..engine.handle import Handle
 from ..engine.steps import RETYPE, SLICE, UNSQUEEZE, Step
-from .cuts import CUTTING
-
-
-def only_cuts(step: Step) -> bool:
-    """`detach`, or `view` as the dtype that it has."""
-    return (
-        step.view.inverse in CUTTING
-        and step.base.element_type == step.geometry.element_type
-    )
 
 
 def splits_or_joins_parts(step: Step) -> bool:

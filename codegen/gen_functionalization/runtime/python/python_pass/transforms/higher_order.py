@@ -272,6 +272,7 @@ _INLINED: dict[str, Function] = {
     "hints_wrapper": lambda _, op, body, args, kwargs, hints: body(*args, **kwargs),
     "strict_mode": lambda _, op, body, operands: body(*operands),
     "run_const_graph": lambda _, op, graph, args: graph(*args),
+    "flat_apply": _eagerly,
     "triton_kernel_wrapper_mutation": _triton,
     "_export_tracepoint": lambda _, op, *args, **kwargs: args,
 }
@@ -279,6 +280,7 @@ _FUNCTIONAL = {
     "aoti_call_delegate",
     "auto_functionalized",
     "auto_functionalized_v2",
+    "call_torchbind",
     "executorch_call_delegate",
     "flex_attention_backward",
     "graphsafe_run_with_rng_state",

@@ -1,4 +1,9 @@
-"""The pass under a tracer. Its graph may be differentiated later, as it stands."""
+"""The pass under a tracer. Its graph may be differentiated later, as it stands.
+
+Autograd runs above the pass, so a value does not say whether it will have a history then.
+That is noted for each storage, from the program's tensors. Until one of them requires grad,
+the graph gets nothing for the sake of gradients.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +21,13 @@ from ...compat.bindings import tree_leaves
 from ...compat.dispatch import NoTorchFunction
 from ...core.arguments import tensors_in
 from ...core.library import View
-from ..engine import positions, values, views
+from ..boundary.running import RunningPass
+from ..engine import values
 from ..engine.aliases import Node, Storage
-from ..engine.handle import Handle
 from ..engine.state import Settings
 from ..engine.steps import Step
 from . import complex_views
-from .cuts import (
-    CUTTING,
-    Cut,
-    has_inverses,
-    is_inexact,
-    links_that_cut,
-    with_gradient_of,
-)
+from .cuts import only_cuts, with_gradient_of
 from .differentiated import DifferentiatedPass
 from .hidden_bases import HiddenBases
 
@@ -40,9 +38,7 @@ class TracedPass(DifferentiatedPass):
         self._hidden: HiddenBases | None = None
         self._has_gradients = False
         self._with_history: weakref.WeakSet[Storage] = weakref.WeakSet()
-        # Aliases that autograd does not connect, of tensors with a history.
-        self._cuts: weakref.WeakSet[Node] = weakref.WeakSet()
-        # Where such an alias has a history of its own, which taking it again would lose.
+        # Where a detached alias has a history of its own, which taking it again would lose.
         self._split: weakref.WeakSet[Storage] = weakref.WeakSet()
         # Whether the mutation that is running has an operand with a history.
         self._takes_history = False
@@ -86,43 +82,12 @@ class TracedPass(DifferentiatedPass):
         if self._hidden and id(args[record.base]) in self._hidden.by_id:
             return self._hidden.view(self, record, args)
         self._note(args[record.base])
-        result = views.view(self, record, *args)
-        inherited = getattr(args[record.base], "cut", None)
-        if self.is_differentiated_later and (inherited or record.inverse in CUTTING):
-            handles: list[Any] = tensors_in(result)
-            for handle in handles:
-                is_new = record.inverse in CUTTING
-                handle.cut = Cut(True, handle.place[1]) if is_new else inherited
-        return result
-
-    def read(self, argument: Any) -> Any:
-        value = super().read(argument)
-        is_cut = self._has_gradients and type(argument) is Handle and argument.cut
-        if is_cut and argument.place[0].owner is self:
-            return self.output_of(argument, value)
-        return value
-
-    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
-        """With the history that the handle has, whichever way its node is reached."""
-        cut, (storage, node) = handle.cut, handle.place
-        if cut is None or not is_inexact(node):
-            return value
-        if cut.history is not None:
-            history, place = cut.in_history(node)
-            own: Tensor = history.read(place)
-            if cut.current_at == storage.generation:
-                return own
-            return with_gradient_of(own, value, self.copies)
-        is_connected = storage in self._with_history and not links_that_cut(node)
-        return self._cut_off(value) if is_connected else value
-
-    def _cut_off(self, value: Tensor) -> Tensor:
-        return values.without_history(value, self.copies)
+        return super().view(record, *args)
 
     def take(self, step: Step, base: Tensor) -> Tensor:
         if self._has_gradients:
-            if step.view.inverse == "detach":
-                return values.without_history(base, self.copies)
+            if only_cuts(step):
+                return base
             if self.copies and (value := complex_views.take(step, base)) is not None:
                 return value
         return step.forward(base, self.copies)
@@ -138,12 +103,6 @@ class TracedPass(DifferentiatedPass):
             if value is not None:
                 return value
         return super().put_back(step, base, view)
-
-    def put_back_all(self, base: Tensor, views: list[Node]) -> Tensor:
-        value = super().put_back_all(base, views)
-        if views[0] in self._cuts:
-            return with_gradient_of(base, value, self.copies)
-        return value
 
     # Mutations.
 
@@ -162,49 +121,35 @@ class TracedPass(DifferentiatedPass):
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
-        cut = getattr(target, "cut", None)
-        if cut is not None:
-            self._store_cut(target, cut, storage, node, value)
-            return
-        self._note(target)
-        if storage in self._with_history and target.requires_grad and _is_in_no_grad():
-            value = with_gradient_of(storage.read(node), value, self.copies)
-        super().store(target, storage, node, value)
-
-    def _store_cut(
-        self, target: Tensor, cut: Cut, storage: Storage, node: Node, value: Tensor
-    ) -> None:
-        """The alias's own history is kept apart, and its base keeps the one that it has."""
-        is_current = cut.current_at == storage.generation
-        if cut.history is None and self._takes_history and is_inexact(node):
-            cut.start_history(storage, self._cut_off)
-            is_current = True
-        if cut.history is not None and is_inexact(node):
-            history, place = cut.in_history(node)
-            own = value
-            if _is_in_no_grad():
-                own = with_gradient_of(history.read(place), value, self.copies)
-            positions.write(history, place, own, self.write_is_uniform)
-            value = self._cut_off(value)
-        links, root = links_that_cut(node), node.path()[0]
-        if storage not in self._with_history or not is_inexact(root):
-            super().store(target, storage, node, value)
-        elif links and has_inverses(node) and not node.retakes:
-            self._cuts.update(links)
+        if getattr(target, "cut", None) is None:
+            self._note(target)
+        if self._has_gradients:
             super().store(target, storage, node, value)
         else:
-            old = storage.read(root)
-            super().store(target, storage, node, value)
-            kept = with_gradient_of(old, storage.read(root), self.copies)
-            positions.replace(storage, root, kept)
-        if is_current:
-            cut.current_at = storage.generation
+            RunningPass.store(self, target, storage, node, value)
+
+    # no_grad and detach.
+
+    def has_history(self, storage: Storage, value: Tensor) -> bool:
+        return storage in self._with_history
+
+    def takes_history(self, value: Tensor) -> bool:
+        return self._takes_history
+
+    def without_history(self, value: Tensor, is_detached: bool) -> Tensor:
+        # Also where none is noted: a graph forgets that a value was computed under no_grad.
+        return (
+            values.without_history(value, self.copies) if self._has_gradients else value
+        )
+
+    def with_gradient_of(self, old: Tensor, new: Tensor, is_detached: bool) -> Tensor:
+        return with_gradient_of(old, new, self.copies)
+
+    def is_recorded(self, target: Tensor) -> bool:
+        is_on = torch.is_grad_enabled() or is_inside_function_forward()
+        return is_on or not target.requires_grad
 
 
 def _aliases_among(inputs: list[Tensor]) -> list[Tensor]:
     owners = Counter(id(owner_of(tensor)) for tensor in inputs)
     return [tensor for tensor in inputs if owners[id(owner_of(tensor))] > 1]
-
-
-def _is_in_no_grad() -> bool:
-    return not (torch.is_grad_enabled() or is_inside_function_forward())

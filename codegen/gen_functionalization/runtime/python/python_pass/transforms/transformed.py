@@ -1,7 +1,8 @@
 """The pass under a functorch transform, or over tensors of PyTorch's own pass.
 
-Gradients are then taken below, on the values. What the program keeps from autograd
-(no_grad, detach, a custom Function) has to be said again down there.
+A transform has to see the values, so gradients are taken below the pass. The transforms are
+taken off their stack while the program runs, and put back for each kernel. What the program
+keeps from autograd (no_grad, detach, a custom Function) has to be said again down there.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ from ...core.library import View
 from ..boundary.containers import Containers, holds_no_tensors
 from ..boundary.epilogue import release
 from ..boundary.running import RunningPass
-from ..engine import positions, values, views
+from ..engine import values
 from ..engine.aliases import Node, Storage
 from ..engine.handle import Handle
 from ..engine.opaque import is_opaque
@@ -49,12 +50,11 @@ from ..engine.state import Settings
 from ..engine.steps import SELECT, Step, put_by_index
 from ..engine.subclasses import unwraps_above
 from . import custom_functions
-from .cuts import Cut, cut_of, has_inverses, keeping_history
+from .cuts import Cut, keeping_history, only_cuts
 from .differentiated import DifferentiatedPass
 from .functorch_steps import (
     as_slice,
     may_be_batched,
-    only_cuts,
     splits_or_joins_parts,
     with_other_parts,
     with_plain_bounds,
@@ -207,9 +207,6 @@ class TransformedPass(DifferentiatedPass):
     def outputs_alias(self, storage: Storage) -> bool:
         return False
 
-    def output_of(self, handle: Handle, value: Tensor) -> Tensor:
-        return self._cut_off(value, handle)
-
     def writing_back(self, storage: Storage) -> Any:
         return torch.set_grad_enabled(storage in self._differentiated)
 
@@ -230,12 +227,10 @@ class TransformedPass(DifferentiatedPass):
 
     # Views are differentiable throughout. What is cut off is so only when it is read.
 
-    def view(self, record: View, *args: Any) -> Any:
-        result = views.view(self, record, *args)
-        handles: list[Any] = tensors_in(result)
-        for handle in handles:
-            handle.cut = cut_of(record, args[record.base], handle.place[1])
-        return result
+    def cut_of(self, record: View, base: Tensor, node: Node) -> Cut | None:
+        cut = super().cut_of(record, base, node)
+        is_cut_already = cut is not None and cut.history is None
+        return cut if torch.is_grad_enabled() or is_cut_already else Cut(False, node)
 
     def detach_in_place(self, handle: Handle) -> None:
         storage, node = handle.place
@@ -258,14 +253,17 @@ class TransformedPass(DifferentiatedPass):
 
     def read(self, argument: Any) -> Any:
         value = super().read(argument)
-        if type(argument) is Handle and argument.place[0].owner is self:
-            value = self._cut_off(value, argument)
-            if self._is_in_unseen_function() and self.is_differentiated_below(value):
-                raise Unsupported(
-                    "it runs in a custom autograd Function that the transform around the call"
-                    " would not see. Call it as `TheFunction.apply(...)` from Python, or put"
-                    " the transform inside the function"
-                )
+        is_own = type(argument) is Handle and argument.place[0].owner is self
+        if (
+            is_own
+            and self._is_in_unseen_function()
+            and self.is_differentiated_below(value)
+        ):
+            raise Unsupported(
+                "it runs in a custom autograd Function that the transform around the call"
+                " would not see. Call it as `TheFunction.apply(...)` from Python, or put"
+                " the transform inside the function"
+            )
         return value
 
     def _is_in_unseen_function(self) -> bool:
@@ -274,16 +272,14 @@ class TransformedPass(DifferentiatedPass):
             return False
         return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
-    def _cut_off(self, value: Tensor, handle: Handle) -> Tensor:
-        cut = handle.cut
-        if cut is None:
-            return value
-        if cut.history is not None:
-            history, node = cut.in_history(handle.place[1])
-            return keeping_history(
-                history.read(node), value.detach(), keeps_tangent=True
-            )
-        return self.without_history(value, cut.is_detached)
+    def has_history(self, storage: Storage, value: Tensor) -> bool:
+        return self.is_differentiated_below(value)
+
+    def is_recorded(self, target: Tensor) -> bool:
+        return torch.is_grad_enabled()
+
+    def with_gradient_of(self, old: Tensor, new: Tensor, is_detached: bool) -> Tensor:
+        return keeping_history(old, new.detach() if is_detached else new, is_detached)
 
     def without_history(self, value: Tensor, is_detached: bool) -> Tensor:
         """A view that was taken under no_grad still has its tangent."""
@@ -359,54 +355,27 @@ class TransformedPass(DifferentiatedPass):
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
-        is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             if may_have_wider_tangent(value):
                 value = aten._to_copy.default(value, dtype=value.dtype)
             if storage in self._detached:
                 self._forget_history(storage)
-            cut = getattr(target, "cut", None)
-            if cut is not None:
-                self._store_history(cut, storage, node, value, is_recorded)
-            if is_recorded and cut is None:
-                self._differentiated.add(storage)
-            elif (link := _retyped_above_a_gap(node)) is not None:
-                # The write goes by position, past the inverse that would keep the history.
-                whole = storage.read(link)
-                super().store(target, storage, node, self.without_history(value, True))
-                if self.is_differentiated_below(whole):
-                    kept = keeping_history(whole, storage.read(link), True)
-                    positions.replace(storage, link, kept)
-                return
-            elif self.is_differentiated_below(old := storage.read(node)):
-                value = keeping_history(old, value, bool(cut and cut.is_detached))
-            elif cut is not None:
-                value = self.without_history(value, cut.is_detached)
-            super().store(target, storage, node, value)
+        cut = getattr(target, "cut", None)
+        is_recorded = torch.is_grad_enabled()
+        if is_recorded and cut is None:
+            self._differentiated.add(storage)
+        is_kept_out = is_recorded and cut is not None and not cut.is_detached
+        if is_kept_out and any(layer.requires_grad for layer in layers_of(value)):
+            raise Unsupported(
+                "a view that was taken under no_grad cannot take values that require grad."
+                " Write to a clone()"
+            )
+        super().store(target, storage, node, value)
 
-    def _store_history(
-        self, cut: Cut, storage: Storage, node: Node, value: Tensor, is_recorded: bool
-    ) -> None:
-        if not cut.is_detached:
-            if is_recorded and any(t.requires_grad for t in layers_of(value)):
-                raise Unsupported(
-                    "a view that was taken under no_grad cannot take values that require"
-                    " grad. Write to a clone()"
-                )
-            return
-        if cut.history is None and self._has_history(value):
-            cut.start_history(storage, Tensor.detach)
-        if cut.history is not None:
-            history, place = cut.in_history(node)
-            if not is_recorded:
-                value = keeping_history(history.read(place), value, keeps_tangent=False)
-            positions.write(history, place, value)
-
-    def _has_history(self, value: Tensor) -> bool:
+    def takes_history(self, value: Tensor) -> bool:
         layers = layers_of(value)
         if type(layers[-1]) is Handle or is_in_dual_level():
-            is_smooth = value.is_floating_point() or value.is_complex()
-            return is_smooth and self.is_differentiated_below(value)
+            return self.is_differentiated_below(value)
         return any(layer.requires_grad for layer in layers)
 
     def may_differentiate(self, *tensors: Tensor) -> bool:
@@ -421,10 +390,3 @@ class TransformedPass(DifferentiatedPass):
             or type(layers[-1]) is Handle
             or (len(layers) == 1 and has_tangent(value))
         )
-
-
-def _retyped_above_a_gap(node: Node) -> Node | None:
-    """Its root, if it is seen as another dtype and its chain of views has no inverse."""
-    root, *views = node.path()
-    is_retyped = any(view.step.view.inverse == "reinterpret" for view in views)
-    return root if is_retyped and not has_inverses(node) else None

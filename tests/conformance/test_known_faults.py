@@ -6,6 +6,9 @@ from harness import faults
 from harness.known_faults import CASES
 from harness.refusals import BROKEN, REFUSED, outcome_of
 
+# numpy() of PyTorch's wrapper reads memory without calling an operator.
+REACHES_NO_KERNEL = "numpy_after_view_write"
+
 
 def test_known_faults(way_in, under):
     # register() hands over to the Python pass, so a share shows that it does.
@@ -14,6 +17,8 @@ def test_known_faults(way_in, under):
     stocks = faults.faults(torch.func.functionalize, found) if way_in == "cpp" else {}
 
     def lies_in_the_wrapper(run):
+        if run[0] == REACHES_NO_KERNEL:
+            return found[run] == stocks[run]
         outcome, kind = outcome_of(found[run]), faults.kind_of(CASES[run[0]][0])
         is_loud = outcome == REFUSED or (
             outcome == BROKEN and found[run] == stocks[run]

@@ -6,7 +6,6 @@ both ways give an answer and the two differ. An exception shows nothing.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -54,14 +53,6 @@ def eager_fault(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
     return test
 
 
-def _rewritten(case: Case, pattern: str, replacement: str) -> Case:
-    steps = [
-        step._replace(source=re.sub(pattern, replacement, step.source))
-        for step in case.program.steps
-    ]
-    return case._replace(program=case.program._replace(steps=tuple(steps)))
-
-
 def _saving_copies() -> torch.autograd.graph.saved_tensors_hooks:
     """No later write reaches what autograd saves, so it refuses none."""
     return torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved)
@@ -77,7 +68,7 @@ def _by_autograd(case: Case) -> list[torch.Tensor]:
 
 def _eager_changes(case: Case, pattern: str, replacement: str) -> bool:
     """Whether eager answers otherwise for another spelling of the same program."""
-    other = _rewritten(case, pattern, replacement)
+    other = case.respelled(pattern, replacement)
     return other != case and _differs(_by_autograd(other), case)
 
 
@@ -140,7 +131,7 @@ def wrong_gradient(case: Case) -> bool:
 
 def _fails_gradcheck(case: Case) -> bool:
     for pattern, replacement in SMOOTH_SPELLINGS:
-        case = _rewritten(case, pattern, replacement)
+        case = case.respelled(pattern, replacement)
     program, rng = case.program, torch.Generator().manual_seed(0)
     fn = on_inputs(program.function(), program)
     bases = [

@@ -4,7 +4,7 @@ PYTHONPATH=tests python -m harness.fuzz python:generated/aten --count 20000
 
 A seed picks two features of the program, and the stack that it runs in (stacks.py).
 It ends right, refused, broken or wrong (refusals.py). A failure is excused only where eager
-contradicts itself (eager_faults.py), or where the same error comes without us.
+contradicts itself (eager_faults.py), or where the same failure comes without us.
 """
 
 from __future__ import annotations
@@ -55,6 +55,7 @@ PAIRED = sorted(ALL_FEATURES - BASIC - INPUT_FEATURES - {"reading_the_target"})
 
 AGREES = RIGHT
 UNDEFINED = "have no right answer in eager"
+NO_KERNEL = "have a wrong gradient through .data without us too"
 PYTORCHS = "raise the same error without us"
 
 
@@ -171,12 +172,26 @@ def judge(functionalize: Functionalize, way_in: str, case: Case) -> Verdict:
         with suppress(Exception):
             if guards_rule_out(case, functionalize):
                 return Verdict(REFUSED, "the graph's guards rule out the other sizes")
+        if way_in == "cpp" and _is_only_data(functionalize, case):
+            return Verdict(NO_KERNEL, verdict.detail)
         return verdict
     if case.has(GRADIENTS):  # a wrong gradient in eager excuses no wrong value
         values = judge(functionalize, way_in, case.without(*GRADIENTS))
         if values.outcome == WRONG:
             return values
     return Verdict(UNDEFINED, reason)
+
+
+def _is_only_data(functionalize: Functionalize, case: Case) -> bool:
+    """On PyTorch's wrapper `.data` calls no operator, so no kernel can stop its gradient.
+
+    The values have to be right, and with `.detach()` in its place the gradients too.
+    """
+    other = case.respelled(r"\.data\b", ".detach()")
+    if other == case or not case.has(GRADIENTS):
+        return False
+    checked = other, case.without(*GRADIENTS)
+    return all(fault(functionalize, "cpp", each).outcome == RIGHT for each in checked)
 
 
 def _no_pass(fn: Function, remove: str) -> Function:
@@ -191,20 +206,23 @@ def beside_stock(
     found: dict[int, Verdict],
     choices: Choices = Choices(),  # noqa: B008
 ) -> dict[int, Verdict]:
-    """Sets apart what torch.func.functionalize raises by itself, as the C++ runs under it.
+    """Sets apart what torch.func.functionalize does by itself, as the C++ runs under it.
 
     Call it in a process that has loaded and registered nothing.
     """
     stock = torch.func.functionalize
-    seeds = [seed for seed, verdict in found.items() if verdict.outcome == BROKEN]
-    alike = isolated_map(
-        lambda s: _raises_alike(stock, draw(s, choices), found[s]), seeds
-    )
-    return found | {
-        seed: found[seed]._replace(outcome=PYTORCHS)
-        for seed, is_alike in zip(seeds, alike, strict=True)
-        if is_alike is True
-    }
+
+    def checked(seed: int) -> Verdict:
+        verdict, case = found[seed], draw(seed, choices)
+        if verdict.outcome == NO_KERNEL:
+            is_right = fault(stock, "stock", case).outcome == RIGHT
+            return verdict._replace(outcome=WRONG) if is_right else verdict
+        is_alike = _raises_alike(stock, case, verdict)
+        return verdict._replace(outcome=PYTORCHS) if is_alike else verdict
+
+    seeds = [seed for seed in found if found[seed].outcome in (BROKEN, NO_KERNEL)]
+    pairs = zip(seeds, isolated_map(checked, seeds), strict=True)
+    return found | {seed: each for seed, each in pairs if not isinstance(each, Crash)}
 
 
 def shrunk(functionalize: Functionalize, way_in: str, case: Case) -> Case:
@@ -299,7 +317,7 @@ def main() -> int:
     shown = [seed for seed in _print_groups(found) if found[seed].fails][: options.show]
     print("", *loaded(explanations, shown), sep="\n")
     counts = Counter(verdict.outcome for verdict in found.values())
-    outcomes = (*OUTCOMES, UNDEFINED, PYTORCHS)
+    outcomes = [*OUTCOMES, *(o for o in (UNDEFINED, PYTORCHS, NO_KERNEL) if counts[o])]
     print(f"Of {len(found)} programs,", ", ".join(f"{counts[o]} {o}" for o in outcomes))
     return 1 if counts[BROKEN] or counts[WRONG] else 0
 

@@ -13,7 +13,6 @@ import argparse
 import functools
 import importlib
 import random
-import re
 import sys
 import textwrap
 from collections import Counter
@@ -87,7 +86,7 @@ class Trial(NamedTuple):
         if self.device == "cpu":
             return program
         moved = rf"torch.tensor(\1, device={self.device!r})"
-        return _respelled(program, r"torch\.tensor\((\[[\d, ]*\])\)", moved)
+        return program.respelled(r"torch\.tensor\((\[[\d, ]*\])\)", moved)
 
     def watched(self, fn: Callable[..., Any], calls: list[Call]) -> Iterator[Seen]:
         return observe(fn, calls, self.gradients, aliases=self.entry != "export")
@@ -216,14 +215,7 @@ def program_for(seed: int, features: Collection[str], breaks: bool = False) -> P
 
 def with_writes_in_sight(program: Program) -> Program:
     """Autograd misses a write through unsafe_split, and an exported graph cannot say that."""
-    return _respelled(program, "unsafe_split", "split")
-
-
-def _respelled(program: Program, pattern: str, replacement: str) -> Program:
-    steps = (
-        s._replace(source=re.sub(pattern, replacement, s.source)) for s in program.steps
-    )
-    return program._replace(steps=tuple(steps))
+    return program.respelled("unsafe_split", "split")
 
 
 def draw(trial: Trial, seed: int, options: argparse.Namespace) -> tuple[Trial, Program]:

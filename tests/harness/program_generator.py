@@ -70,6 +70,11 @@ class Program(NamedTuple):
         dtypes = [base.dtype for base in self.bases]
         return self._replace(bases=tuple(map(Base, shapes, dtypes)))
 
+    def respelled(self, pattern: str, replacement: str) -> Program:
+        sub = functools.partial(re.sub, pattern, replacement)
+        steps = (step._replace(source=sub(step.source)) for step in self.steps)
+        return self._replace(steps=tuple(steps))
+
     def definition(self) -> str:
         parameters = ", ".join(f"x{i}" for i in range(len(self.inputs)))
         body = [*(s.source for s in self.steps), f"return [{', '.join(self.outputs)}]"]

@@ -81,6 +81,9 @@ class Case(NamedTuple):
     def without(self, *layers: str) -> Case:
         return self._replace(stack=" ".join(n for n in self.layers if n not in layers))
 
+    def respelled(self, pattern: str, replacement: str) -> Case:
+        return self._replace(program=self.program.respelled(pattern, replacement))
+
     def __str__(self) -> str:
         return (
             f"# {' > '.join(self.layers)} > program, remove={self.mode}\n{self.program}"

@@ -74,6 +74,18 @@ def test_its_module_joins_the_pass(released_output, aten_module, remove):
     assert difference_from_eager(released_output, run) is None
 
 
+def test_kernels_that_import_their_runtime_run_on_this_one(aten_module):
+    def joined(module, program):
+        return aten_module.functionalize(program, libraries=[module])
+
+    def registered(module, program):
+        module.register()
+        return torch.func.functionalize(program)
+
+    for run in (joined, registered):
+        assert difference_from_eager(RELEASED / "importing", run) is None
+
+
 @pytest.mark.skipif(
     torch.__version__ < "2.13", reason="PyTorch loads no program from a later PyTorch"
 )

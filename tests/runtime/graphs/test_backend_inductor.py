@@ -32,7 +32,7 @@ def faults(ring, queue, state, previous, kept, offset, order):
     total = offset.clone()
     absorb(total, total.clone())
     y = state.cos()
-    return scattered, total, y.index_put((order,), y), offset * 1.0
+    return scattered, total, y.index_put((order,), y), offset * torch.ones(6)
 
 
 @pytest.mark.parametrize("large_bytes", [0, 1 << 30])
@@ -68,7 +68,7 @@ def test_a_graph_without_a_hazard_gets_pytorchs_code(aten_module):
 def test_the_users_own_pass_still_runs(aten_module):
     seen = []
     compiled = torch.compile(
-        lambda x: x * 1.0,
+        lambda x: x + torch.zeros_like(x),
         backend=aten_module.backend(),
         options={"post_grad_custom_post_pass": seen.append},
     )

@@ -169,7 +169,7 @@ def test_a_backward_pass_that_writes_to_a_result_is_refused(aten_module):
         return Watch.apply(x, peak), peak
 
     compiled = torch.compile(fn, backend=aten_module.backend("aot_eager"))
-    with pytest.raises(Exception, match="torch.compiler.disable"):
+    with pytest.raises(Exception, match=r"torch\.compiler\.disable"):
         compiled(ramp(3).requires_grad_())
 
 

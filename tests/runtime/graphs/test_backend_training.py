@@ -145,12 +145,13 @@ def test_a_model_with_batch_norm_trains(compile, compiler):
     assert len(compiler.graphs) == 2
 
 
-def test_an_optimizer_step_is_compiled(compile):
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adamax])
+def test_an_optimizer_step_is_compiled(compile, kind):
     steps = []
     for wrap in (lambda fn: fn, compile):
         weight = nn.Parameter(ramp(2, 3))
         weight.grad = ramp(2, 3)
-        step = wrap(torch.optim.AdamW([weight], lr=0.1, foreach=True).step)
+        step = wrap(kind([weight], lr=0.1, foreach=kind is torch.optim.AdamW).step)
         steps.append([step(), step(), weight])
     assert difference(*steps) is None
 

@@ -44,7 +44,7 @@ def scaled(x):
         (lambda x: x.as_strided((2,), (1,), 1) * 2, "position", "as_strided"),
         (lambda x: ((y := x * 2), y[1:]), "result", "y[1:]"),
         (lambda x: F.dropout(x, 0.5, training=False).add_(1), "identity", "dropout"),
-        (lambda x: x * 1.0, "folding", "x * 1.0"),
+        (lambda x: x + torch.zeros_like(x), "folding", "zeros_like"),
         (ring, "reads target", "x[-1] = 0|roll"),
     ],
 )

@@ -15,7 +15,7 @@ from torch import fx
 from ...compat.backends import copy_source, module_like
 from ...compat.bindings import tree_leaves
 from ...core.arguments import tensors_in
-from ..hazards.replay import example_of, name_of_target
+from ..hazards.nodes import example_of, name_of_target
 from .aliased_arguments import with_aliases_written
 from .selection import Selection, is_item
 from .selective import Interface, Session, begin, mend

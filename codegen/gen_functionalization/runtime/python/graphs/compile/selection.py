@@ -18,7 +18,7 @@ from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ..hazards.accesses import DATA, Access, Storage
 from ..hazards.findings import INLINED, Findings
-from ..hazards.replay import example_of, name_of_target
+from ..hazards.nodes import example_of, name_of_target
 from ..hazards.rules import BY_POSITION, is_custom, needs_our_kernel
 
 

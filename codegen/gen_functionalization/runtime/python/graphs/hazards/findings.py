@@ -13,7 +13,8 @@ from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ...core.library import Library
 from .accesses import Hazard, Storage, hazard_at
-from .replay import Replay, example_of, name_of_target
+from .nodes import example_of, name_of_target
+from .replay import Replay
 from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings, is_custom
 
 # Higher-order operators that just call their bodies, on the very tensors that they get.
@@ -128,7 +129,7 @@ def look(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     libraries: Sequence[Library],
-    groups: Sequence[Sequence[int]] = (),
+    groups: Sequence[Sequence[int]] | None = None,
     is_strict: bool = False,
 ) -> Findings:
     """Inputs are taken to lie apart, but for the slots in each of `groups`."""

@@ -16,7 +16,8 @@ from torch import fx
 from ...compat.compilers import is_auto_functionalized
 from ...compat.operators import name_of
 from .accesses import DATA, NO_GRAD, STRIDED_VIEW, UNKNOWN_VIEW, Access, Storage
-from .replay import Replay, example_of
+from .nodes import example_of
+from .replay import Replay
 
 
 def _aten(names: str) -> frozenset[str]:

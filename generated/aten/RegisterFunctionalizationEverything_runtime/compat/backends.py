@@ -131,6 +131,11 @@ def blank_fakes(mode: Any) -> Iterator[None]:
         log.disabled = was_disabled
 
 
+def fake_on(device: torch.device, meta: Tensor, mode: Any) -> Tensor:
+    """Ten times as fast as a factory call in `mode`."""
+    return torch._subclasses.FakeTensor(mode, meta, device)
+
+
 def trying_on(fake: Any) -> Any:
     return trying_on_fakes(fake.fake_mode)
 
@@ -219,9 +224,12 @@ def dry_run(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Non
     """Run it as AOTAutograd first does: functionalized, and with nothing recorded."""
     from torch._functorch._aot_autograd.functional_utils import to_fun
     from torch._subclasses.functional_tensor import FunctionalTensorMode
+    from torch.nn.utils.stateless import _reparametrize_module
     from torch.utils._pytree import tree_map_only
 
     above = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.Functionalize))
+    attributes = [*module.named_parameters(), *module.named_buffers()]
+    state = {name: as_traced(tensor, fake_mode) for name, tensor in attributes}
     has_cache = torch.is_autocast_cache_enabled()
     with (
         symbolic_tracing(fake_mode),
@@ -234,7 +242,9 @@ def dry_run(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Non
             True,
         )
         try:
-            interpret(module, tree_map_only(Tensor, to_fun, list(fakes)))
+            fakes, state = tree_map_only(Tensor, to_fun, (list(fakes), state))
+            with _reparametrize_module(module, state):
+                interpret(module, fakes)
         finally:
             fake_mode.allow_non_fake_inputs = was_lenient
             torch.set_autocast_cache_enabled(has_cache)

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -44,10 +45,13 @@ def find_hazards(
         if not found and needs_watching(findings.replay):
             found = _under_inductor(graph, examples)
         hazards.extend(found)
-        written = [slot for slot in findings.written if slot < len(examples)]
+        nodes = findings.replay.inputs
+        attributes = [
+            attrgetter(str(n.target))(graph) for n in nodes if n.op == "get_attr"
+        ]
 
         def run(*inputs: Any) -> Any:
-            for tensor in (inputs[slot] for slot in written):
+            for tensor in map([*inputs, *attributes].__getitem__, findings.written):
                 if (
                     id(tensor) not in originals
                     and not geometry_of(tensor).overlaps_itself

@@ -23,8 +23,9 @@ from ...compat.backends import (
 from ...core.arguments import clone_with_strides
 from ...core.geometry import is_strided
 from ..hazards import Findings
-from .compilers import Compiler, apart
+from .compilers import Compiler
 from .epilogue import with_history
+from .functional import apart
 from .rewrite import Rewrite
 from .selection import Selection
 from .selective import Interface, Session, begin, mend

@@ -16,14 +16,14 @@ from torch import fx
 from ...compat.backends import copy_source, module_like
 from ...compat.bindings import tree_leaves
 from ...core.arguments import tensors_in
-from ..hazards.replay import example_of, name_of_target
+from ..hazards.accesses import ORIGIN
+from ..hazards.nodes import example_of, name_of_target
 from .aliased_arguments import with_aliases_written
 from .selection import Selection, is_item
 from .selective import Interface, Session, begin, mend
 
 _METADATA = {"size", "stride", "storage_offset", "numel", "dim", "is_contiguous"}
 _METADATA |= {"sym_size.int", "sym_stride.int", "sym_storage_offset.default"}
-_ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Rewrite:
@@ -100,7 +100,7 @@ class Rewrite:
 
     def _call(self, method: str, *args: Any) -> fx.Node:
         node = self._graph.call_function(mend, (self._mending, method, *args))
-        node.meta.update({k: v for k, v in self._source.meta.items() if k in _ORIGIN})
+        node.meta.update({k: v for k, v in self._source.meta.items() if k in ORIGIN})
         # The cache of AOTAutograd takes a method call only on a node that has an example.
         node.meta["example_value"] = (
             example_of(args[-1]) if args and isinstance(args[-1], fx.Node) else None

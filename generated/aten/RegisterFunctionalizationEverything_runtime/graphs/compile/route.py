@@ -26,7 +26,7 @@ from ...compat.backends import (
 )
 from ..hazards import Findings, look
 from ..hazards.inputs import Inputs
-from ..hazards.replay import example_of
+from ..hazards.nodes import example_of
 from ..hazards.screening import needs_watching
 from .compilers import Compiler, report
 from .mended import Mended
@@ -61,7 +61,6 @@ class Program:
         self._varying = [s for s, n in enumerate(nodes) if is_symbolic(example_of(n))]
         relied_on = Inputs(findings, inputs, ignores_offsets=compiler.is_inductor)
         self.sharing = Sharing(findings, relied_on, inputs, not self._varying)
-        self._is_quick = self.sharing.is_quick and not self._attributes
         self._special: dict[Any, Mended] = {}
 
         hazards = [*findings.hazards, *relied_on.hazards]
@@ -78,16 +77,15 @@ class Program:
             mended = Mended(findings, compiler, inputs, relied_on.rebased)
             self.usual = mended.for_dynamo(self._attributes)
 
-    def _look(self, examples: Sequence[Any], groups: Any = ()) -> Findings:
+    def _look(self, examples: Sequence[Any], groups: Any = None) -> Findings:
         compiler = self._compiler
         libraries = compiler.options.libraries
         return look(self._graph, examples, libraries, groups, not compiler.is_pytorchs)
 
     def call(self, *arguments: Any) -> Any:
-        usual = self.usual
-        if usual and self._is_quick and self.sharing.are_apart(arguments):
+        usual, inputs = self.usual, [*arguments, *self._attributes]
+        if usual and self.sharing.is_quick and self.sharing.are_apart(inputs):
             return usual(*arguments)
-        inputs = [*arguments, *self._attributes]
         groups = self.sharing.groups(inputs)
         if usual and groups == []:
             return usual(*arguments)

@@ -19,8 +19,8 @@ from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ..hazards.accesses import DATA, Access, Storage
 from ..hazards.findings import INLINED, Findings
-from ..hazards.replay import example_of, name_of_target
-from ..hazards.rules import BY_POSITION, is_custom, needs_our_kernel
+from ..hazards.nodes import example_of, name_of_target
+from ..hazards.rules import is_custom, needs_our_kernel
 
 
 class Selection:
@@ -93,7 +93,7 @@ class Selection:
                 for alias in replay.operands_of(node)
                 if alias.storage is storage
             )
-            if not BY_POSITION.isdisjoint(names) or (
+            if not self.findings.around.by_position.isdisjoint(names) or (
                 (is_uncounted or is_irregular) and self._is_plain(node)
             ):
                 yield node

@@ -14,8 +14,17 @@ from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ...core.library import Library
 from .accesses import Hazard, Storage, hazard_at
-from .replay import Replay, example_of, name_of_target
-from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings, is_custom
+from .nodes import example_of, name_of_target
+from .replay import Replay
+from .rules import (
+    BODY_RULES,
+    CUTS,
+    RULES,
+    SUBCLASS_RULES,
+    Surroundings,
+    is_custom,
+    position_operators,
+)
 
 # Higher-order operators that just call their bodies, on the very tensors that they get.
 INLINED = frozenset(
@@ -61,7 +70,9 @@ class Findings:
         }
         is_differentiated = _is_differentiated(replay)
         recomputed = _recomputed(replay) if is_differentiated else {}
-        self.around = Surroundings(replay, is_differentiated, recomputed, is_strict)
+        self.around = Surroundings(
+            replay, is_differentiated, recomputed, is_strict, position_operators(replay)
+        )
         for storage in replay.storages:
             rules = BODY_RULES if is_body else RULES
             for rule in SUBCLASS_RULES if storage.is_subclass else rules:
@@ -129,7 +140,7 @@ def look(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     libraries: Sequence[Library],
-    groups: Sequence[Sequence[int]] = (),
+    groups: Sequence[Sequence[int]] | None = None,
     is_strict: bool = False,
 ) -> Findings:
     """Inputs are taken to lie apart, but for the slots in each of `groups`."""

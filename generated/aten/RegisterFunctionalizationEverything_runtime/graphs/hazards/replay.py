@@ -13,7 +13,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,17 +22,15 @@ from torch import Tensor, fx
 from ...compat.backends import (
     TRANSFORM_CALLS,
     blank_fakes,
+    fake_on,
     grad_mode_after,
-    inner_tensors,
     operands_written_by,
 )
 from ...compat.bindings import tree_leaves, tree_map
 from ...compat.compilers import fake_tensors, hints
-from ...compat.dispatch import DispatchMode
-from ...compat.functorch import layers_of
+from ...compat.dispatch import DispatchMode, no_dispatch
 from ...compat.fx_graphs import is_higher_order
 from ...compat.operators import name_of, overloads_of
-from ...compat.tensors import storage_key
 from ...core.arguments import tensors_in
 from ...core.geometry import (
     Geometry,
@@ -43,24 +41,28 @@ from ...core.geometry import (
 )
 from ...core.library import Kernel, Library, signature_of
 from .accesses import DATA, NO_GRAD, STRIDED_VIEW, UNKNOWN_VIEW, Access, Alias, Storage
+from .nodes import (
+    ASSIGNMENT,
+    example_of,
+    is_pytorchs,
+    is_subclass,
+    name_of_target,
+    storage_keys,
+    worth_running,
+)
 
 _UNKNOWN = object()
 _LITERALS = (bool, int, float, complex, str, slice, type(None), type(...))
 _CONSTANTS = (*_LITERALS, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-_ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "iand", "ior", "ixor"}
-
-
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value", node.meta.get("val"))
-
-
-def name_of_target(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
 
 
 class Replay:
-    """`inputs` stand for the placeholders. The slots in each of `groups` share a storage."""
+    """`inputs` stand for the placeholders, and lie apart.
+
+    With `groups` they are those of a later call, whose sizes may not be the examples', and
+    the slots in each group share a storage.
+    """
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class Replay:
         inputs: Sequence[Any],
         libraries: Sequence[Library],
         has_grad: bool,
-        groups: Sequence[Sequence[int]] = (),
+        groups: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self.module, self.libraries, self.has_grad = module, libraries, has_grad
         self.storages: list[Storage] = []
@@ -84,8 +86,11 @@ class Replay:
         # With each tensor, so that its id stays its own.
         self._tensors: dict[int, tuple[Alias, Tensor]] = {}
         self._fakes = fake_tensors()
+        self._to_run = (
+            worth_running(module.graph) if groups is None else {*module.graph.nodes}
+        )
         with blank_fakes(self._fakes):
-            self._take_inputs(inputs, groups)
+            self._take_inputs(inputs, groups or ())
             for node in module.graph.nodes:
                 self._visit(node)
 
@@ -129,7 +134,7 @@ class Replay:
             self.aliases[node].storage.slots.append(slot)
 
     def _visit(self, node: fx.Node) -> None:
-        self._node = node
+        self.node = node
         if node.op == "output":
             for result in filter(self.aliases.__contains__, node.all_input_nodes):
                 alias = self._alias(self._values[result])
@@ -148,13 +153,17 @@ class Replay:
             alias.storage.requires_grad |= getattr(example, "requires_grad", False)
 
     def _call(self, node: fx.Node) -> Any:
+        example, name = example_of(node), name_of_target(node)
+        self.has_transforms |= name in TRANSFORM_CALLS
         given: Any = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
         args, kwargs = given
-        example, name = example_of(node), name_of_target(node)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
+        if node not in self._to_run:
+            if name not in TRANSFORM_CALLS:
+                self.calls[node] = []
+            return self._like_example(node)
         leaves = tree_leaves((args, kwargs), _is_size)
-        self.has_transforms |= name in TRANSFORM_CALLS
         is_known = all(isinstance(x, (Tensor, torch.Size, *_CONSTANTS)) for x in leaves)
         is_opaque = name in TRANSFORM_CALLS or is_higher_order(node.target)
         if is_opaque or not is_known or node.op == "call_module":
@@ -168,6 +177,11 @@ class Replay:
                 with suppress(Exception):
                     return self._run(node, args, kwargs)
             self._note_opaque_writes(node, args, kwargs)
+        return self._like_example(node)
+
+    def _like_example(self, node: fx.Node) -> Any:
+        if isinstance(example := example_of(node), Tensor):
+            return self._like(example, node)
         return tree_map(lambda item: self._like(item, node), example, is_leaf=_is_size)
 
     def _run(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -176,15 +190,17 @@ class Replay:
         try:
             with _Recorder(self, calls):
                 result = _bound(node, args)(**kwargs)
+        except _Enough:
+            result = None
         finally:
-            if _is_pytorchs(node):
+            if is_pytorchs(node):
                 del self.storages[born:]
         results = tensors_in(result)
         examples = tensors_in(example_of(node))
+        self.calls[node] = calls
         # Autocast is not replayed.
         if [t.dtype for t in results] != [t.dtype for t in examples] and examples:
-            return tree_map(lambda item: self._like(item, node), example_of(node))
-        self.calls[node] = calls
+            return self._like_example(node)
         self._keep_results(results, examples, born)
         if "dropout" in name_of_target(node) or any(map(_is_custom_write, calls)):
             for operand in node.all_input_nodes:
@@ -198,17 +214,17 @@ class Replay:
         fresh: dict[Storage, Storage] = {}
         for tensor in results:
             storage = self._alias(tensor).storage
-            if storage.origin is self._node and storage not in self.storages[born:]:
+            if storage.origin is self.node and storage not in self.storages[born:]:
                 if storage not in fresh:
-                    fresh[storage] = self._new_storage(tensor, self._node)
-                    fresh[storage].is_subclass = any(map(_is_subclass, examples))
-                self._add(tensor, fresh[storage], (), self._node)
+                    fresh[storage] = self._new_storage(tensor, self.node)
+                    fresh[storage].is_subclass = any(map(is_subclass, examples))
+                self._add(tensor, fresh[storage], (), self.node)
 
     # Tensors.
 
     def _alias(self, tensor: Tensor) -> Alias:
         if id(tensor) not in self._tensors:
-            self._add(tensor, self._new_storage(tensor, self._node), (), self._node)
+            self._add(tensor, self._new_storage(tensor, self.node), (), self.node)
         return self._tensors[id(tensor)][0]
 
     def _add(self, tensor: Tensor, storage: Storage, path: Any, node: fx.Node) -> Alias:
@@ -226,9 +242,11 @@ class Replay:
             return hints(example) if known and example is not None else _UNKNOWN
         if not is_strided(example):
             return _UNKNOWN
-        blank = _example_geometry(example).scratch(example.device)
+        with no_dispatch():
+            meta = _example_geometry(example).scratch()
+        blank = fake_on(example.device, meta, self._fakes)
         self._add(blank, self._new_storage(blank, node), (), node)
-        self.storages[-1].is_subclass = _is_subclass(example)
+        self.storages[-1].is_subclass = is_subclass(example)
         return blank
 
     def _like(self, example: Any, node: fx.Node) -> Any:
@@ -238,9 +256,11 @@ class Replay:
             return blank
         for operand in filter(self.aliases.__contains__, node.all_input_nodes):
             other, source = example_of(operand), self._alias(self._values[operand])
-            if not isinstance(other, Tensor) or _keys(other).isdisjoint(_keys(example)):
+            if not isinstance(other, Tensor) or storage_keys(other).isdisjoint(
+                storage_keys(example)
+            ):
                 continue
-            if _is_subclass(other) != _is_subclass(example):
+            if is_subclass(other) != is_subclass(example):
                 source.storage.twins.append(self.storages[-1])
                 self.storages[-1].twins.append(source.storage)
                 break
@@ -279,7 +299,7 @@ class Replay:
                 for other, position, alias in on_storage[target.storage]
                 if (other, position) != (name, index)
             )
-            access = Access(self._node, op, target, self.has_grad, others, name)
+            access = Access(self.node, op, target, self.has_grad, others, name)
             if torch.Tag.inplace_view not in op.tags:
                 target.storage.writes.append(access)
         return tensors_in([given[name] for name in names])
@@ -294,14 +314,14 @@ class Replay:
                 source = self._alias((tensors_in(args) if is_set else [tensor])[-1])
                 after = self._add(tensor, source.storage, source.path, before.node)
                 for storage in {before.storage, after.storage}:
-                    storage.moves.append(Access(self._node, op, after, self.has_grad))
+                    storage.moves.append(Access(self.node, op, after, self.has_grad))
         base = self._base_of(op, args)
         for tensor in tensors_in(result):
             if base is not None and tensor is not base:
                 source = self._alias(base)
                 path = (*source.path, *self._steps(op, source))
-                alias = self._add(tensor, source.storage, path, self._node)
-                alias.storage.views.append(Access(self._node, op, alias, self.has_grad))
+                alias = self._add(tensor, source.storage, path, self.node)
+                alias.storage.views.append(Access(self.node, op, alias, self.has_grad))
             self._alias(tensor)
 
     def _base_of(self, op: Any, args: Any) -> Tensor | None:
@@ -312,7 +332,7 @@ class Replay:
         return None
 
     def _steps(self, op: Any, source: Alias) -> list[str]:
-        if name_of_target(self._node) == "_get_data_attr":
+        if name_of_target(self.node) == "_get_data_attr":
             return [DATA]
         steps = [name_of(op)]
         if steps == ["aten::view"] and not source.geometry.row_major:
@@ -330,7 +350,7 @@ class Replay:
         written = operands_written_by(node, args, kwargs)
         if is_higher_order(node.target):
             written += self._replay_bodies(node)
-        elif name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+        elif ASSIGNMENT.search(name):
             written += args[:1]
         for alias in map(self._alias, tensors_in([*written, kwargs.get("out")])):
             alias.storage.writes.append(Access(node, None, alias, self.has_grad))
@@ -377,6 +397,10 @@ class Replay:
                 self.aliases[operand].storage.is_written_in_backward = True
 
 
+class _Enough(Exception):
+    """Ends a call that has shown all that matters, and is slow to finish."""
+
+
 class _Recorder(DispatchMode):
     def __init__(self, replay: Replay, calls: list[Any]) -> None:
         super().__init__()
@@ -389,27 +413,32 @@ class _Recorder(DispatchMode):
             return func(*args, **(kwargs or {}))
         self._calls.append(func)
         written = self._replay.note_writes(func, args, kwargs)
+        if written and "batch_norm" in name_of_target(self._replay.node):
+            raise _Enough
+        if _only_changes_values(func):
+            return args[0]
         result = func(*args, **(kwargs or {}))
         self._replay.note_results(func, args, written, result)
         return result
 
 
+@cache
+def _only_changes_values(op: Any) -> bool:
+    """Whether it is one of aten's that return their first argument, as it lay."""
+    returns = op._schema.returns
+    is_in_place = op.namespace == "aten" and op._schema.name.endswith("_")
+    return is_in_place and len(returns) == 1 and torch.Tag.inplace_view not in op.tags
+
+
 def _example_geometry(tensor: Tensor) -> Geometry:
-    size, stride, offset, *rest = geometry_of(tensor, guards=False).key
+    geometry = geometry_of(tensor, guards=False)
+    if geometry.is_concrete:
+        return geometry_of(tensor)
+    size, stride, offset, *rest = geometry.key
     size = torch.Size(hints([*size]))
-    if geometry_of(tensor, guards=False).depends_on_data:
+    if geometry.depends_on_data:
         return make_geometry((size, contiguous_strides(size), 0, *rest))
     return make_geometry((size, tuple(hints([*stride])), hints(offset), *rest))
-
-
-def _keys(example: Tensor) -> set[int]:
-    """Of the storages that hold its data, through wrappers of any kind."""
-    inner = inner_tensors(layers_of(example)[-1])
-    return {storage_key(t.untyped_storage()) for t in inner if is_strided(t)}
-
-
-def _is_subclass(example: Any) -> bool:
-    return hasattr(example, "__tensor_flatten__")
 
 
 def _is_size(value: Any) -> bool:
@@ -419,7 +448,7 @@ def _is_size(value: Any) -> bool:
 def _is_same(operand: Any, result: Any) -> bool:
     if not (isinstance(operand, Tensor) and isinstance(result, Tensor)):
         return False
-    is_alias = _keys(operand) == _keys(result)
+    is_alias = storage_keys(operand) == storage_keys(result)
     return is_alias and geometry_of(operand).same_as(geometry_of(result))
 
 
@@ -431,8 +460,8 @@ def _changes_class(node: fx.Node) -> bool:
     """Whether it wraps or unwraps a tensor subclass, which a plain tensor cannot show."""
     results = tensors_in(example_of(node))
     operands = tensors_in([example_of(n) for n in node.all_input_nodes])
-    is_wrapped = any(map(_is_subclass, operands))
-    return bool(results) and is_wrapped != any(map(_is_subclass, results))
+    is_wrapped = any(map(is_subclass, operands))
+    return bool(results) and is_wrapped != any(map(is_subclass, results))
 
 
 def _bound(node: fx.Node, args: Any) -> Any:
@@ -445,8 +474,3 @@ def _bound(node: fx.Node, args: Any) -> Any:
 def _is_arithmetic(node: fx.Node) -> bool:
     module = getattr(node.target, "__module__", None)
     return module in ("_operator", "math") or name_of_target(node).startswith("sym_")
-
-
-def _is_pytorchs(node: fx.Node) -> bool:
-    module = getattr(node.target, "__module__", None) or "torch"
-    return module.partition(".")[0] in ("torch", "_operator", "builtins")

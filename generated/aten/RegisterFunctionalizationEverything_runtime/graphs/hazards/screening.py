@@ -6,22 +6,30 @@ If not, Inductor gets no pass of ours, and so shares its cache with plain torch.
 
 from __future__ import annotations
 
+import re
+
 from torch import fx
 
 from ...compat.operators import name_of
+from .nodes import name_of_target
 from .replay import Replay
 
-_PARTIAL = ("scatter", "put", "index_add", "index_copy", "index_fill", "index_reduce")
-_ARITHMETIC = ("aten::add", "aten::sub", "aten::mul", "aten::div")
-_COPIES = ("aten::clone", "aten::_to_copy", "aten::cat", "aten::repeat", "aten::pow")
+_PARTIAL = re.compile("scatter|put|index_[acfr]|copy_")
+_LOOPS = ("while_loop", "scan")
+_ARITHMETIC = re.compile("^_*r?(add|sub|mul|div|true_?div|pow)")
+_COPIES = re.compile(
+    r"^(clone|to|type|contiguous|cat|concat\w*|repeat|pad|ceil|floor|round|trunc)\b"
+)
+_FILLS = re.compile("_like|^new_")
 
 
 def needs_watching(replay: Replay) -> bool:
     for write in (write for each in replay.storages for write in each.writes):
         if write.op is None or write.alias.path or write.op.namespace != "aten":
             return True
-    names = set(map(name_of, replay.operators()))
-    if any(word in name for name in names for word in (*_PARTIAL, "copy_")):
+    if any(_PARTIAL.search(name_of(op)) for op in replay.operators()):
+        return True
+    if any(name_of_target(node) in _LOOPS for node in replay.bodies):
         return True
     results = replay.module.graph.output_node().all_input_nodes
     bodies = [body for each in replay.bodies.values() for body in each.values()]
@@ -35,26 +43,24 @@ def _may_fold(node: fx.Node, replay: Replay) -> bool:
     if node not in replay.aliases or replay.aliases[node].storage.slots:
         return False
     storage = replay.aliases[node].storage
-    if storage.writes or _is_constant(storage.origin, replay):
+    origin, operands = storage.origin, storage.origin.all_input_nodes
+    if storage.writes or _is_constant(origin, replay):
         return True
-    names = [name_of(op) for op in replay.calls.get(storage.origin, ())]
-    operands = storage.origin.all_input_nodes
-    if any(name.startswith(_COPIES) for name in names):
+    if _COPIES.match(name_of_target(origin)):
         return any(_may_fold(operand, replay) for operand in operands[:1])
-    is_neutral = any(x in (0, 1) for x in storage.origin.args) or any(
+    is_neutral = any(x in (0, 1) for x in origin.args) or any(
         _is_constant(operand, replay) for operand in operands
     )
-    return is_neutral and any(name.startswith(_ARITHMETIC) for name in names)
+    return is_neutral and bool(_ARITHMETIC.match(name_of_target(origin)))
 
 
 def _is_constant(node: fx.Node, replay: Replay, depth: int = 4) -> bool:
     if node not in replay.aliases:
         return node.op != "placeholder" and not replay.operands_of(node)
     storage = replay.aliases[node].storage
-    names = [name_of(op) for op in replay.calls.get(storage.origin, ())]
     if storage.slots or not depth:
         return False
-    if any("_like" in name or "::new_" in name for name in names):
-        return True
-    operands = storage.origin.all_input_nodes
-    return all(_is_constant(operand, replay, depth - 1) for operand in operands)
+    return bool(_FILLS.search(name_of_target(storage.origin))) or all(
+        _is_constant(operand, replay, depth - 1)
+        for operand in storage.origin.all_input_nodes
+    )

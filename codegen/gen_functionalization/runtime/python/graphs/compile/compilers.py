@@ -7,26 +7,17 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import fx
 
 from ...compat.backends import (
     add_inductor_pass,
-    boxed,
-    fake_mode_of,
-    interpret,
-    is_symbolic,
     named_backend,
     over_aot_autograd,
-    symbolic_tracing,
 )
-from ...compat.dispatch import without_modes
-from ...core.geometry import geometry_of, is_strided
 from ...custom_ops.registration import fingerprint
-from ...python_pass.engine.values import restrided
 from ..hazards import Hazard, inductor
 from ..options import Options
+from .functional import compile_functional
 
 Function = Callable[..., Any]
 
@@ -75,7 +66,7 @@ class Compiler(NamedTuple):
             key = f"{self.cache_key()} {inductor.LARGE_BYTES}"
             watch(function, report, self._reinplace, key)
         if not self.is_pytorchs:
-            each_graph = functools.partial(self._compile_functional, function)
+            each_graph = functools.partial(compile_functional, function, self.options)
             function = over_aot_autograd(each_graph, self.keep_input_mutations)
         return function(graph, examples)  # type: ignore[no-any-return]
 
@@ -88,51 +79,6 @@ class Compiler(NamedTuple):
         from ..reinplace import reinplace
 
         reinplace(graph, self.options.libraries, ())
-
-    def _compile_functional(
-        self, function: Function, graph: fx.GraphModule, fakes: Sequence[Any]
-    ) -> Function:
-        """The user's function gets real tensors, as from Dynamo, unless sizes are symbolic."""
-        for node in graph.graph.nodes:
-            if "fwd_nn_module_stack" in node.meta:
-                node.meta.setdefault(
-                    "nn_module_stack", node.meta["fwd_nn_module_stack"]
-                )
-        if self.options.remove == "mutations_and_views":
-            graph = _without_views(graph, self.options)
-        if any(map(is_symbolic, fakes)):
-            return _checked(function(graph, fakes))
-        written = {
-            node.args[0]
-            for node in graph.graph.nodes
-            if node.target is torch.ops.aten.copy_.default
-        }
-        placeholders = graph.graph.find_nodes(op="placeholder")
-        compiled: list[Function] = []
-
-        def example(node: fx.Node, item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return item
-            return item.detach().clone() if node in written else item.detach()
-
-        def call(inputs: list[Any]) -> Any:
-            if not compiled:
-                examples = [*map(example, placeholders, inputs)]
-                with without_modes():
-                    compiled.append(_checked(function(graph, examples)))
-                del examples
-            return compiled[0](inputs)
-
-        call._boxed_call = True  # type: ignore[attr-defined]
-        return call
-
-
-def _checked(function: Any) -> Function:
-    if not callable(function):
-        raise TypeError(
-            f"the compiler given to backend() returned {function!r}, not a function"
-        )
-    return boxed(function)
 
 
 def watch(
@@ -158,45 +104,3 @@ def watch(
     add_inductor_pass(backend, "joint_custom_pre_pass", inductor.note_results, key)
     add_inductor_pass(backend, "joint_custom_post_pass", after_folding, key)
     add_inductor_pass(backend, "post_grad_custom_post_pass", before_reinplacing, key)
-
-
-def _without_views(graph: fx.GraphModule, options: Options) -> fx.GraphModule:
-    """Its results keep their strides, which the other graph and the caller count on."""
-    values = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    wanted: Any = fx.map_arg(
-        graph.graph.output_node().args[0], lambda n: n.meta.get("val")
-    )
-    pure = options._replace(decompositions=None).functionalize(interpret)
-
-    def run(*inputs: Any) -> list[Any]:
-        return [
-            restrided(result, geometry_of(like)) if _is_strided(like) else result
-            for result, like in zip(pure(graph, inputs), wanted, strict=True)
-        ]
-
-    mode = fake_mode_of(values)
-    with torch.inference_mode(False), torch.no_grad(), symbolic_tracing(mode):
-        fakes = [apart(value) if _is_strided(value) else value for value in values]
-        # Without a table, some releases record detach as an alias.
-        result: fx.GraphModule = make_fx(run, decomposition_table={})(*fakes)
-    result.graph.eliminate_dead_code()
-    result.recompile()
-    return result
-
-
-def _is_strided(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_strided(value)
-
-
-def apart(fake: Any, keeps_offset: bool = True) -> Tensor:
-    """A fake like this one, on a storage of its own and without history."""
-    geometry = geometry_of(fake)
-    with fake.fake_mode, torch.inference_mode(False), torch.no_grad():
-        if not keeps_offset or (
-            isinstance(geometry.offset, int) and not geometry.offset
-        ):
-            blank = torch.empty_strided(
-                geometry.size, geometry.stride, dtype=fake.dtype, device=fake.device
-            )
-            return geometry.with_bits(blank)
-        return geometry.scratch(fake.device).detach()

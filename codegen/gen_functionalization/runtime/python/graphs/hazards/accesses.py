@@ -15,6 +15,9 @@ DATA = "Tensor.data"
 NO_GRAD = "a view under no_grad"
 STRIDED_VIEW = "aten::view of a permuted tensor"
 
+# The metadata that says where in the user's program a node comes from.
+ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
 
 class Hazard(NamedTuple):
     """A place where PyTorch may miscompile. `stack_trace` points at the user's line."""

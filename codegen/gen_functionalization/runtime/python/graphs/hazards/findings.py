@@ -15,7 +15,15 @@ from ...core.library import Library
 from .accesses import Hazard, Storage, hazard_at
 from .nodes import example_of, name_of_target
 from .replay import Replay
-from .rules import BODY_RULES, CUTS, RULES, SUBCLASS_RULES, Surroundings, is_custom
+from .rules import (
+    BODY_RULES,
+    CUTS,
+    RULES,
+    SUBCLASS_RULES,
+    Surroundings,
+    is_custom,
+    position_operators,
+)
 
 # Higher-order operators that just call their bodies, on the very tensors that they get.
 INLINED = frozenset(
@@ -61,7 +69,9 @@ class Findings:
         }
         is_differentiated = _is_differentiated(replay)
         recomputed = _recomputed(replay) if is_differentiated else {}
-        self.around = Surroundings(replay, is_differentiated, recomputed, is_strict)
+        self.around = Surroundings(
+            replay, is_differentiated, recomputed, is_strict, position_operators(replay)
+        )
         for storage in replay.storages:
             rules = BODY_RULES if is_body else RULES
             for rule in SUBCLASS_RULES if storage.is_subclass else rules:

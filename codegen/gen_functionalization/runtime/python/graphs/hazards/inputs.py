@@ -11,7 +11,7 @@ from ...compat.operators import name_of
 from ...core.overlap import storage_groups
 from .accesses import Hazard, Storage, hazard_at
 from .findings import Findings
-from .rules import BY_POSITION, is_custom
+from .rules import is_custom
 
 _ADDRESSING = ("aten::as_strided", "aten::resize", "aten::set_")
 
@@ -56,7 +56,7 @@ class Inputs:
     def _add(self, slot: int, storage: Storage, ignores_offsets: bool) -> None:
         geometry, calls = storage.geometry, self._findings.replay.calls
         names = {name_of(op) for node in storage.users for op in calls.get(node, ())}
-        by_position = names & BY_POSITION
+        by_position = names & self._findings.around.by_position
         # An operator that failed on the blank input has reached outside it.
         is_lost = any(a.op is None and "strided" in a.node.name for a in storage.views)
         is_resized = any(

@@ -33,8 +33,9 @@ _INVERTIBLE |= _aten(
 )
 # These are taken again rightly from a base that has changed.
 _REPLAYABLE = _INVERTIBLE | _aten("expand unfold") | {STRIDED_VIEW, UNKNOWN_VIEW}
+_SCATTERS = _aten("select_scatter slice_scatter diagonal_scatter")
 # These name elements by their position in the storage.
-BY_POSITION = _aten(
+_BY_POSITION = _aten(
     "as_strided as_strided_copy as_strided_scatter _reshape_alias _reshape_alias_copy"
 )
 # Autograd does not connect these to their base.
@@ -53,6 +54,16 @@ class Surroundings(NamedTuple):
     recomputed: dict[Storage, fx.Node]
     # Whether the compiler was promised that no result is an alias, and no custom write.
     is_strict: bool
+    by_position: frozenset[str]
+
+
+def position_operators(replay: Replay) -> frozenset[str]:
+    """A scatter's result lies as its base does, which only another of these can see."""
+    names = {name_of(op) for op in replay.operators()}
+    is_seen = not names.isdisjoint(_BY_POSITION) or any(
+        s.moves for s in replay.storages
+    )
+    return _BY_POSITION | _SCATTERS if is_seen else _BY_POSITION
 
 
 def needs_our_kernel(access: Access, around: Surroundings) -> bool:
@@ -104,7 +115,7 @@ def _views(storage: Storage, around: Surroundings) -> Found:
 
 def _positions(storage: Storage, around: Surroundings) -> Found:
     for node in storage.users:
-        names = BY_POSITION.intersection(
+        names = around.by_position.intersection(
             map(name_of, around.replay.calls.get(node, ()))
         )
         for name in names:

@@ -93,6 +93,12 @@ def test_an_attribute_that_grows_is_refused_and_one_that_is_only_stored_is_not(e
     assert not program.graph_signature.buffers_to_mutate
 
 
+def test_a_strict_export_keeps_an_assignment(export):
+    model = holder(returns_the_old_value, nn.Module.register_buffer, False)
+    run = export(model, (ramp(3),), strict=True).module()
+    assert [run(ramp(3))[0].item() for _ in range(3)] == [1, 2, 3]
+
+
 def test_one_example_for_two_inputs(export):
     model, x = holder(
         lambda s, x, y: x * 2 + y + s.a, nn.Module.register_buffer, 0

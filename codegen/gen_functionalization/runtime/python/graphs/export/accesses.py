@@ -7,6 +7,7 @@ counts as a view. The bodies of no_grad and autocast blocks are laid out in line
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor, fx
 from ...compat.tensors import is_alias_of
 from ...compat.tracing import may_alias_or_mutate
 from ...core.geometry import is_strided
-from .nodes import arguments_of, bodies_of, name_of_target, results_of
+from .nodes import arguments_of, bodies_of, has_tag, name_of_target, results_of
 
 _GRAD_BLOCK = "wrap_with_set_grad_enabled"
 _BLOCKS = (_GRAD_BLOCK, "wrap_with_autocast")
@@ -44,6 +45,8 @@ class Accesses:
         self.without_grad: set[fx.Node] = set()
         self.originals: dict[fx.Node, fx.Node] = {}
         self._parents: dict[fx.Node, fx.Node] = {}
+        # The views that lead to each alias, which unlike its chain do not grow with each write.
+        self.views: defaultdict[fx.Node, tuple[fx.Node, ...]] = defaultdict(tuple)
         self._roots: dict[fx.Node, fx.Node] = {}
         nodes = module.graph.find_nodes(op="placeholder")
         self.inputs = {node.name: graph.node_copy(node) for node in nodes}
@@ -112,6 +115,8 @@ class Accesses:
         self.writes += [Write(call, target) for target in targets]
         if not bodies and (parent := _parent(call, targets)):
             self._parents[call], self._roots[call] = parent, self.root(parent)
+            is_view = not targets or has_tag(call, torch.Tag.inplace_view)
+            self.views[call] = (*self.views[parent], *[call] * is_view)
 
 
 def _shape(node: fx.Node) -> Any:

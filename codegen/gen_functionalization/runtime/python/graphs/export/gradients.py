@@ -39,7 +39,7 @@ def unseen_writes(source: Accesses) -> list[Write]:
         write
         for write in source.writes
         if write.call in source.without_grad
-        or any(map(_cuts, source.chain(write.target)))
+        or any(map(_cuts, source.views[write.target]))
     ]
 
 

@@ -27,9 +27,10 @@ from .custom_ops import decompositions_for
 from .gradients import inputs_that_reach_a_stop, written_unsafe_views
 from .inputs import Input, inputs_of, mutations_of, rewrapped, unwrapped
 from .nodes import ancestors, graphs_in, library_of
-from .recording import Recording, fake_at, record
+from .recording import Recording, fake_like, record
 from .replay import Replay
 
+_AROUND = "reaches memory around it, with as_strided or resize_. Pass the base instead"
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -67,14 +68,22 @@ class Trace:
 
     def _trace(self) -> fx.GraphModule:
         fakes = [*map(self._fake, self.inputs)]
-        return record(self._run, fakes, self.options, self._fake_mode)
+        try:
+            return record(self._run, fakes, self.options, self._fake_mode)
+        except RuntimeError as error:
+            # torch.export had the examples' whole storages, and found it within them.
+            if "out of bounds for storage" not in str(error):
+                raise
+            raise NotImplementedError(
+                f"functionalize: cannot export an input: the program {_AROUND}."
+            ) from error
 
     def _fake(self, each: Input) -> Any:
         value = each.meta["val"]
         if isinstance(each.spec.arg, CustomObjArgument):
             return fake_object(each.real, self._fake_mode)
         if hasattr(value, "fake_mode") and is_strided(value):
-            return fake_at(geometry_of(value), value.device, self._fake_mode)
+            return fake_like(value)
         return value
 
     def _run(self, recording: Recording, values: Sequence[Any]) -> list[Any]:
@@ -211,9 +220,7 @@ def _is_written(each: Input, before: Place, now: Place) -> bool:
             " Use the out-of-place view, such as t() for t_()"
         )
     if storage.is_addressed and storage.roots[0] is not root:
-        raise each.refusal(
-            "reaches memory around it, with as_strided or resize_. Pass the base instead"
-        )
+        raise each.refusal(_AROUND)
     if storage.written and old.overlaps_itself:
         raise each.refusal(
             "writes to it, and its elements overlap. Pass its base instead"

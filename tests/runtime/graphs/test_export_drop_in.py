@@ -176,6 +176,22 @@ def test_custom_operators_that_no_library_knows(export, same_effects, operators,
         export(wrap(AsModule(lambda x: operators.bump(x, x))), (ramp(2),))
 
 
+def test_script_objects(aten_module):
+    impls = pytest.importorskip("torch.testing._internal.torchbind_impls")
+    impls.init_torchbind_implementations()
+
+    def fn(queue, x):
+        queue.push(x.sin())
+        queue.push(x)
+        return queue.pop().add_(1)
+
+    for model in AsModule(fn), WithHazard(AsModule(fn)):
+        run = aten_module.export(model, (impls._empty_tensor_queue(), ramp(2))).module()
+        queue = impls._empty_tensor_queue()
+        assert run(queue, ramp(2)).equal(ramp(2).sin() + 1)
+        assert queue.size() == 1
+
+
 @pytest.mark.long
 def test_the_examples_that_ship_with_pytorch(export):
     from torch._export.db.case import SupportLevel

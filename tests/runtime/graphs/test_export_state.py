@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from harness.implementations import MODES
 from harness.tensors import difference
 
 
@@ -105,6 +106,17 @@ def test_one_example_for_two_inputs(export):
     ), ramp(3)
     for examples in (x, x), (x, model.a):
         assert export(model, examples).module()(x, -x).tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("remove", MODES)
+def test_an_argument_that_is_called_like_a_buffer(aten_module, export):
+    def forward(self, a):
+        return a.mul_(2) + self.a
+
+    program = export(holder(forward, nn.Module.register_buffer, False), (ramp(3),))
+    run, x = program.module(), -ramp(3)
+    assert difference([run(x), x, run.a], [-ramp(3), -2 * ramp(3), ramp(3)]) is None
+    assert len(aten_module.lift_state(program).module()(x)) == 2
 
 
 class Stream(nn.Module):

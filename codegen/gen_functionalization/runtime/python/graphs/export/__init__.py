@@ -22,7 +22,7 @@ from .capture import captured
 from .inputs import mutations_of
 from .lifting import lifted
 from .route import is_left_to_pytorch
-from .signature import program_from
+from .signature import program_from, tell_written_inputs_from_state
 from .tracing import Trace
 
 
@@ -42,6 +42,7 @@ def export(
         keep_guards(source, result)
         check_inputs(result, accesses, options.remove)
         add_barriers(result)
+        tell_written_inputs_from_state(result)
     return result
 
 

@@ -222,7 +222,7 @@ def _uses(program: ExportedProgram, source: Accesses, remove: str) -> dict[str, 
     uses = {}
     for each in inputs:
         node = source.inputs.get(each.name)
-        if each.target in mutations:
+        if each.name in mutations:
             end = len(times)
             is_seen = node in first
             uses[each.name] = (

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from ...compat.sizes import statically_known_true
 from ...core.geometry import is_strided, same_sizes
-from .inputs import inputs_of, mutations_of
+from .inputs import mutations_of
 from .nodes import graphs_in, has_tag, is_view, name_of_target, results_of, take_origin
 
 aten = torch.ops.aten
@@ -29,6 +29,7 @@ _SCATTERS = {
     f"{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")
 }
 _IN_PLACE = {"index_add", "index_copy", "index_put", *_SCATTERS}
+_SAME_ORDER = {"alias", "detach", "squeeze", "unsqueeze", "view"}
 # Besides views, these move elements and are computed inside the loop that uses them.
 _MOVING = {"cat", "flip", "gather", "index", "index_select", "pad", "roll", "stack"}
 
@@ -41,8 +42,8 @@ def add_barriers(program: ExportedProgram) -> None:
         elif name_of_target(node).startswith("auto_functionalized"):
             _keep_copies_of_offset_inputs(node)
     graph, mutations = program.graph, mutations_of(program)
-    inputs = zip(graph.find_nodes(op="placeholder"), inputs_of(program), strict=True)
-    written = {node: mutations[e.target] for node, e in inputs if e.target in mutations}
+    inputs = graph.find_nodes(op="placeholder")
+    written = {node: mutations[node.name] for node in inputs if node.name in mutations}
     results = results_of(graph)
     for node, position in written.items():
         if _reads_elsewhere(results[position], node):
@@ -62,6 +63,12 @@ def add_barriers(program: ExportedProgram) -> None:
 
 def _is_view(node: Any) -> bool:
     return is_view(node.args[0] if name_of_target(node) == "getitem" else node)
+
+
+def _base(node: Any) -> Any:
+    while _is_view(node):
+        node = node.args[0]
+    return node
 
 
 def _source(node: Any) -> Any:
@@ -121,34 +128,35 @@ def _keep_copies_of_offset_inputs(call: fx.Node) -> None:
 def _reads_elsewhere(new_value: fx.Node, given: fx.Node) -> bool:
     """Whether the final copy moves elements of an input that was written in place before.
 
-    With each node goes where its elements end up: the scatters that lead there, or None.
+    Each node comes with the scatters that its elements pass on their way to `new_value`, or
+    with None once they have moved.
     """
-    waiting: list[tuple[Any, Any]] = [(new_value, "start")]
+    waiting: list[tuple[Any, Any]] = [(_base(new_value), ())]
     seen = set()
     while waiting:
         if (item := waiting.pop()) in seen:
             continue
         seen.add(item)
-        node, place = item
+        node, scatters = item
         name = name_of_target(node)
-        if place == "start":
-            waiting.append((node.args[0], place) if _is_view(node) else (node, ()))
-        elif name in _IN_PLACE:
-            if place is None and _path(node, through_writes=True)[-1] is given:
+        if name in _IN_PLACE:
+            if scatters is None and _path(node, through_writes=True)[-1] is given:
                 return True
-            waiting.append(
-                (node.args[0], place if name in _SCATTERS and place else "start")
-            )
-            if name in _SCATTERS and place is not None:
-                waiting.append((node.args[1], (*place, _place(node))))
-        elif name == "getitem" and _is_view(node):
-            waiting.append((node.args[0].args[0], place[:-1] if place else None))
-        elif is_view(node):
-            is_put_back = place and place[-1] == _place(node)
-            waiting.append((node.args[0], place[:-1] if is_put_back else None))
+            waiting.append((_base(node.args[0]), ()))
+            if name in _SCATTERS and scatters is not None:
+                waiting.append((node.args[1], (*scatters, node)))
+        elif name.removesuffix("_copy") in _SAME_ORDER:
+            waiting.append((node.args[0], scatters))
+        elif _is_view(node):
+            is_piece = name == "getitem"
+            viewed = node.args[0].args[0] if is_piece else node.args[0]
+            if not (scatters and (is_piece or _place(node) == _place(scatters[-1]))):
+                waiting.append((viewed, None))
+            elif viewed is not scatters[-1].args[0]:
+                waiting.append((viewed, scatters[:-1]))
         elif name in (*_MOVING, *_DROPPED) or has_tag(node, torch.Tag.pointwise):
-            place = None if name in _MOVING else place
-            waiting += [(operand, place) for operand in node.all_input_nodes]
+            scatters = None if name in _MOVING else scatters
+            waiting += [(operand, scatters) for operand in node.all_input_nodes]
     return False
 
 
@@ -162,10 +170,8 @@ def _is_overwritten(position: int, graph: fx.Graph, written: dict[Any, int]) -> 
         has_copy = any(name_of_target(node) in ("clone", "copy") for node in path)
         return has_copy and any(map(_is_view, path))
     # The user's result may be a view of the input's new value, as it is in eager.
-    views = _path(results[position])
-    while len(views) > 1 and _is_view(views[0]):
-        del views[0]
-    return position in written.values() or views[0] not in _path(results[own])
+    is_its_view = _base(results[position]) in _path(results[own])
+    return position in written.values() or not is_its_view
 
 
 def _barrier(node: fx.Node, user: fx.Node) -> fx.Node:

@@ -128,15 +128,15 @@ class Trace:
 
         parts = iter(tensors)
         given = {
-            e.target: rewrapped(e.meta["val"], parts) if e.is_state else next(parts)
+            e.name: rewrapped(e.meta["val"], parts) if e.is_state else next(parts)
             for e in self._wholes
         }
         replay = Replay(
             self.source.graph_module, self._optional, self._unsafe_views, observe
         )
         outputs, mutations = replay.run(*given.values()), mutations_of(self.source)
-        for target, position in mutations.items():
-            given[target].copy_(outputs[position])
+        for name, position in mutations.items():
+            given[name].copy_(outputs[position])
         return [x for i, x in enumerate(outputs) if i not in mutations.values()]
 
     def _hosts_of_written(self) -> dict[int, int]:

@@ -127,7 +127,11 @@ def _offset_comes_from(node: fx.Node) -> list[fx.Node]:
     is_like = name.endswith("_scatter") or name in ("copy", "getitem")
     is_picked = name.startswith("auto_functionalized")
     if is_picked:
-        return node.all_input_nodes
+        return (
+            _first_operands(node)
+            if "_all_bases" in node.kwargs
+            else node.all_input_nodes
+        )
     return node.all_input_nodes[:1] if is_alias or is_like else []
 
 

@@ -29,7 +29,8 @@ _SCATTERS = {
     f"{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")
 }
 _IN_PLACE = {"index_add", "index_copy", "index_put", *_SCATTERS}
-_SAME_ORDER = {"alias", "detach", "squeeze", "unsqueeze", "view"}
+# Views that keep the order of the elements. The items of unbind count as select.
+_SKIPPED = {"alias", "detach", "squeeze", "unbind", "unsqueeze", "view"}
 # Besides views, these move elements and are computed inside the loop that uses them.
 _MOVING = {"cat", "flip", "gather", "index", "index_select", "pad", "roll", "stack"}
 
@@ -95,20 +96,38 @@ def _path(node: Any, through_writes: bool = False) -> list[fx.Node]:
     return path
 
 
-def _place(node: fx.Node) -> tuple[str, str]:
+def _step(node: Any) -> str:
     """Equal for a view and for the scatter that puts it back."""
     name = name_of_target(node)
+    if name == "getitem" and name_of_target(node.args[0]).startswith("unbind"):
+        return str(("select", (*node.args[0].args[1:], 0)[0], node.args[1]))
     kind = name.removesuffix("_scatter").removesuffix("_copy")
-    return kind, str(node.args[1 + (name in _SCATTERS) :])
+    return str((kind, *node.args[1 + (name in _SCATTERS) :]))
+
+
+def _steps(node: Any) -> tuple[str, ...]:
+    """The views that lead to it from the node that owns its memory."""
+    views = [view for view in reversed(_path(node)) if _is_view(view)]
+    names = (name_of_target(view).removesuffix("_copy") for view in views)
+    return tuple(
+        _step(v) for v, n in zip(views, names, strict=True) if n not in _SKIPPED
+    )
+
+
+def _written_steps(scatter: Any) -> tuple[str, ...] | None:
+    """None where indices say which elements it writes."""
+    is_view_scatter = name_of_target(scatter) in _SCATTERS
+    return (*_steps(scatter.args[0]), _step(scatter)) if is_view_scatter else None
 
 
 def _separate_operands(scatter: fx.Node) -> None:
     target, owner = scatter.args[0], _path(scatter.args[0])[-1]
 
     def separate(other: fx.Node) -> fx.Node:
-        is_put_back = other.args[:1] == (target,) and _place(other) == _place(scatter)
-        is_apart = is_put_back or _path(other)[-1] is not owner
-        return other if is_apart else _barrier(other, scatter)
+        is_safe = _path(other)[-1] is not owner or _steps(other) == _written_steps(
+            scatter
+        )
+        return other if is_safe else _barrier(other, scatter)
 
     scatter.args = (target, *fx.map_arg(scatter.args[1:], separate))
 
@@ -128,35 +147,27 @@ def _keep_copies_of_offset_inputs(call: fx.Node) -> None:
 def _reads_elsewhere(new_value: fx.Node, given: fx.Node) -> bool:
     """Whether the final copy moves elements of an input that was written in place before.
 
-    Each node comes with the scatters that its elements pass on their way to `new_value`, or
-    with None once they have moved.
+    Each node comes with the views at which its elements end up, or None once they have moved.
     """
-    waiting: list[tuple[Any, Any]] = [(_base(new_value), ())]
+    waiting: list[tuple[Any, Any]] = [(new_value, _steps(new_value))]
     seen = set()
     while waiting:
         if (item := waiting.pop()) in seen:
             continue
         seen.add(item)
-        node, scatters = item
-        name = name_of_target(node)
+        node, wanted = item
+        owner: Any = _path(node)[-1]
+        name, steps = name_of_target(owner), _steps(node)
         if name in _IN_PLACE:
-            if scatters is None and _path(node, through_writes=True)[-1] is given:
+            has_moved = wanted is None or steps not in ((), wanted)
+            if has_moved and _path(owner, through_writes=True)[-1] is given:
                 return True
-            waiting.append((_base(node.args[0]), ()))
-            if name in _SCATTERS and scatters is not None:
-                waiting.append((node.args[1], (*scatters, node)))
-        elif name.removesuffix("_copy") in _SAME_ORDER:
-            waiting.append((node.args[0], scatters))
-        elif _is_view(node):
-            is_piece = name == "getitem"
-            viewed = node.args[0].args[0] if is_piece else node.args[0]
-            if not (scatters and (is_piece or _place(node) == _place(scatters[-1]))):
-                waiting.append((viewed, None))
-            elif viewed is not scatters[-1].args[0]:
-                waiting.append((viewed, scatters[:-1]))
-        elif name in (*_MOVING, *_DROPPED) or has_tag(node, torch.Tag.pointwise):
-            scatters = None if name in _MOVING else scatters
-            waiting += [(operand, scatters) for operand in node.all_input_nodes]
+            waiting.append((owner.args[0], _steps(owner.args[0])))
+            if name in _SCATTERS:
+                waiting.append((owner.args[1], _written_steps(owner)))
+        elif name in (*_MOVING, *_DROPPED) or has_tag(owner, torch.Tag.pointwise):
+            wanted = None if steps or name in _MOVING else wanted
+            waiting += [(operand, wanted) for operand in owner.all_input_nodes]
     return False
 
 

@@ -22,11 +22,11 @@ from ...core.overlap import overlapping_tensors
 from ...python_pass.engine.aliases import Place
 from ...python_pass.transforms.decompositions import as_table
 from ..options import Options
+from ..unlisted import decompositions_for
 from .accesses import Accesses
-from .custom_ops import decompositions_for
 from .gradients import inputs_that_reach_a_stop, written_unsafe_views
 from .inputs import Input, inputs_of, mutations_of, rewrapped, unwrapped
-from .nodes import ancestors, graphs_in, library_of
+from .nodes import ancestors, graphs_in
 from .recording import Recording, fake_like, record
 from .replay import Replay
 
@@ -181,25 +181,22 @@ def _options_for(
     module: fx.GraphModule, options: Options
 ) -> tuple[Options, frozenset[Any]]:
     """With all that this graph needs, and the composites that are only kept by default."""
-    table = decompositions_for(module, options.libraries)
-    table |= as_table(options.decompositions)
+    nodes = (node for each in graphs_in(module) for node in each.graph.nodes)
+    ops = {node.target for node in nodes}
+    table = decompositions_for(ops, options.libraries) | as_table(
+        options.decompositions
+    )
     if options.preserve is not None:
         return options._replace(decompositions=table), frozenset()
-    kept = frozenset(
-        node.target
-        for each in graphs_in(module)
-        for node in each.graph.nodes
-        if is_kept_whole(node.target) and node.target not in table
-        if not _writes_or_aliases(node, options)
-    )
+    composites = {op for op in ops - table.keys() if is_kept_whole(op)}
+    kept = frozenset(op for op in composites if not _writes_or_aliases(op, options))
     return options._replace(decompositions=table, preserve=kept), kept
 
 
-def _writes_or_aliases(node: fx.Node, options: Options) -> bool:
+def _writes_or_aliases(op: Any, options: Options) -> bool:
     """By a rule, although its schema does not say so."""
-    library = library_of(node, options.libraries)
-    kernel = library and library.kernels[name_of(node.target)]
-    return bool(kernel and kernel.kind in ("mutation", "view"))
+    kernels = (library.kernels.get(name_of(op)) for library in options.libraries)
+    return any(kernel and kernel.kind in ("mutation", "view") for kernel in kernels)
 
 
 def _holds(host: Tensor, other: Tensor) -> bool:

@@ -53,11 +53,12 @@ def test_views_in_bodies(export, fn):
         lambda y: y.detach().mul_(3),
         lambda y: y.data[1:].mul_(3),
         lambda y: y.unsafe_split(2)[0].mul_(3),
+        lambda y: y[:2].copy_(y[2:] * 2),
         lambda y: y.add_(torch.no_grad()(torch.sin)(y)),
     ],
 )
 @pytest.mark.parametrize("remove", MODES)
-def test_what_autograd_misses_even_if_the_example_has_no_gradient(export, write):
+def test_a_write_even_if_the_example_has_no_gradient(export, write):
     def fn(x):
         y = x * 1
         write(y)

@@ -23,7 +23,7 @@ from .capture import captured
 from .inputs import mutations_of
 from .lifting import lifted
 from .route import is_left_to_pytorch
-from .signature import program_from
+from .signature import program_from, tell_written_inputs_from_state
 from .tracing import Trace
 
 
@@ -43,6 +43,7 @@ def export(
         keep_guards(source, result)
         check_inputs(result, accesses, options.remove)
         add_barriers(result)
+        tell_written_inputs_from_state(result)
     return result
 
 
@@ -64,7 +65,7 @@ def _functional(
     if is_default and is_left_to_pytorch(source, accesses, options):
         # What it refuses, the pass either does or refuses with a reason.
         with contextlib.suppress(Exception):
-            return source.run_decompositions({})
+            return source.run_decompositions({})  # type: ignore[no-any-return]
     try:
         return program_from(Trace(source, accesses, options))
     except NotImplementedError:

@@ -8,6 +8,7 @@ counts as a view. The bodies of no_grad and autocast blocks are laid out in line
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor, fx
 from ...compat.tensors import is_alias_of
 from ...compat.tracing import may_alias_or_mutate
 from ...core.geometry import is_strided
-from .nodes import arguments_of, bodies_of, name_of_target, results_of
+from .nodes import arguments_of, bodies_of, has_tag, name_of_target, results_of
 
 _GRAD_BLOCK = "wrap_with_set_grad_enabled"
 _BLOCKS = (_GRAD_BLOCK, "wrap_with_autocast")
@@ -45,6 +46,8 @@ class Accesses:
         self.without_grad: set[fx.Node] = set()
         self.originals: dict[fx.Node, fx.Node] = {}
         self._parents: dict[fx.Node, fx.Node] = {}
+        # The views that lead to each alias, which unlike its chain do not grow with each write.
+        self.views: defaultdict[fx.Node, tuple[fx.Node, ...]] = defaultdict(tuple)
         self._roots: dict[fx.Node, fx.Node] = {}
         nodes = module.graph.find_nodes(op="placeholder")
         self.inputs = {node.name: graph.node_copy(node) for node in nodes}
@@ -113,6 +116,8 @@ class Accesses:
         self.writes += [Write(call, target) for target in targets]
         if not bodies and (parent := _parent(call, targets)):
             self._parents[call], self._roots[call] = parent, self.root(parent)
+            is_view = not targets or has_tag(call, torch.Tag.inplace_view)
+            self.views[call] = (*self.views[parent], *[call] * is_view)
 
 
 def _shape(node: fx.Node) -> Any:
@@ -142,7 +147,7 @@ def _parent(call: fx.Node, targets: list[fx.Node]) -> fx.Node | None:
         return operands[0] if own is None or own.dtype is value.dtype else None  # type: ignore[union-attr]
     may_alias = may_alias_or_mutate(maker.target) and "_norm" not in name
     if may_alias or name in UNSAFE_VIEWS or any(r.alias_info for r in schema.returns):
-        return maker if is_item else (targets or operands)[0]  # type: ignore[no-any-return]
+        return maker if is_item else (targets or operands)[0]
     # Composites such as einsum, whose schemas do not say that they may return a view.
     values = [(n, n.meta.get("val")) for n in operands] if _is_plain(value) else []
     return next((n for n, v in values if _is_plain(v) and is_alias_of(v, value)), None)  # type: ignore[arg-type]

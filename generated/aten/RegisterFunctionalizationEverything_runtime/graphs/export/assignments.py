@@ -29,6 +29,7 @@ class Assignments:
     def __init__(self) -> None:
         self._before: dict[str, tuple[Any, Any, Tensor]] = {}
         self._unread: set[int] = set()
+        self.has_state = False
 
     def start(self, module: nn.Module, args: Any) -> None:
         self._before = {path: (at, key, at[key]) for path, at, key in _slots(module)}
@@ -52,6 +53,7 @@ class Assignments:
             old, is_buffer = self._before[path][2], path in buffers
             is_read = id(old) not in self._unread
             fits = new.dtype is old.dtype and same_sizes(new.shape, old.shape)
+            self.has_state |= is_read or (fits and is_buffer)
             if is_read and not fits:
                 raise NotImplementedError(
                     f"functionalize: cannot export {path!r}: the program reads it, and"

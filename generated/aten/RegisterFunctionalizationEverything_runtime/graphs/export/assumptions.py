@@ -128,7 +128,11 @@ def _offset_comes_from(node: fx.Node) -> list[fx.Node]:
     is_like = name.endswith("_scatter") or name in ("copy", "getitem")
     is_picked = name.startswith("auto_functionalized")
     if is_picked:
-        return node.all_input_nodes
+        return (
+            _first_operands(node)
+            if "_all_bases" in node.kwargs
+            else node.all_input_nodes
+        )
     return node.all_input_nodes[:1] if is_alias or is_like else []
 
 
@@ -167,11 +171,23 @@ def _typed_by_writes(graph: fx.Graph, source: Accesses) -> tuple[list[Any], list
     """Tensors whose dtype the graph names, and those that it takes to need no cast."""
     fixed: list[fx.Node] = []
     alike: list[fx.Node] = []
+
+    def together(nodes: list[fx.Node]) -> None:
+        if len(nodes) > 1:
+            (fixed if len({*map(_dtype, nodes)}) > 1 else alike).extend(nodes)
+
     for call, target in source.writes:
-        retyped = (node for node in source.chain(target) if node.target in _RETYPING)
-        fixed += [node.all_input_nodes[0] for node in retyped]
+        for view in source.views[target]:
+            if view.target in _RETYPING:
+                fixed += view.all_input_nodes
+        # The graph has lost the target of `out=`, and a body may hold any write.
         if call is target:
             alike += filter(_dtype, call.all_input_nodes)
+        elif _is_aten(call) and target in tree_leaves(call.kwargs):
+            together([n for n in call.all_input_nodes if _dtype(n)])
+    for call in source.calls:
+        if name_of_target(call) == "type_as" and source.is_written(call):
+            together(call.all_input_nodes)
     for node in graph.nodes:
         name, is_write = name_of_target(node), _is_for_a_write(node)
         if _is_detach(node) or (is_write and _names_a_dtype(node)):
@@ -184,9 +200,7 @@ def _typed_by_writes(graph: fx.Graph, source: Accesses) -> tuple[list[Any], list
             typed = [
                 n for n in node.all_input_nodes if _dtype(n) not in (None, torch.bool)
             ]
-            typed = [n for n in typed if _value(n).dim()] or typed
-            if len(typed) > 1:
-                (fixed if len({*map(_dtype, typed)}) > 1 else alike).extend(typed)
+            together([n for n in typed if _value(n).dim()] or typed)
     return fixed, alike
 
 
@@ -202,9 +216,8 @@ def _uses(program: ExportedProgram, source: Accesses, remove: str) -> dict[str, 
     times = {call: time for time, call in enumerate(source.calls)}
     for call in filter(_reads_elements, source.calls):
         # aten's operators read an element before they write it, or refuse the overlap.
-        is_aten = getattr(call.target, "namespace", "") == "aten"
         roots = map(source.root, call.all_input_nodes)
-        last |= dict.fromkeys(roots, times[call] + (0 if is_aten else 0.5))
+        last |= dict.fromkeys(roots, times[call] + (0 if _is_aten(call) else 0.5))
     for call, target in source.writes:
         first.setdefault(root := source.root(target), times[call])
         last[root] = max(last.get(root, 0), times[call] + 0.5)
@@ -213,8 +226,8 @@ def _uses(program: ExportedProgram, source: Accesses, remove: str) -> dict[str, 
         last |= dict.fromkeys(map(source.root, copied), len(times))
     uses = {}
     for each in inputs:
-        node = source.inputs.get(each.name)
-        if each.target in mutations:
+        node: Any = source.inputs.get(each.name)
+        if each.name in mutations:
             end = len(times)
             is_seen = node in first
             uses[each.name] = (
@@ -224,6 +237,10 @@ def _uses(program: ExportedProgram, source: Accesses, remove: str) -> dict[str, 
             uses[each.name] = Use(last_use=last[node])
     _refuse_examples_that_overlap([each for each in inputs if each.name in uses], uses)
     return uses
+
+
+def _is_aten(call: fx.Node) -> bool:
+    return getattr(call.target, "namespace", "") == "aten"
 
 
 def _reads_elements(call: fx.Node) -> bool:

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from ...compat.sizes import statically_known_true
 from ...core.geometry import is_strided, same_sizes
-from .inputs import inputs_of, mutations_of
+from .inputs import mutations_of
 from .nodes import graphs_in, has_tag, is_view, name_of_target, results_of, take_origin
 
 aten = torch.ops.aten
@@ -30,6 +30,8 @@ _SCATTERS = {
     f"{view}_scatter" for view in ("as_strided", "diagonal", "select", "slice")
 }
 _IN_PLACE = {"index_add", "index_copy", "index_put", *_SCATTERS}
+# Views that keep the order of the elements. The items of unbind count as select.
+_SKIPPED = {"alias", "detach", "squeeze", "unbind", "unsqueeze", "view"}
 # Besides views, these move elements and are computed inside the loop that uses them.
 _MOVING = {"cat", "flip", "gather", "index", "index_select", "pad", "roll", "stack"}
 
@@ -42,8 +44,8 @@ def add_barriers(program: ExportedProgram) -> None:
         elif name_of_target(node).startswith("auto_functionalized"):
             _keep_copies_of_offset_inputs(node)
     graph, mutations = program.graph, mutations_of(program)
-    inputs = zip(graph.find_nodes(op="placeholder"), inputs_of(program), strict=True)
-    written = {node: mutations[e.target] for node, e in inputs if e.target in mutations}
+    inputs = graph.find_nodes(op="placeholder")
+    written = {node: mutations[node.name] for node in inputs if node.name in mutations}
     results = results_of(graph)
     for node, position in written.items():
         if _reads_elsewhere(results[position], node):
@@ -63,6 +65,12 @@ def add_barriers(program: ExportedProgram) -> None:
 
 def _is_view(node: Any) -> bool:
     return is_view(node.args[0] if name_of_target(node) == "getitem" else node)
+
+
+def _base(node: Any) -> Any:
+    while _is_view(node):
+        node = node.args[0]
+    return node
 
 
 def _source(node: Any) -> Any:
@@ -89,20 +97,38 @@ def _path(node: Any, through_writes: bool = False) -> list[fx.Node]:
     return path
 
 
-def _place(node: fx.Node) -> tuple[str, str]:
+def _step(node: Any) -> str:
     """Equal for a view and for the scatter that puts it back."""
     name = name_of_target(node)
+    if name == "getitem" and name_of_target(node.args[0]).startswith("unbind"):
+        return str(("select", (*node.args[0].args[1:], 0)[0], node.args[1]))
     kind = name.removesuffix("_scatter").removesuffix("_copy")
-    return kind, str(node.args[1 + (name in _SCATTERS) :])
+    return str((kind, *node.args[1 + (name in _SCATTERS) :]))
+
+
+def _steps(node: Any) -> tuple[str, ...]:
+    """The views that lead to it from the node that owns its memory."""
+    views = [view for view in reversed(_path(node)) if _is_view(view)]
+    names = (name_of_target(view).removesuffix("_copy") for view in views)
+    return tuple(
+        _step(v) for v, n in zip(views, names, strict=True) if n not in _SKIPPED
+    )
+
+
+def _written_steps(scatter: Any) -> tuple[str, ...] | None:
+    """None where indices say which elements it writes."""
+    is_view_scatter = name_of_target(scatter) in _SCATTERS
+    return (*_steps(scatter.args[0]), _step(scatter)) if is_view_scatter else None
 
 
 def _separate_operands(scatter: fx.Node) -> None:
     target, owner = scatter.args[0], _path(scatter.args[0])[-1]
 
     def separate(other: fx.Node) -> fx.Node:
-        is_put_back = other.args[:1] == (target,) and _place(other) == _place(scatter)
-        is_apart = is_put_back or _path(other)[-1] is not owner
-        return other if is_apart else _barrier(other, scatter)
+        is_safe = _path(other)[-1] is not owner or _steps(other) == _written_steps(
+            scatter
+        )
+        return other if is_safe else _barrier(other, scatter)
 
     scatter.args = (target, *fx.map_arg(scatter.args[1:], separate))
 
@@ -122,34 +148,27 @@ def _keep_copies_of_offset_inputs(call: fx.Node) -> None:
 def _reads_elsewhere(new_value: fx.Node, given: fx.Node) -> bool:
     """Whether the final copy moves elements of an input that was written in place before.
 
-    With each node goes where its elements end up: the scatters that lead there, or None.
+    Each node comes with the views at which its elements end up, or None once they have moved.
     """
-    waiting: list[tuple[Any, Any]] = [(new_value, "start")]
+    waiting: list[tuple[Any, Any]] = [(new_value, _steps(new_value))]
     seen = set()
     while waiting:
         if (item := waiting.pop()) in seen:
             continue
         seen.add(item)
-        node, place = item
-        name = name_of_target(node)
-        if place == "start":
-            waiting.append((node.args[0], place) if _is_view(node) else (node, ()))
-        elif name in _IN_PLACE:
-            if place is None and _path(node, through_writes=True)[-1] is given:
+        node, wanted = item
+        owner: Any = _path(node)[-1]
+        name, steps = name_of_target(owner), _steps(node)
+        if name in _IN_PLACE:
+            has_moved = wanted is None or steps not in ((), wanted)
+            if has_moved and _path(owner, through_writes=True)[-1] is given:
                 return True
-            waiting.append(
-                (node.args[0], place if name in _SCATTERS and place else "start")
-            )
-            if name in _SCATTERS and place is not None:
-                waiting.append((node.args[1], (*place, _place(node))))
-        elif name == "getitem" and _is_view(node):
-            waiting.append((node.args[0].args[0], place[:-1] if place else None))
-        elif is_view(node):
-            is_put_back = place and place[-1] == _place(node)
-            waiting.append((node.args[0], place[:-1] if is_put_back else None))
-        elif name in (*_MOVING, *_DROPPED) or has_tag(node, torch.Tag.pointwise):
-            place = None if name in _MOVING else place
-            waiting += [(operand, place) for operand in node.all_input_nodes]
+            waiting.append((owner.args[0], _steps(owner.args[0])))
+            if name in _SCATTERS:
+                waiting.append((owner.args[1], _written_steps(owner)))
+        elif name in (*_MOVING, *_DROPPED) or has_tag(owner, torch.Tag.pointwise):
+            wanted = None if steps or name in _MOVING else wanted
+            waiting += [(operand, wanted) for operand in owner.all_input_nodes]
     return False
 
 
@@ -163,10 +182,8 @@ def _is_overwritten(position: int, graph: fx.Graph, written: dict[Any, int]) -> 
         has_copy = any(name_of_target(node) in ("clone", "copy") for node in path)
         return has_copy and any(map(_is_view, path))
     # The user's result may be a view of the input's new value, as it is in eager.
-    views = _path(results[position])
-    while len(views) > 1 and _is_view(views[0]):
-        del views[0]
-    return position in written.values() or views[0] not in _path(results[own])
+    is_its_view = _base(results[position]) in _path(results[own])
+    return position in written.values() or not is_its_view
 
 
 def _barrier(node: fx.Node, user: fx.Node) -> fx.Node:

@@ -3,9 +3,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -49,15 +50,50 @@ def captured(
     if isinstance(shapes, ShapesCollection):
         shapes = shapes.dynamic_shapes(program, args, kwargs)
     args, kwargs = _distinct(program, args, kwargs)
-    mode = _Capturing()
-    try:
-        with ExitStack() as stack:
-            # Dynamo, which captures a strict export, would trace the mode and the hooks.
-            if not arguments.get("strict"):
-                mode.watch(program, stack)
-            source = torch.export.export(
-                program, args, kwargs, dynamic_shapes=shapes, **arguments
+    export = functools.partial(
+        torch.export.export, program, args, kwargs, dynamic_shapes=shapes, **arguments
+    )
+    if arguments.get("strict"):
+        source = _strictly(program, export)
+    else:
+        source = _watched(program, export, Assignments())
+    _remove_helper_nodes(source)
+    return source
+
+
+def _strictly(module: torch.nn.Module, export: Any) -> ExportedProgram:
+    """Dynamo drops an assignment with a warning. A program that has one is captured again."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        source: ExportedProgram = export()
+    if any("side effects" in str(each.message) for each in caught):
+        assignments = Assignments()
+        try:
+            again = _watched(
+                module, functools.partial(export, strict=False), assignments
             )
+        except Exception:
+            # Only Dynamo can trace this program.
+            if assignments.has_state:
+                raise
+        if assignments.has_state:
+            return again
+    for each in caught:
+        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    return source
+
+
+def _watched(
+    module: torch.nn.Module, export: Any, assignments: Assignments
+) -> ExportedProgram:
+    mode = _Capturing(assignments)
+    try:
+        with (
+            module.register_forward_pre_hook(assignments.start, prepend=True),
+            module.register_forward_hook(assignments.finish),
+            mode,
+        ):
+            return export()  # type: ignore[no-any-return]
     except IndexError as error:
         if not mode.changes_of_rank:
             raise
@@ -68,8 +104,9 @@ def captured(
     except RuntimeError as error:
         name_needed_release(error)
         raise
-    _remove_helper_nodes(source)
-    return source
+    finally:
+        assignments.restore()
+        mode.undo_writes()
 
 
 def _distinct(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -96,22 +133,12 @@ class _Capturing(TorchFunctionMode):
     really runs `count.add_(1)` where `count` is neither a parameter nor a buffer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, assignments: Assignments) -> None:
         self.changes_of_rank: list[str] = []
-        self._assignments = Assignments()
+        self._assignments = assignments
         self._originals: dict[int, tuple[Tensor, Tensor, int]] = {}
 
-    def watch(self, module: torch.nn.Module, stack: ExitStack) -> None:
-        assignments = self._assignments
-        stack.callback(self._undo_writes)
-        stack.callback(assignments.restore)
-        stack.enter_context(
-            module.register_forward_pre_hook(assignments.start, prepend=True)
-        )
-        stack.enter_context(module.register_forward_hook(assignments.finish))
-        stack.enter_context(self)
-
-    def _undo_writes(self) -> None:
+    def undo_writes(self) -> None:
         with NoTorchFunction(), no_dispatch():
             for tensor, original, version in reversed(self._originals.values()):
                 if tensor._version != version:

@@ -40,7 +40,7 @@ def unseen_writes(source: Accesses) -> list[Write]:
         write
         for write in source.writes
         if write.call in source.without_grad
-        or any(map(_cuts, source.chain(write.target)))
+        or any(map(_cuts, source.views[write.target]))
     ]
 
 
@@ -50,13 +50,24 @@ def written_unsafe_views(source: Accesses) -> set[fx.Node]:
     return {source.originals[call] for call in calls if source.is_written(call)}
 
 
+def _copies_inside(source: Accesses) -> list[fx.Node]:
+    """The calls of `copy_` whose target is no input."""
+    return [
+        call
+        for call, target in source.writes
+        if call.target is torch.ops.aten.copy_.default
+        and source.root(target).op != "placeholder"
+    ]
+
+
 def inputs_that_reach_a_stop(source: Accesses, state: Collection[str]) -> set[str]:
-    """The user's inputs whose gradient something stops. A later call may want it.
+    """The user's inputs whose gradient the graph has to mind, since a later call may want it.
 
     Those that are written are left out, as a cache would then be traced with a history.
     """
     stops = [c for c in source.calls if c in source.without_grad or _cuts(c)]
-    reached = ancestors(stops + [w.call for w in source.writes] if stops else [])
+    writes = [call for call, _ in source.writes] if stops else _copies_inside(source)
+    reached = ancestors(stops + writes)
     return {
         name
         for name, node in source.inputs.items()
@@ -69,24 +80,22 @@ def needs_the_pass(source: Accesses, state: Collection[str]) -> bool:
     """Whether PyTorch's functional graph may have other gradients than eager."""
     if not torch.is_grad_enabled():
         return False
-    given = [n for name, n in source.inputs.items() if name not in state]
-    assumed = [node for node in given if _is_inexact(node.meta.get("val"))]
-    tracked = _tracked(source.output.graph)
-    possible = _tracked(source.output.graph, assumed)
-    stops = [c for c in source.calls if c.target is _DETACH and tracer_drops_detach()]
-    if any(
-        possible.intersection(c.all_input_nodes) for c in (*source.without_grad, *stops)
-    ):
+    graph = source.output.graph
+    given = (node for name, node in source.inputs.items() if name not in state)
+    tracked = _tracked(graph)
+    possible = _tracked(graph, (n for n in given if _is_inexact(n.meta.get("val"))))
+    lost = [*source.without_grad, *_copies_inside(source)]
+    lost += [c for c in source.calls if c.target is _DETACH and tracer_drops_detach()]
+    if any(possible.intersection(call.all_input_nodes) for call in lost):
         return True
     if possible and (unseen_writes(source) or written_unsafe_views(source)):
         return True
+    # Out of place, any other write may save an input that is overwritten afterwards.
     return any(
-        call in tracked
-        and (
-            source.root(target).op == "placeholder"
-            or not has_tag(call, torch.Tag.pointwise)
-        )
+        source.root(target).op == "placeholder"
+        or not has_tag(call, torch.Tag.pointwise)
         for call, target in source.writes
+        if call in tracked
     )
 
 

@@ -70,9 +70,16 @@ def copy_of(spec: Any) -> Any:
 
 
 def mutations_of(program: ExportedProgram) -> dict[str, int]:
-    """For the target of each mutation in the signature, the position of its new value."""
-    specs = enumerate(program.graph_signature.output_specs)
-    return {str(s.target): i for i, s in specs if s.kind in MUTATIONS.values()}
+    """For each input that the signature says is written, the position of its new value."""
+    signature = program.graph_signature
+    names = {
+        (MUTATIONS.get(spec.kind), spec.target or spec.arg.name): spec.arg.name
+        for spec in signature.input_specs
+    }
+    specs = enumerate(signature.output_specs)
+    return {
+        names[s.kind, s.target]: i for i, s in specs if s.kind in MUTATIONS.values()
+    }
 
 
 def unwrapped(whole: Input) -> list[Input]:

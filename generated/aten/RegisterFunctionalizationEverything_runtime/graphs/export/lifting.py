@@ -26,7 +26,7 @@ from .nodes import results_of
 
 def lifted(program: ExportedProgram) -> ExportedProgram:
     inputs, mutations = inputs_of(program), mutations_of(program)
-    written = [each for each in inputs if each.target in mutations]
+    written = [each for each in inputs if each.name in mutations]
     written.sort(key=lambda each: each.is_state)
     state = [each for each in written if each.is_state]
     targets = [each.target for each in state]
@@ -60,7 +60,7 @@ def lifted(program: ExportedProgram) -> ExportedProgram:
         first.prepend(nodes[each.name])
     outputs = [*map(copy_of, program.graph_signature.output_specs)]
     order = [i for i in range(len(outputs)) if i not in mutations.values()]
-    for position in (mutations[each.target] for each in written):
+    for position in (mutations[each.name] for each in written):
         order.append(position)
         outputs[position] = OutputSpec(
             OutputKind.USER_OUTPUT, outputs[position].arg, None

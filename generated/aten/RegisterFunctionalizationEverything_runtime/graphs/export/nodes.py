@@ -45,11 +45,6 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     }
 
 
-def library_of(node: fx.Node, libraries: Sequence[Library]) -> Library | None:
-    name = name_of(node.target) if hasattr(node.target, "_schema") else ""
-    return next((each for each in libraries if name in each.kernels), None)
-
-
 def has_tag(node: fx.Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
 

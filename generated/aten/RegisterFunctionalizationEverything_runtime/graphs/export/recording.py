@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ...compat.dispatch import mode_stack
 from ...compat.exporting import tracing_with
-from ...core.geometry import Geometry
+from ...core.geometry import geometry_of
 from ...python_pass.engine.aliases import Place
 from ...python_pass.engine.mode import Mode
 from ..options import Options
@@ -40,7 +40,7 @@ class Recording:
 
     def place_of(self, tensor: Tensor) -> Place:
         with self._state.in_kernel("functionalize"):
-            return self._state.locate(tensor)
+            return self._state.locate(tensor)  # type: ignore[no-any-return]
 
     def value_of(self, item: Any) -> Any:
         """What stands for a tensor of the program in the graph."""
@@ -80,11 +80,11 @@ def record(
     return graph
 
 
-def fake_at(geometry: Geometry, device: torch.device, fake_mode: Any) -> Tensor:
+def fake_like(value: Any) -> Tensor:
     """On a storage of its own, and without history."""
-    with fake_mode, torch.inference_mode(False), torch.no_grad():
+    geometry, device = geometry_of(value), value.device
+    with value.fake_mode, torch.inference_mode(False), torch.no_grad():
         if not (isinstance(geometry.offset, int) and geometry.offset == 0):
             return geometry.scratch(device).detach()
-        size, stride, dtype = geometry.size, geometry.stride, geometry.dtype
-        fake = torch.empty_strided(size, stride, dtype=dtype, device=device)
+        fake = torch.empty_strided(*geometry.key[:2], dtype=value.dtype, device=device)
         return geometry.with_bits(fake)

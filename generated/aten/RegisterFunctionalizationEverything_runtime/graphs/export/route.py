@@ -10,13 +10,13 @@ from __future__ import annotations
 from torch.export import ExportedProgram
 
 from ...compat.exporting import is_kept_whole
+from ...compat.operators import name_of
 from ..hazards import Findings, look
 from ..hazards.inputs import Inputs
 from ..options import Options
 from .accesses import Accesses
 from .gradients import needs_the_pass
 from .inputs import inputs_of
-from .nodes import library_of
 
 # These lie in the wrappers that torch.compile puts around a graph.
 _NOT_IN_EXPORT = ("backward", "recompute", "result")
@@ -29,7 +29,10 @@ def is_left_to_pytorch(
     state = {each.name for each in inputs if each.is_state}
     if accesses.replaces_any(state) or needs_the_pass(accesses, state):
         return False
-    if any(library_of(call, options.libraries[1:]) for call in accesses.calls):
+    names = {name_of(c.target) for c in accesses.calls if hasattr(c.target, "_schema")}
+    if any(
+        name in library.kernels for library in options.libraries[1:] for name in names
+    ):
         return False
     fakes = [each.meta["val"] for each in inputs]
     found = look(source.graph_module, fakes, options.libraries)

@@ -23,7 +23,7 @@ from torch.export.graph_signature import (
 from ...compat.exporting import reserve_names, updated_ranges
 from ...compat.higher_order import HigherOrderOperator
 from .gradients import clone_what_is_saved, detach_results
-from .inputs import MUTATIONS, inputs_of
+from .inputs import MUTATIONS, inputs_of, mutations_of
 from .nodes import attribute_write_backs, graphs_in, remove_dead_nodes, results_of
 from .tracing import Trace
 
@@ -71,6 +71,22 @@ def program_from(trace: Trace) -> ExportedProgram:
         example_inputs=source.example_inputs,
         constants=constants,
     )
+
+
+def tell_written_inputs_from_state(program: ExportedProgram) -> None:
+    """`module()` would write to a buffer that is called like the user's argument."""
+    signature = program.graph_signature
+    nodes = {node.name: node for node in program.graph.nodes}
+    state = {spec.target for spec in signature.input_specs}
+    for name, position in mutations_of(program).items():
+        if name in state and name in signature.user_inputs:
+            new = next(
+                n for i in itertools.count(1) if (n := f"{name}_{i}") not in nodes
+            )
+            signature.replace_all_uses(name, new)
+            nodes[name].name = nodes[name].target = new
+            signature.output_specs[position].target = new
+            program.graph_module.recompile()
 
 
 def _state_of(trace: Trace) -> tuple[dict[str, Any], dict[str, Any]]:

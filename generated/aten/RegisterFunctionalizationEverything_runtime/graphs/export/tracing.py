@@ -23,14 +23,15 @@ from ...core.overlap import overlapping_tensors
 from ...python_pass.engine.aliases import Place
 from ...python_pass.transforms.decompositions import as_table
 from ..options import Options
+from ..unlisted import decompositions_for
 from .accesses import Accesses
-from .custom_ops import decompositions_for
 from .gradients import inputs_that_reach_a_stop, written_unsafe_views
 from .inputs import Input, inputs_of, mutations_of, rewrapped, unwrapped
-from .nodes import ancestors, graphs_in, library_of
-from .recording import Recording, fake_at, record
+from .nodes import ancestors, graphs_in
+from .recording import Recording, fake_like, record
 from .replay import Replay
 
+_AROUND = "reaches memory around it, with as_strided or resize_. Pass the base instead"
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -68,14 +69,22 @@ class Trace:
 
     def _trace(self) -> fx.GraphModule:
         fakes = [*map(self._fake, self.inputs)]
-        return record(self._run, fakes, self.options, self._fake_mode)
+        try:
+            return record(self._run, fakes, self.options, self._fake_mode)
+        except RuntimeError as error:
+            # torch.export had the examples' whole storages, and found it within them.
+            if "out of bounds for storage" not in str(error):
+                raise
+            raise NotImplementedError(
+                f"functionalize: cannot export an input: the program {_AROUND}."
+            ) from error
 
     def _fake(self, each: Input) -> Any:
         value = each.meta["val"]
         if isinstance(each.spec.arg, CustomObjArgument):
             return fake_object(each.real, self._fake_mode)
         if hasattr(value, "fake_mode") and is_strided(value):
-            return fake_at(geometry_of(value), value.device, self._fake_mode)
+            return fake_like(value)
         return value
 
     def _run(self, recording: Recording, values: Sequence[Any]) -> list[Any]:
@@ -120,20 +129,22 @@ class Trace:
 
         parts = iter(tensors)
         given = {
-            e.target: rewrapped(e.meta["val"], parts) if e.is_state else next(parts)
+            e.name: rewrapped(e.meta["val"], parts) if e.is_state else next(parts)
             for e in self._wholes
         }
         replay = Replay(
             self.source.graph_module, self._optional, self._unsafe_views, observe
         )
         outputs, mutations = replay.run(*given.values()), mutations_of(self.source)
-        for target, position in mutations.items():
-            given[target].copy_(outputs[position])
+        for name, position in mutations.items():
+            given[name].copy_(outputs[position])
         return [x for i, x in enumerate(outputs) if i not in mutations.values()]
 
     def _hosts_of_written(self) -> dict[int, int]:
         """For each piece of state that a write reaches through another, one that holds both."""
-        reals = [each.real if each.is_state else None for each in self.inputs]
+        reals: list[Any] = [
+            each.real if each.is_state else None for each in self.inputs
+        ]
         groups: dict[int, set[int]] = {}
         for pair in overlapping_tensors(reals):
             joined = set().union(*(groups.get(i, {i}) for i in pair))
@@ -173,25 +184,22 @@ def _options_for(
     module: fx.GraphModule, options: Options
 ) -> tuple[Options, frozenset[Any]]:
     """With all that this graph needs, and the composites that are only kept by default."""
-    table = decompositions_for(module, options.libraries)
-    table |= as_table(options.decompositions)
+    nodes = (node for each in graphs_in(module) for node in each.graph.nodes)
+    ops = {node.target for node in nodes}
+    table = decompositions_for(ops, options.libraries) | as_table(
+        options.decompositions
+    )
     if options.preserve is not None:
         return options._replace(decompositions=table), frozenset()
-    kept = frozenset(
-        node.target
-        for each in graphs_in(module)
-        for node in each.graph.nodes
-        if is_kept_whole(node.target) and node.target not in table
-        if not _writes_or_aliases(node, options)
-    )
+    composites = {op for op in ops - table.keys() if is_kept_whole(op)}
+    kept = frozenset(op for op in composites if not _writes_or_aliases(op, options))
     return options._replace(decompositions=table, preserve=kept), kept
 
 
-def _writes_or_aliases(node: fx.Node, options: Options) -> bool:
+def _writes_or_aliases(op: Any, options: Options) -> bool:
     """By a rule, although its schema does not say so."""
-    library = library_of(node, options.libraries)
-    kernel = library and library.kernels[name_of(node.target)]
-    return bool(kernel and kernel.kind in ("mutation", "view"))
+    kernels = (library.kernels.get(name_of(op)) for library in options.libraries)
+    return any(kernel and kernel.kind in ("mutation", "view") for kernel in kernels)
 
 
 def _holds(host: Tensor, other: Tensor) -> bool:
@@ -212,9 +220,7 @@ def _is_written(each: Input, before: Place, now: Place) -> bool:
             " Use the out-of-place view, such as t() for t_()"
         )
     if storage.is_addressed and storage.roots[0] is not root:
-        raise each.refusal(
-            "reaches memory around it, with as_strided or resize_. Pass the base instead"
-        )
+        raise each.refusal(_AROUND)
     if storage.written and old.overlaps_itself:
         raise each.refusal(
             "writes to it, and its elements overlap. Pass its base instead"

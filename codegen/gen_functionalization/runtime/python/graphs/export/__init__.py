@@ -64,7 +64,7 @@ def _functional(
     if is_default and is_left_to_pytorch(source, accesses, options):
         # What it refuses, the pass either does or refuses with a reason.
         with contextlib.suppress(Exception):
-            return source.run_decompositions({})
+            return source.run_decompositions({})  # type: ignore[no-any-return]
     try:
         return program_from(Trace(source, accesses, options))
     except NotImplementedError:

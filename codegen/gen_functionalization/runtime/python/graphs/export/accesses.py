@@ -146,7 +146,7 @@ def _parent(call: fx.Node, targets: list[fx.Node]) -> fx.Node | None:
         return operands[0] if own is None or own.dtype is value.dtype else None  # type: ignore[union-attr]
     may_alias = may_alias_or_mutate(maker.target) and "_norm" not in name
     if may_alias or name in UNSAFE_VIEWS or any(r.alias_info for r in schema.returns):
-        return maker if is_item else (targets or operands)[0]  # type: ignore[no-any-return]
+        return maker if is_item else (targets or operands)[0]
     # Composites such as einsum, whose schemas do not say that they may return a view.
     values = [(n, n.meta.get("val")) for n in operands] if _is_plain(value) else []
     return next((n for n, v in values if _is_plain(v) and is_alias_of(v, value)), None)  # type: ignore[arg-type]

@@ -225,7 +225,7 @@ def _uses(program: ExportedProgram, source: Accesses, remove: str) -> dict[str, 
         last |= dict.fromkeys(map(source.root, copied), len(times))
     uses = {}
     for each in inputs:
-        node = source.inputs.get(each.name)
+        node: Any = source.inputs.get(each.name)
         if each.name in mutations:
             end = len(times)
             is_seen = node in first

@@ -39,7 +39,7 @@ class Recording:
 
     def place_of(self, tensor: Tensor) -> Place:
         with self._state.in_kernel("functionalize"):
-            return self._state.locate(tensor)
+            return self._state.locate(tensor)  # type: ignore[no-any-return]
 
     def value_of(self, item: Any) -> Any:
         """What stands for a tensor of the program in the graph."""

@@ -141,7 +141,9 @@ class Trace:
 
     def _hosts_of_written(self) -> dict[int, int]:
         """For each piece of state that a write reaches through another, one that holds both."""
-        reals = [each.real if each.is_state else None for each in self.inputs]
+        reals: list[Any] = [
+            each.real if each.is_state else None for each in self.inputs
+        ]
         groups: dict[int, set[int]] = {}
         for pair in overlapping_tensors(reals):
             joined = set().union(*(groups.get(i, {i}) for i in pair))

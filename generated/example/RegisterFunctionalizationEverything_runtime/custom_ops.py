@@ -1303,7 +1303,7 @@ class _ZerosForMemory(TorchFunctionMode):
 def _run(op: DeclaredOp, values: list[Any], blanks: list[_Blank]) -> Habits | None:
     """A fake tensor gives C++ a null pointer. Inside a transform, asking for it raises."""
     found: list[Habits] = []
-    memory = _ZerosForMemory()
+    memory, written = _ZerosForMemory(), set[int]()
 
     def made(blank: _Blank, seed: Tensor) -> Tensor:
         size, stride, dtype, device, has_history = blank
@@ -1315,9 +1315,13 @@ def _run(op: DeclaredOp, values: list[Any], blanks: list[_Blank]) -> Habits | No
         inputs, targets = tensors_in(arguments), op.targets(arguments)
         before = [target.grad_fn for target in targets]
         args, kwargs = op.signature.split(arguments)
-        with memory:
-            returned = device_kernel(op.overload, blanks[0].device)(*args, **kwargs)
-        written = {i for i, t in enumerate(targets) if t.grad_fn is not before[i]}
+        try:
+            with memory:
+                returned = device_kernel(op.overload, blanks[0].device)(*args, **kwargs)
+        finally:
+            written.update(
+                i for i, t in enumerate(targets) if t.grad_fn is not before[i]
+            )
         results, asked = tensors_in(returned), bool(memory.given)
         fresh = [t for t in results if not any(t is each for each in inputs)]
         recorded = frozenset(written) if written or needs_history(fresh) else None
@@ -1331,7 +1335,7 @@ def _run(op: DeclaredOp, values: list[Any], blanks: list[_Blank]) -> Habits | No
     except Exception as error:
         # Otherwise it has most likely asked for a value, and may do anything after that.
         is_opaque = memory.given or _NEEDS_MEMORY.search(repr(error))
-        return Habits(None, asks_for_memory=True) if is_opaque else None
+        return Habits(frozenset(written) or None, True) if is_opaque else None
     return found[0]
 
 
@@ -1700,10 +1704,10 @@ def checked_libraries(library: Library, modules: Any) -> list[ModuleLibrary]:
 def for_the_pass(other: Any) -> ModuleLibrary:
     """The library of any output, with the fields that this release knows."""
     if getattr(other, "protocol", 1) > PROTOCOL:
-        own = __name__.partition("_runtime")[0]
+        own = re.split("[._]runtime", __name__)[0]
         raise RuntimeError(
             f"{own} cannot use a module from a later release of gen-functionalization."
-            f" Generate {own} again with that release."
+            f" Upgrade to that release. Generate {own} again, if it is your own output."
         )
     if type(other) is ModuleLibrary and not other.has_custom_operators:
         return other

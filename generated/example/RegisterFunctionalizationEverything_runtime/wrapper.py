@@ -60,6 +60,7 @@ from .core import (
     as_result,
     check_regions,
     check_write,
+    draws_noise,
     geometry_of,
     is_strided,
     items_share_elements,
@@ -239,9 +240,10 @@ class _SharedInputs(TorchFunctionMode):
         is_hidden = is_custom and not all(self._is_callers(*pair) for pair in tensors)
         result = func(*args, **(kwargs or {}))
         written = [at for at in before if write_count(self._wrappers[at]) != before[at]]
+        in_conflict = before if is_hidden else [] if is_custom else written
         for at in written:
             for other in self._overlapping[at]:
-                if other in (before if is_hidden else () if is_custom else written):
+                if other in in_conflict:
                     raise _refusal("one operator writes to one and uses the other")
                 self._unseen[other].pop(at, None)
                 self._unseen[other][at] = None
@@ -378,6 +380,8 @@ class WrapperContext:
         )
         with below_functionalization():
             results = op(*args, **kwargs)
+            if draws_noise(op, args) and _is_transformed_below(args[0]):
+                return args[0] * results[1], results[1]
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
@@ -389,7 +393,12 @@ class WrapperContext:
     def copy(
         self, op: Overload, target: Tensor, source: Any, non_blocking: bool
     ) -> Any:
-        return self.compute(op, target, source, non_blocking)
+        old, new = map_tensors(_read, (target, source))
+        if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
+            return self.compute(op, old, new, non_blocking)
+        with below_functionalization():
+            always = torch.ones((), dtype=torch.bool, device=old.device)
+            return torch.where(always, new.to(old.device, old.dtype), old)
 
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
@@ -485,3 +494,10 @@ def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
     lazy = [t.device for t in tensors_in(args) if is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
+
+
+def _is_transformed_below(*values: Tensor) -> bool:
+    """Under a compiler or on a lazy device, autograd has run already."""
+    return under_func_functionalize() and any(
+        value.requires_grad or is_transformed(value) for value in values
+    )

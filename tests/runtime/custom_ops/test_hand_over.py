@@ -51,9 +51,12 @@ def test_every_name_is_reached_and_undo_gives_all_back(aten_module):
 
 
 def test_a_selection_of_aten_leaves_the_rest_to_pytorch(generated):
-    with generated("Selection", [], aten=True, ops=["aten::add_*"]).register():
-        result = functionalize(lambda x: x.t_()[0].mul_(2).add_(1))(torch.ones(2, 2))
-    assert result.tolist() == [3, 3]
+    def program(x):
+        return (x * 1).t_()[0].copy_(x[1]).mul_(3).sum()
+
+    with generated("Selection", [], aten=True, ops=["aten::copy_"]).register():
+        gradient = torch.func.grad(functionalize(program))(torch.ones(2, 2))
+    assert gradient.tolist() == [[0, 0], [3, 3]]
 
 
 def test_a_bad_option_is_pytorchs_error(with_aten):
@@ -88,6 +91,11 @@ def test_tensors_that_pytorchs_pass_takes_still_work(with_aten, name):
     assert passed.tolist() == [[10, 1], [1, 10]]
     if name != "subclass":  # The Python pass refuses that, and cannot see it coming.
         assert torch.equal(functionalize(lambda b: (unusual @ b).add_(1))(x), passed)
+
+
+def test_a_subclass_gets_the_pass_too(with_aten):
+    x = torch.ones(5).as_subclass(Tagged)
+    assert functionalize(fill_windows)(x).tolist() == x.tolist() == RIGHT
 
 
 def test_an_unlisted_operator_keeps_its_authors_kernel(with_aten):

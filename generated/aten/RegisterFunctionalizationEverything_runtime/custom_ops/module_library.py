@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache, wraps
 from typing import Any
 
@@ -35,10 +36,10 @@ def checked_libraries(library: Library, modules: Any) -> list[ModuleLibrary]:
 def for_the_pass(other: Any) -> ModuleLibrary:
     """The library of any output, with the fields that this release knows."""
     if getattr(other, "protocol", 1) > PROTOCOL:
-        own = __name__.partition("_runtime")[0]
+        own = re.split("[._]runtime", __name__)[0]
         raise RuntimeError(
             f"{own} cannot use a module from a later release of gen-functionalization."
-            f" Generate {own} again with that release."
+            f" Upgrade to that release. Generate {own} again, if it is your own output."
         )
     if type(other) is ModuleLibrary and not other.has_custom_operators:
         return other

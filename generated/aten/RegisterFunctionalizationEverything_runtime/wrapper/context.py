@@ -6,10 +6,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compat.bindings import Overload
-from ..compat.functorch import is_functional_wrapper
+from ..compat.functorch import is_functional_wrapper, is_transformed
 from ..compat.operators import composite_kernel
 from ..compat.wrapper import (
     below_functionalization,
@@ -17,6 +18,7 @@ from ..compat.wrapper import (
     is_base_wrapper,
     is_on_lazy_device,
     to_functional_wrapper,
+    under_func_functionalize,
     wrapper_in,
 )
 from ..core.arguments import (
@@ -30,6 +32,7 @@ from ..core.arguments import (
 from ..core.checks import Unsupported, check_write, may_have_wider_tangent
 from ..core.geometry import geometry_of, is_strided, same_sizes
 from ..core.library import View, signature_of
+from ..core.noise import draws_noise
 from .overlap import check_overlap, items_overlap, regions_of
 from .storing import store
 
@@ -54,6 +57,8 @@ class WrapperContext:
         )
         with below_functionalization():
             results = op(*args, **kwargs)
+            if draws_noise(op, args) and _is_transformed_below(args[0]):
+                return args[0] * results[1], results[1]
             return _on_device_of(args, results) if is_custom else results
 
     def call(self, op: Overload, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +70,12 @@ class WrapperContext:
     def copy(
         self, op: Overload, target: Tensor, source: Any, non_blocking: bool
     ) -> Any:
-        return self.compute(op, target, source, non_blocking)
+        old, new = map_tensors(_read, (target, source))
+        if not (isinstance(new, Tensor) and _is_transformed_below(old, new)):
+            return self.compute(op, old, new, non_blocking)
+        with below_functionalization():
+            always = torch.ones((), dtype=torch.bool, device=old.device)
+            return torch.where(always, new.to(old.device, old.dtype), old)
 
     def write(
         self, targets: Any, values: Any, dtype: str, resizes: bool = False
@@ -161,3 +171,10 @@ def _on_device_of(args: Any, results: Any) -> Any:
     """The CPU fallback of a lazy backend leaves a list of results on the CPU."""
     lazy = [t.device for t in tensors_in(args) if is_on_lazy_device(t)]
     return map_tensors(lambda t: t.to(lazy[0]), results) if lazy else results
+
+
+def _is_transformed_below(*values: Tensor) -> bool:
+    """Under a compiler or on a lazy device, autograd has run already."""
+    return under_func_functionalize() and any(
+        value.requires_grad or is_transformed(value) for value in values
+    )

@@ -1,7 +1,7 @@
 """While aten is registered, `torch.func.functionalize` runs its function under this pass.
 
-What PyTorch's own pass can run must still run. So a call with inputs that only it takes stays
-there, and a custom operator that no registered module lists is served from its schema.
+What PyTorch's own pass can run must still run. So a subclass that only it takes stays there,
+and a custom operator that no registered module lists is served from its schema.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.dispatch import disabled_torch_function, no_dispatch
+from ..compat.bindings import tree_map
+from ..compat.dispatch import disabled_torch_function, has_python_key, no_dispatch
 from ..compat.operators import (
     composite_kernel,
     find,
@@ -25,7 +26,7 @@ from ..compat.wrapper import call_on_wrappers, share_memory
 from ..core.arguments import map_tensors, tensors_in, with_tensors
 from ..core.checks import Unsupported
 from ..core.context import Context
-from ..core.geometry import geometry_of, is_strided
+from ..core.geometry import geometry_of
 from ..core.library import Kernel, Library, Op
 from ..custom_ops.declared import DeclaredOp
 from ..custom_ops.kernels import run_on_copies
@@ -36,16 +37,28 @@ from .functionalize import functionalize
 def hand_over(
     fn: Callable[..., Any], remove: str, libraries: list[Library], inputs: list[Any]
 ) -> Callable[..., Any] | None:
-    if not all(map(_suits_the_pass, tensors_in(inputs))):
+    unusual = [tensor for tensor in tensors_in(inputs) if _has_torch_function(tensor)]
+    if any(map(has_python_key, unusual)):
         return None
-    return functionalize(fn, [_UNLISTED, *map(for_the_pass, libraries)], remove, None)
+    pure = functionalize(fn, [_UNLISTED, *map(for_the_pass, libraries)], remove, None)
+
+    def on_plain_tensors(*args: Any, **kwargs: Any) -> Any:
+        """PyTorch's wrappers hide such a subclass too."""
+        args, kwargs = tree_map(_without_torch_function, (args, kwargs))
+        return pure(*args, **kwargs)
+
+    return on_plain_tensors if unusual else pure
 
 
-def _suits_the_pass(tensor: Tensor) -> bool:
+def _has_torch_function(tensor: Tensor) -> bool:
     own: Any = type(tensor).__torch_function__
     usual = disabled_torch_function, vars(Tensor)["__torch_function__"].__func__
-    is_usual = getattr(own, "__func__", own) in usual
-    return is_usual and is_strided(tensor) and not tensor.is_quantized
+    return getattr(own, "__func__", own) not in usual
+
+
+def _without_torch_function(item: Any) -> Any:
+    is_unusual = isinstance(item, Tensor) and _has_torch_function(item)
+    return item.as_subclass(Tensor) if is_unusual else item
 
 
 class _UnlistedKernels(dict[str, Kernel]):

@@ -76,9 +76,10 @@ class _SharedInputs(TorchFunctionMode):
         is_hidden = is_custom and not all(self._is_callers(*pair) for pair in tensors)
         result = func(*args, **(kwargs or {}))
         written = [at for at in before if write_count(self._wrappers[at]) != before[at]]
+        in_conflict = before if is_hidden else [] if is_custom else written
         for at in written:
             for other in self._overlapping[at]:
-                if other in (before if is_hidden else () if is_custom else written):
+                if other in in_conflict:
                     raise _refusal("one operator writes to one and uses the other")
                 self._unseen[other].pop(at, None)
                 self._unseen[other][at] = None

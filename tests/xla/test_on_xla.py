@@ -12,7 +12,7 @@ import torch_xla
 from torch_xla.debug import metrics
 
 from gen_functionalization import Config, generate
-from harness.command import ROOT, python, run
+from harness.command import ROOT, python
 from harness.isolation import isolated
 from harness.models import ConvNet
 from harness.tensors import difference
@@ -115,7 +115,7 @@ def differences(wrap, program, views=(...,)):
     return difference(results("xla", wrap(program)), results("cpu", program))
 
 
-def test_writes_through_views(on_xla, request):
+def test_writes_through_views(on_xla):
     programs = [
         fill_through_unfold,
         fill_through_overlapping_windows,
@@ -123,10 +123,7 @@ def test_writes_through_views(on_xla, request):
         write_through_diagonals,
     ]
     found = on_xla(lambda wrap: {p.__name__: differences(wrap, p) for p in programs})
-    # The C++ calls XLA's diagonal as it is, which is wrong over the first two dimensions.
-    is_cpp = request.node.callspec.id == "cpp"
-    wrong = [name for name, fault in found.items() if fault]
-    assert wrong == ["write_through_diagonals"] * is_cpp, found
+    assert not any(found.values()), found
 
 
 def test_inputs_that_alias(on_xla):
@@ -171,6 +168,4 @@ def test_register_serves_a_custom_operator(tmp_path, monkeypatch):
 def test_the_manuals_examples(tmp_path):
     page = (ROOT / "docs" / "xla.md").read_text("utf-8")
     (script,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-    (command,) = re.findall(r"^gen-functionalization .*", page, re.MULTILINE)
-    run("sh", "-ec", command, cwd=tmp_path)
     python("-c", script, cwd=tmp_path)

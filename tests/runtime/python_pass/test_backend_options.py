@@ -219,3 +219,16 @@ def test_copy_that_pytorch_lacks_is_defined(aten_module):
         got = aten.slice_inverse_copy(base[2:4], base, 0, 2, 4)
     assert got.tolist() == base.tolist()
     assert got.data_ptr() != base.data_ptr()
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda x: x[:, ::2], lambda x: x.t() * 2])
+def test_a_custom_kernel_gets_eagers_strides_with_views_added_back(aten_module, view):
+    with torch.library._scoped_library("added_back", "DEF") as library:
+        library.define("strides(Tensor x) -> Tensor")
+        library.impl("strides", lambda x: torch.tensor(x.stride()), "CPU")
+        pure = aten_module.functionalize(
+            lambda x: torch.ops.added_back.strides(view(x)),
+            remove="mutations_and_views",
+        )
+        x = torch.ones(2, 3)
+        assert tuple(aten_module.add_back_views(pure)(x)) == view(x).stride()

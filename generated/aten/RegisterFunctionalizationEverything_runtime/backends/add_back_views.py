@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ _ADDRESS_STORAGE = ("aten::as_strided", "aten::_reshape_alias", "aten::slice_inv
 
 
 def add_back_views(
-    fn: Callable[..., Any], libraries: list[Library]
+    fn: Callable[..., Any], libraries: Sequence[Library]
 ) -> Callable[..., Any]:
     views = {
         view.copy.name: view

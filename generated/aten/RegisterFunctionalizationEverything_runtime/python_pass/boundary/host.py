@@ -215,10 +215,9 @@ def read(state: PassState, tensor: Tensor, method: Any, args: Any, kwargs: Any) 
             "a tensor inside the pass has no address. Wrap the code that needs one in a custom"
             " operator"
         )
-    if method is Tensor.__reduce_ex__:
-        plain = copies.for_pickling(state, tensor)
-        if plain is not None:
-            return method(plain, *args, **kwargs)
+    is_pickled = method is Tensor.__reduce_ex__
+    if is_pickled and (plain := copies.for_pickling(state, tensor)) is not None:
+        return method(plain, *args, **kwargs)
     value = state.read(tensor)
     if type(value) is not Tensor or is_transformed(value):
         return method(value, *args, **kwargs)

@@ -39,7 +39,7 @@ class Below:
         if has_autograd_above:
             self._excluded_below = self._excluded | _TRACKING_KEYS
         # A guard serves one call at a time, and costs more to make than to enter.
-        self.idle_keys: list[Any] = []
+        self.idle_guards: list[tuple[Any, Any]] = []
         self.no_dispatch = no_dispatch()
         is_shared = self.is_traced and SharedFakeMode.is_useful()
         self.fake_mode = SharedFakeMode() if is_shared else None

@@ -47,10 +47,13 @@ class Mode(DispatchMode):
         with state.lock:
             below, decompositions = state.below, state.settings.decompositions
             is_alone = state.has_autograd_above and not mode_count()
-            idle = below.idle_keys if is_alone else []
-            keys = idle.pop() if idle else state.kernel_keys()
+            idle = below.idle_guards if is_alone else []
             try:
-                with keys, NoTorchFunction():
+                guards = idle.pop()
+            except IndexError:
+                guards = state.kernel_keys(), NoTorchFunction()
+            try:
+                with guards[0], guards[1]:
                     if state.streams:
                         state.streams.follow()
                     if decompositions and func in decompositions:
@@ -66,7 +69,7 @@ class Mode(DispatchMode):
             except Unsupported as why:
                 raise why.naming(name_of(func)) from None
             finally:
-                idle.append(keys)
+                idle.append(guards)
 
 
 never_compile(Mode.__torch_dispatch__)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, is_inference_mode_enabled
 
 from ...compat.bindings import Overload
+from ...compat.dispatch import NoTorchFunction
 from ...compat.operators import name_of, quickest_call
 from ...compat.tensors import forbid_raw_access, make_subclass, make_wrapper
 from ...core.geometry import CACHE_LIMIT, Geometry, contiguous_strides, make_geometry
@@ -65,20 +66,19 @@ def _functional(call: Callable[..., Any], is_pointwise: bool) -> Shortcut:
             operands.append(node.value)
         if storage is None:
             return None
-        if state.streams and not node.value.is_cpu:
+        if state.streams:
             state.streams.follow()
         if is_pointwise and is_bare:
             value = call(*operands)
         else:
-            # A guard serves one call at a time, and costs more to make than to enter.
-            idle = state.below.idle_keys
+            idle = state.below.idle_guards
             try:
-                keys = idle.pop()
+                guards = idle.pop()
             except IndexError:
-                keys = state.kernel_keys()
-            with keys:
+                guards = state.kernel_keys(), NoTorchFunction()
+            with guards[0]:
                 value = call(*operands)
-            idle.append(keys)
+            idle.append(guards)
             if (
                 type(value) is not Tensor
                 or value.layout is not _STRIDED
@@ -140,7 +140,8 @@ def _view(record: View, signature: Signature) -> Shortcut:
         if type(base) is not Handle or base.depth > 1 or not base.is_cpu:
             return None
         storage, parent = base.place
-        if storage.owner is not state or storage.pending:
+        owner: Any = storage.owner
+        if owner is not state or storage.pending:
             return None
         if parent.parent is not None and parent.parent.parent is not None:
             return None

@@ -270,7 +270,9 @@ class PassState(Owner):
     def store(
         self, target: Tensor, storage: Storage, node: Node, value: Tensor
     ) -> None:
-        if self.is_eager and storage.device not in self.streams:
+        # The CPU's streams run nothing, so only an observer could tell them apart.
+        has_streams = self.is_eager and (self.is_observed or not value.is_cpu)
+        if has_streams and storage.device not in self.streams:
             self.streams.watch(storage.device)
         positions.write(storage, node, value, self.write_is_uniform)
 

@@ -47,7 +47,10 @@ class Mode(DispatchMode):
             below, decompositions = state.below, state.settings.decompositions
             is_alone = state.has_autograd_above and not mode_count()
             idle = below.idle_guards if is_alone else []
-            guards = idle.pop() if idle else (state.kernel_keys(), NoTorchFunction())
+            try:
+                guards = idle.pop()
+            except IndexError:
+                guards = state.kernel_keys(), NoTorchFunction()
             try:
                 with guards[0], guards[1]:
                     if state.streams:

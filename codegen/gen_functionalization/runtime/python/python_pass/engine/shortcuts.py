@@ -139,7 +139,8 @@ def _view(record: View, signature: Signature) -> Shortcut:
         if type(base) is not Handle or base.depth > 1 or not base.is_cpu:
             return None
         storage, parent = base.place
-        if storage.owner is not state or storage.pending:
+        owner: Any = storage.owner
+        if owner is not state or storage.pending:
             return None
         if parent.parent is not None and parent.parent.parent is not None:
             return None

@@ -59,6 +59,10 @@ SECTIONS = {
     "Models with state": {
         "decode-reinplaced": ("decoding", "reinplaced"),
         "decode-compiled": ("decoding", "compiled"),
+        "stateful-compiled": ("stateful", "compiled"),
+        "stateful-exported": ("stateful", "exported"),
+        "stateful-own": ("stateful", "own_compiler"),
+        "stateful-own-dynamic": ("stateful", "own_dynamic_compiler"),
     },
 }
 BENCHMARKS = {name: at for section in SECTIONS.values() for name, at in section.items()}

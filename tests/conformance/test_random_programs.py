@@ -13,9 +13,9 @@ from harness.refusals import REFUSED, RIGHT, outcome_of
 SEEDS = {"python": range(200), "register": range(200, 250), "cpp": range(300, 450)}
 
 # PyTorch's wrapper refuses a fifth of the stacks, such as autograd inside the function.
-LEAST_RIGHT = {"python": 0.95, "register": 0.9, "cpp": 0.68}
+LEAST_RIGHT = {"python": 0.95, "register": 0.9, "cpp": 0.72}
 # Of the long programs. The wrapper sees none of the storage around an input.
-MOST_REFUSED = {"python": 0, "register": 0, "cpp": 0.15}
+MOST_REFUSED = {"python": 0, "register": 0, "cpp": 0.1}
 
 
 def test_pairs_of_features(way_in, under):

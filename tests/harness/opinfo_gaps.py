@@ -30,7 +30,6 @@ GAPS = {
         "as_strided view_gradients": _OUTSIDE,
         "as_strided.partial_views view_gradients": _OUTSIDE,
         "matmul out_strided": "under a mode it folds its batch, and so raises, as eager does when it folds",
-        "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",
     },
     "cpp": OF_EVERY_WAY_IN
     | {
@@ -43,14 +42,7 @@ GAPS = {
             f"{op} view_gradients": "eager's autograd misses a write to one of its results"
             for op in ("unsafe_split", "unsafe_chunk")
         },
-        **{
-            f"{op} error_inputs": "one tensor passed as input and as out is wrapped twice"
-            for op in ("cat", "kthvalue", "masked_select", "take")
-        },
-        **{
-            f"{op} out_strided": "eager raises only if it folds the batch, which strides decide"
-            for op in ("matmul", "nn.functional.linear")
-        },
+        "matmul out_strided": "eager raises only if it folds the batch, which strides decide",
         "as_strided.partial_views write_through": "it writes outside its input, which is refused",
         "kron function_on_view mutations_and_views": "eager refuses a view for its strides",
         "native_group_norm function_on_view mutations_and_views": "eager refuses an input that is not contiguous",

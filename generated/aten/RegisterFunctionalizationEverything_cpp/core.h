@@ -2023,6 +2023,7 @@ void remember_if_input(const Tensor& tensor, bool moves = true) {
   if (Notes* notes = notes_of(storage);
       notes && moves && has_aliases && storage.generation() == 0) {
     const SkipFunctionalize guard;
+    notes->root = geometry_of(tensor);
     storage.add_update(reapplies_views() ? input.alias() : at::alias_copy(input), {});
     notes->unwritten_generation = storage.generation();
   }
@@ -2078,7 +2079,7 @@ void write_surroundings(const Tensor& input, const Original& original, Wrapper& 
 }
 
 // After set_, the input is on the storage of `tensor`. If that is another input's, it joins that
-// input in the caller's memory, to which the other's last value is copied anyway.
+// input in the caller's memory.
 void set_to(const Tensor& input, const Tensor& tensor) {
   SharedStorage& storage = storage_of(wrapper_of(tensor));
   const Tensor other = possible_input(storage);
@@ -2098,8 +2099,8 @@ void set_to(const Tensor& input, const Tensor& tensor) {
   }
   input.set_(memory);
   move_to(input, geometry);
-  if (was_written(storage) && has_grown(chain_of(wrapper_of(tensor))))
-    input.copy_(wrapper_of(tensor).value());
+  // The other may be no input after all, but the result of a kernel in Python.
+  if (was_written(storage) && !geometry.is_broadcast()) input.copy_(wrapper_of(tensor).value());
 }
 
 void write_back(const Tensor& input, const Original& original, const Tensor& tensor) {

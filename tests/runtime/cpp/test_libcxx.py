@@ -31,11 +31,12 @@ def test_one_library_finds_a_link_that_another_has_paired(tmp_path):
     libraries = tmp_path / "a.so", tmp_path / "b.so"
     source = Path(__file__).with_name("links.cpp")
     # PyTorch's functions that take libc++'s strings are missing, and never called.
-    run(*COMPILE, "-w", "-fplt", "-I", include_dir(), "-c", source, "-o", code)
+    flags = ["-w", "-fplt", "-ffunction-sections", "-fdata-sections"]
+    run(*COMPILE, *flags, "-I", include_dir(), "-c", source, "-o", code)
     link = [*COMPILER, code, TORCH / "lib/libc10.so", f"-Wl,-rpath,{TORCH / 'lib'}"]
     link += ["-Wl,-z,lazy,--unresolved-symbols=ignore-all"]
     for library in libraries:
         run(*link, "-shared", "-o", library)
-    run(*link, "-pie", "-o", program)
+    run(*link, "-Wl,--gc-sections", "-o", program)
     # Without the protocol it is not found, which shows that this is the case at issue.
     assert run(program, *libraries).stdout == "together 1, apart 0\n"

@@ -227,6 +227,16 @@ def test_a_returned_optional_argument_may_be_left_out(defined):
     assert defined(lambda: functionalize(fn)(torch.ones(1))) == (2, -4)
 
 
+def test_an_input_that_is_set_to_the_result_of_a_python_kernel(defined, aten_library):
+    def work():
+        torch.ops.load_library(aten_library)
+        x = torch.ones(2)
+        functionalize(lambda x: x.set_(lib.halve(x)).add_(1))(x)
+        return x.tolist()
+
+    assert defined(work) == [1.5, 1.5]
+
+
 def test_a_call_with_no_tensor(defined):
     assert defined(lambda: functionalize(lib.clear)(None)) == 0
 

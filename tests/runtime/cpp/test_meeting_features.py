@@ -20,6 +20,15 @@ CASES = {
     "in-place view under no_grad": written_case(
         "grad inputs pass", "v = x0.view(-1); with torch.no_grad(): x0.transpose_(0, 0)"
     ),
+    "inputs are set to each other": written_case(
+        "inputs trace pass", "x0.set_(x1); x1.set_(x0)", inputs=("b0", "b0.clone()[1:]")
+    ),
+    "pieces under vmap": written_case(
+        "vmap inputs pass", "v = x0.unsafe_split(3, -1)[1]; v.neg_()"
+    ),
+    "detach_ at two levels": written_case(
+        "grad grad inputs pass", "x0.detach_(); x0.fill_(3)"
+    ),
     "detach_ drops a tangent": written_case("dual inputs pass", "x0.detach_()"),
     "the same dtype stops a tangent": written_case(
         "jvp inputs pass", "v = x0.view(torch.float32); v[-1] += 3"

@@ -162,17 +162,20 @@ bool track_mutation(const Tracked& tracked, const OperatorHandle& op, DispatchKe
 decltype(track_mutation)* track_view = nullptr;
 
 const Installer tracking_installer([](const Names& left_out) {
-  auto& by_operator = *new std::unordered_map<OperatorHandle, const Tracked*>;
+  using Track = std::function<bool(const OperatorHandle&, DispatchKeySet, Stack&)>;
+  auto& by_operator = *new std::unordered_map<OperatorHandle, Track>;
   for (const Tracked* tracked = all_tracked; tracked; tracked = tracked->next) {
     const c10::OperatorName name = name_in(tracked->name);
-    if (!left_out.count(name)) by_operator.emplace(handle_of(name), tracked);
+    if (!left_out.count(name)) {
+      by_operator.emplace(handle_of(name), [tracked](auto&&... call) {
+        return (tracked->role == Tracked::mutation ? track_mutation : track_view)(*tracked,
+                                                                                  call...);
+      });
+    }
   }
   const auto track = [&by_operator](const OperatorHandle& op, DispatchKeySet keys, Stack& stack) {
     const auto found = by_operator.find(op);
-    if (found == by_operator.end()) return false;
-    const Tracked& tracked = *found->second;
-    return (tracked.role == Tracked::mutation ? track_mutation : track_view)(tracked, op, keys,
-                                                                             stack);
+    return found != by_operator.end() && found->second(op, keys, stack);
   };
   for (const DispatchKey key : c10::getRuntimeDispatchKeySet(DispatchKey::Autograd))
     extend_fallback(key, track);

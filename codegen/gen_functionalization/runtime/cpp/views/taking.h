@@ -118,6 +118,10 @@ class ViewCall {
     if (!reapply && view.inverse == Inverse::detach && is_aten(op.operator_name())) {
       outputs_.clear();
       outputs_.emplace_back(detached(value_, reapply));
+    } else if (!reapply && view.inverse == Inverse::slice_piece &&
+               value_.key_set().has(DispatchKey::FuncTorchBatched) &&
+               !op.hasKernelForDispatchKey(DispatchKey::FuncTorchBatched)) {
+      outputs_ = {slices()};
     } else {
       std::optional<WithoutDerivatives> guard;
       takes_again_ = !reapply && view.needs != Needs::strides &&
@@ -163,6 +167,21 @@ class ViewCall {
  private:
   bool keeps_geometry() const {
     return view_.inverse == Inverse::identity || view_.inverse == Inverse::detach;
+  }
+
+  // The pieces one by one, since vmap has no fallback for an operator that returns a list.
+  Tensors slices() const {
+    Stack arguments = others_.vec();
+    arguments[view_.base] = base_;
+    Tensors pieces = meta_outputs(view_, arguments);
+    pieces.pop_back();
+    const int64_t dim = others_[view_.dim].toInt();
+    SymInt end = 0;
+    for (Tensor& piece : pieces) {
+      const SymInt start = std::exchange(end, end + piece.sym_size(dim));
+      piece = at::slice_copy_symint(value_, dim, start, end);
+    }
+    return pieces;
   }
 
   // A custom view may copy a base that is not contiguous, as reshape does.

@@ -77,28 +77,28 @@ def store_in_one_layer(cache, x, slots):
 def store_in_each_layer(cache, x, slots):
     for layer in cache.unbind():
         store(layer, x, slots)
-        x = x + attend(layer[:1024], x)
+        x = x + attend(layer[:4096], x)
     return x
 
 
 def assign_in_each_layer(cache, x, slots):
     for layer in range(LAYERS):
         cache[layer, 7 : 7 + TOKENS] = x
-        x = x + attend(cache[layer, :1024], x)
+        x = x + attend(cache[layer, :4096], x)
     return x
 
 
 def paged_cache(pool, x, slots):
     keys, values = pool.view(2, -1, 16, WIDTH)
     store_pages(keys, values, x, slots)
-    return attend(keys[:256].flatten(0, 1), x) + values[slots // 16, slots % 16]
+    return attend(keys[:512].flatten(0, 1), x) + values[slots // 16, slots % 16]
 
 
 def paged_cache_by_index(pool, x, slots):
     pages = pool.view(2, -1, 16, WIDTH)
     pages[0, slots // 16, slots % 16] = x
     pages[1, slots // 16, slots % 16] = -x
-    return attend(pages[0, :256].flatten(0, 1), x)
+    return attend(pages[0, :512].flatten(0, 1), x)
 
 
 def fused_add_and_norm(buffers, x, slots):

@@ -426,20 +426,24 @@ def test_donated_input_that_another_one_overlaps_or_requires_grad(aten_module):
     assert x.grad.sum() == 9
 
 
-def test_input_at_an_offset_under_a_compiler(aten_module):
-    def function(layers, x, slots):
-        stateful_steps.store(layers[1], x, slots)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_one_graph_for_each_layer_of_a_pool(aten_module, order, dynamic):
+    def function(layer, x, slots):
+        stateful_steps.store(layer[0], x, slots)
+        stateful_steps.store(layer[1], -x, slots)
 
     def compiler(graph):
-        graphs.append(aten_module.reinplace(graph))
-        return graphs[-1]
+        result = aten_module.reinplace(graph)
+        assert not copies_in(result)
+        return result
 
-    graphs, ours, eager = [], ramp(2, 2, 4, 3), ramp(2, 2, 4, 3)
-    compiled = stateful_steps.over_aot_autograd(function, compiler)
-    for each, base in (compiled, ours), (function, eager):
-        each(base[1], -ramp(1, 3), torch.tensor([2]))
+    ours, eager = ramp(3, 2, 4, 5), ramp(3, 2, 4, 5)
+    compiled = stateful_steps.over_aot_autograd(function, compiler, dynamic)
+    for each, pool in (compiled, ours), (function, eager):
+        for layer in order:
+            each(pool[layer].detach(), ramp(1, 5) + layer, torch.tensor([2]))
     assert torch.equal(ours, eager)
-    assert not copies_in(graphs[0])
 
 
 def test_bad_arguments(aten_module):

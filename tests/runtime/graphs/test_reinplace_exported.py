@@ -280,3 +280,17 @@ def test_donation_counts_only_the_users_inputs(aten_module):
         got, new = result.module()(x, cache)
         assert new.data_ptr() == cache.data_ptr()
         torch.testing.assert_close((got, new), (model(x), model.cache))
+
+
+def test_inputs_that_shared_a_storage_in_the_export_are_checked_too(aten_module):
+    def function(x, y):
+        x.add_(1)
+        return y * 2
+
+    base = ramp(8)
+    module = aten_module.reinplace(
+        functional(Function(function), *ramp(8).chunk(2))
+    ).module()
+    assert_same(module, function, base.chunk(2))
+    with pytest.raises(AssertionError, match="must not overlap"):
+        module(base[:4], base[2:6])

@@ -63,7 +63,14 @@ def exported(function, *inputs):
     return torch.export.export(AsModule(function), inputs).run_decompositions({})
 
 
-@pytest.mark.parametrize("function", [only_state, no_rounds, nested, two_halves])
+@pytest.mark.parametrize(
+    "function",
+    [
+        two_halves,
+        only_state,
+        *(pytest.param(f, marks=pytest.mark.long) for f in (no_rounds, nested)),
+    ],
+)
 def test_state_is_written(aten_module, function):
     inputs = ramp(8, 3), ramp(3)
     result = aten_module.reinplace(exported(function, *inputs))

@@ -25,17 +25,17 @@ def as_dynamic_inductor_pass(module, step, examples):
     return as_inductor_pass(module, step, examples, dynamic=True)
 
 
-# With symbolic sizes and under Inductor a step takes a second, so CI runs the hardest ones.
+# The steps that CI runs on each road. `make long` runs the rest.
 ROADS = {
-    stateful_steps.by_export: STEPS,
-    stateful_steps.by_own_compiler: STEPS,
-    stateful_steps.by_own_dynamic_compiler: (
+    stateful_steps.by_export: list(STEPS)[::2],
+    stateful_steps.by_own_compiler: list(STEPS)[1::2],
+    stateful_steps.by_own_dynamic_compiler: [
         "store into one layer",
         "index_add_ into two halves",
-    ),
-    as_inductor_pass: ("carried by scan",),
-    as_dynamic_inductor_pass: ("store into one layer",),
-    stateful_steps.by_backend: (),
+    ],
+    as_inductor_pass: [],
+    as_dynamic_inductor_pass: [],
+    stateful_steps.by_backend: ["carried by scan"],
 }
 RUNS = [
     pytest.param(road, name, marks=() if name in quick else pytest.mark.long)

@@ -74,7 +74,9 @@ def _program(
     real, users = exported.real_inputs(program, module.graph)
     donated = _chosen(users, donate)
     keeps_backward = any(requires_grad(node) for node in users if node not in donated)
-    options = options._replace(may_record=True, keeps_backward=keeps_backward)
+    options = options._replace(
+        may_record=True, keeps_backward=keeps_backward, for_export=True
+    )
     analysis = analyse(module, module.graph, options, real, donated)
     conditions = exported.Conditions(analysis, users)
     rewrite(module.graph, analysis.calls, options)

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from ...compat.bindings import tree_leaves
 from ...compat.fx_graphs import fake_mode_among, switches_mode, trying_on_fakes
-from ...core.overlap import overlapping_tensors, storage_groups
+from ...core.overlap import overlapping_tensors
 from .aliases import Aliases, is_external
 from .assumptions import Input, input_of
 from .control_flow import ControlFlow
@@ -29,8 +29,7 @@ class Analysis(NamedTuple):
     calls: list[PlannedNode]
     inputs: dict[Node, Input]
     tracked: Collection[Node]
-    # Inputs that were seen to share a storage.
-    side_by_side: set[Node]
+
     # Writes whose result would differ with other dtypes, or lack a gradient.
     typed: list[Node]
     without_grad: list[Node]
@@ -85,8 +84,8 @@ def analyse(
     repeating = [n for n, value in traced.items() if geometry(value).may_overlap_itself]
     aliases.pin(repeating, "its elements may share memory")
     written = aliases.all_written().union(donated)
-    side_by_side = _pin_overlapping(aliases, real, written)
-    side_by_side |= _pin_overlapping(aliases, traced, written)
+    _pin_overlapping(aliases, real, written)
+    _pin_overlapping(aliases, traced, written)
     with trying_on_fakes(fake_mode):
         planner = plan(aliases, fake_mode, options, tracked, donated)
     keeps_grad = () if planner.safety.spoils_backward else tracked
@@ -102,7 +101,6 @@ def analyse(
         planner.memory.calls,
         inputs,
         tracked,
-        side_by_side,
         typed,
         without_grad,
     )
@@ -110,7 +108,7 @@ def analyse(
 
 def _pin_overlapping(
     aliases: Aliases, tensors: Mapping[Node, Tensor], written: set[Node]
-) -> set[Node]:
+) -> None:
     """An input that is written keeps its final copy if it is known to overlap another one."""
     nodes = [node for node in tensors if node.users]
     values = [tensors[node] for node in nodes]
@@ -118,5 +116,3 @@ def _pin_overlapping(
     for i, j in overlapping_tensors(values, unbounded, guards=False):
         if written.intersection(pair := (nodes[i], nodes[j])):
             aliases.pin(pair, f"the inputs {pair[0].name} and {pair[1].name} overlap")
-    groups = ({nodes[i] for i in group} for group in storage_groups(values))
-    return {node for group in groups if group & written for node in group}

@@ -30,6 +30,7 @@ from .aliases import Aliases, is_external, pure_body
 from .forms import (
     Compute,
     Form,
+    Path,
     Scatter,
     Update,
     ViewOf,
@@ -107,7 +108,9 @@ class _Operation:
     ) -> None:
         self._flow, self._node, self._op, self._is_tracked = flow, node, op, is_tracked
         self._at = at = _OPERATORS[op.name()]
-        self._args, self._targets, self._positioned = list(node.args), [], set()
+        self._args: list[Any] = list(node.args)
+        self._targets: list[tuple[Node, Path]] = []
+        self._positioned: set[Node] = set()
         if node.target is not op:
             schema = schema_in(attribute(flow.module, node.kwargs["_op_schema"]))
             first = len(schema.returns)
@@ -217,7 +220,7 @@ class _Operation:
     ) -> dict[int, int]:
         """The inputs of which a result is the next value, in each body, and those results."""
         bodies = [each for i, each in planned.items() if i != self._at.test]
-        value, states = example(self._node), {}
+        value, states = example(self._node), dict[int, int]()
         is_flat = all(
             type(codegen_of(body.graph)) is CodeGen for body, _ in planned.values()
         )
@@ -251,7 +254,8 @@ class _Operation:
         """
         takes_all = not self._flow.options.is_grad_enabled
         while isinstance(node, Node) and not is_external(node):
-            whole, path = node, ()
+            whole: Any = node
+            path: Path = ()
             while whole.target is operator.getitem:
                 whole, path = whole.args[0], (whole.args[1], *path)
             form, update = aliases.forms[node], aliases.forms[whole]
@@ -320,20 +324,18 @@ class _Operation:
         self, planned: dict[int, tuple[GraphModule, Analysis]], states: dict[int, int]
     ) -> Update:
         args, at, targets = self._with_bodies(planned), self._at, list(self._targets)
-        shared = args[at.shared] = list(args[at.shared])
+        shared = list(args[at.shared])
         for number, result in states.items():
             state, written = self._operands[number][1], Written(len(targets))
             targets.append((state, (result,)))
             if at.carried is None:
                 shared[number] = written
             else:
-                args[at.carried] = list(args[at.carried])
-                args[at.carried][number] = _stand_in(self._node, example(state))
+                carried = list(args[at.carried])
+                carried[number] = _stand_in(self._node, example(state))
+                args[at.carried] = type(args[at.carried])(carried)
                 shared.append(written)
-        args = [
-            type(old)(new) if isinstance(new, list) else new
-            for old, new in zip(self._args, args, strict=True)
-        ]
+        args[at.shared] = tuple(shared)
         operands = [
             each for i in (at.carried, at.shared) if i is not None for each in args[i]
         ]
@@ -343,7 +345,9 @@ class _Operation:
         positioned = self._positioned
         if any(analysis.aliases.by_position for _, analysis in planned.values()):
             positioned = set(self._node.all_input_nodes)
-        returns = [(i,) for i in range(len(example(self._node)) - len(self._targets))]
+        returns: list[Path] = [
+            (i,) for i in range(len(example(self._node)) - len(self._targets))
+        ]
         return Update(self._op, args, hints, targets, returns, {}, positioned)
 
 

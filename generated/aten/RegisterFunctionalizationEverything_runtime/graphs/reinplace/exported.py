@@ -144,17 +144,18 @@ class Conditions:
                 checks.require(condition, f"{node.name} requires grad, but {_NO_GRAD}")
         if self._forbids_grad:
             checks.require("not torch.is_grad_enabled()", _NO_GRAD)
-        is_lent = any(each.is_lent for each in inputs.values())
-        checks.apart(
-            {
-                node.name: Use(
-                    each.first_write if each.is_reused or is_lent else math.inf,
-                    each.last_use + 0.5,
+        # A new write disturbs any reader, and an old one those that lost their copy.
+        named = {n.name: each for n, each in inputs.items() if n.op == "placeholder"}
+        for is_new in True, False:
+            uses = {
+                name: Use(
+                    each.first_write if each.is_reused == is_new else math.inf,
+                    each.last_use + 0.5 if is_new or each.is_lent else -1,
                 )
-                for node, each in inputs.items()
-                if node.op == "placeholder" and node not in self._analysis.side_by_side
+                for name, each in named.items()
             }
-        )
+            if is_new or any(each.is_lent for each in named.values()):
+                checks.apart(uses)
 
 
 def _ancestors(nodes: Iterable[Node], follows: Callable[[Node], bool]) -> set[Node]:

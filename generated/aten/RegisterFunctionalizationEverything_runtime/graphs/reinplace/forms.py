@@ -281,7 +281,9 @@ def _update(node: Node, table: Table) -> Form | None:
     if len(places) != len(functional.returns) or not is_written:
         return None
     targets: list[tuple[Node, Path]] = []
-    paths = [(number,) if len(places) > 1 else () for number in range(len(places))]
+    paths: list[Path] = [
+        (number,) if len(places) > 1 else () for number in range(len(places))
+    ]
     for place, path in zip(places, paths, strict=True):
         if place is not None:
             named[names[place]] = _marked(given.get(names[place]), path, targets)

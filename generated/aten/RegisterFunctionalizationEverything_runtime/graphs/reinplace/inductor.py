@@ -26,6 +26,7 @@ from ...compat.fx_graphs import (
     lower_scans,
     trying_on_fakes,
 )
+from ...core.geometry import Geometry
 from .aliases import is_external, is_size
 from .forms import Scatter, Update, is_aten, nodes_in, written_by
 from .layouts import geometry, has_geometry
@@ -163,7 +164,9 @@ def _targets(node: Node, table: Table) -> list[Node]:
 
 def _protect_writes(graph: Graph, table: Table) -> None:
     written: set[int] = set()
-    read: dict[int, list[Any]] = defaultdict(list)  # by storage, since its last write
+    read: dict[int, list[Geometry]] = defaultdict(
+        list
+    )  # by storage, since its last write
     scatters = []
     for node in list(graph.nodes):
         is_view = name_of(node) in table.views or node.target is operator.getitem
@@ -175,28 +178,35 @@ def _protect_writes(graph: Graph, table: Table) -> None:
         targets = _targets(node, table)
         for value in (example(n) for n in operands if n not in targets):
             read[storage_of(value)].append(geometry(value))
-        for value in filter(has_geometry, example(targets)):
-            storage, is_copy = storage_of(value), node.target is aten.copy_.default
-            is_checked = is_copy and storage not in written
-            is_lowered = (
-                is_copy or getattr(node.target, "overloadpacket", None) in _BY_INDEX
-            )
-            with trying_on_fakes(value.fake_mode):
-                if is_copy and is_external(targets[0]) and REASON not in node.meta:
-                    # Inductor would take it for the input's final value.
-                    _hide_first_operand(node)
-                readers = read[storage] if is_lowered and not is_checked else ()
-                if any(map(geometry(value).shares_elements, readers)):
-                    _write_by_loaded_index(node)
+        for target in (n for n in targets if has_geometry(example(n))):
+            storage = storage_of(example(target))
+            with trying_on_fakes(example(target).fake_mode):
+                _protect(node, target, read[storage], storage in written)
             written.add(storage)
             if is_operator(node.target):
-                del read[storage][:]
+                read[storage].clear()
     for node in scatters:
         # Inductor merges two scatters into the views of one base, across any write between.
         values = example([node, node.args[0]])
         if all(map(has_geometry, values)) and written & {*map(storage_of, values)}:
             with trying_on_fakes(values[0].fake_mode):
                 _hide_first_operand(node)
+
+
+def _protect(node: Node, target: Node, read: list[Geometry], was_written: bool) -> None:
+    is_copy = node.target is aten.copy_.default
+    if is_copy and is_external(target) and REASON not in node.meta:
+        _hide_first_operand(node)  # Inductor would take it for the input's final value.
+    if is_higher_order(node.target) and read:
+        # Inductor puts off a read until the next write, but learns of a body's too late.
+        lifted = insert_traced(node, aten.unsqueeze.default, target, 0)
+        nothing = insert_traced(node, aten.slice.Tensor, lifted, 0, 0, 0)
+        blank = insert_traced(node, aten.clone.default, nothing)
+        insert(node, aten.copy_.default, (nothing, blank), example(nothing))
+    is_by_index = getattr(node.target, "overloadpacket", None) in _BY_INDEX
+    may_be_fused = is_by_index or (is_copy and was_written)
+    if may_be_fused and any(map(geometry(example(target)).shares_elements, read)):
+        _write_by_loaded_index(node)
 
 
 def _hide_first_operand(node: Node) -> None:

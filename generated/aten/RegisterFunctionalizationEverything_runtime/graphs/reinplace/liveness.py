@@ -92,6 +92,10 @@ class Liveness:
         elif is_size(node):
             return
         elif isinstance(form, ViewOf):
+            if not form.copies and all(
+                self._replaces(user, node) for user in node.users
+            ):
+                return
             operands = [form.base, *operands]
         elif isinstance(form, WriteBack):
             operands = nodes_in(form.source)
@@ -103,6 +107,14 @@ class Liveness:
                 operands = nodes_in([form.source, form.step.others])
         for operand in operands:
             self.last_read[operand] = time
+
+    def _replaces(self, user: Node, node: Node) -> bool:
+        """Whether `user` takes only the layout of `node`, and all elements from elsewhere."""
+        form = self._aliases.forms.get(user)
+        is_whole = isinstance(form, Scatter) and form.step is None
+        return (
+            is_whole and user.args[1] is not node and not self._aliases.why_pinned(user)
+        )
 
     def _note_destination(self, node: Node, form: Form | None) -> None:
         sources: list[tuple[Any, Node | None]] = []

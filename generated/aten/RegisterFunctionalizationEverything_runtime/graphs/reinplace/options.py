@@ -16,3 +16,4 @@ class Options(NamedTuple):
     # Whether backward must work even where eager's own write would spoil it.
     keeps_backward: bool = False
     for_inductor: bool = False
+    for_export: bool = False

@@ -68,7 +68,7 @@ class Planner:
             placement.replaced_in,
             options.keeps_backward,
         )
-        self.writes = Writes(placement, self._liveness, self.safety)
+        self.writes = Writes(placement, self._liveness, self.safety, options)
         self.inputs: dict[Node, Buffer] = {}
 
     def run(self, tracked: Collection[Node], donated: Collection[Node]) -> None:

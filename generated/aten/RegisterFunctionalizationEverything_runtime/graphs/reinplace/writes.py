@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -33,6 +34,7 @@ from .layouts import cost_of, geometry, has_geometry, same_elements, same_type
 from .liveness import Liveness, results_of
 from .memory import PlannedNode, PlannedTensor, fakes
 from .normalize import example
+from .options import Options
 from .placement import Placement
 from .safety import MOST_NEIGHBOURS, Safety, Unsafe, are_apart, hides_history
 
@@ -43,10 +45,12 @@ class Writes:
     """Each method returns the node's new value, or raises Unsafe before it has written."""
 
     def __init__(
-        self, placement: Placement, liveness: Liveness, safety: Safety
+        self, placement: Placement, liveness: Liveness, safety: Safety, options: Options
     ) -> None:
         self._placement, self._memory = placement, placement.memory
         self._liveness, self._safety = liveness, safety
+        # Inductor moves a window with its input by itself, and a program checks the offset.
+        self._moves_windows = not (options.for_inductor or options.for_export)
         # Writes whose result would differ with other dtypes, or lack a gradient.
         self.typed: list[Node] = []
         self.without_grad: list[Node] = []
@@ -133,6 +137,9 @@ class Writes:
         saved = self._saved(node, form, tracked)
         is_exact = minds_strides(form.op) or len(form.targets) > 1
 
+        buffers = (placement.values[target].buffer for target, _ in form.targets)
+        free = [buffer for buffer in buffers if not buffer.is_positioned]
+
         def read(operand: Node) -> Any:
             if not is_exact:
                 return placement.values[operand]
@@ -149,6 +156,10 @@ class Writes:
             )
             operands[operand] = self._memory.copy(operands[operand], like, reason)
         self._clear(list(dict.fromkeys(needed)))
+        for buffer in (
+            free if self._moves_windows and not is_higher_order(form.op) else ()
+        ):
+            buffer.is_positioned = False
         for target in targets:
             target.buffer.is_reused = True
             target.buffer.requires_grad |= bool(tracked) and is_differentiable(
@@ -185,11 +196,9 @@ class Writes:
         """
         results, time = results_of(node), self._memory.time
         is_tracked = bool(self._placement.tracked_operands(node))
-        parts, readers, written = (
-            defaultdict(list),
-            defaultdict(list),
-            defaultdict(list),
-        )
+        parts: dict[int, list[Written]] = defaultdict(list)
+        readers: dict[Any, list[tuple[Node, PlannedTensor]]] = defaultdict(list)
+        written: dict[Any, list[PlannedTensor]] = defaultdict(list)
         for each in form.written:
             parts[each.number].append(each)
         for operand, place in operands.items():
@@ -277,15 +286,31 @@ class Writes:
         return saved
 
     def _part(self, targets: list[PlannedTensor], written: Written) -> PlannedTensor:
-        target = targets[written.number]
-        part = (
-            target
-            if written.step is None
-            else self._placement.view(target, written.step)
-        )
+        target, step = targets[written.number], written.step
+        if step is None:
+            return target
+        if step.needs == "offset" and self._moves_windows and target.buffer.external:
+            size, stride, offset = step.others
+            step = step._replace(
+                others=(size, stride, self._moved(offset, target.root))
+            )
+        part = self._placement.view(target, step)
         if part is None:
             raise Unsafe("the view that it writes to cannot be taken of this base")
         return part
+
+    def _moved(self, offset: Any, root: PlannedTensor) -> Any:
+        """Dynamo calls a graph with an input at any offset, but records the traced one."""
+        query, traced = aten.sym_storage_offset.default, root.value.storage_offset()
+        if getattr(offset, "target", None) is query or type(traced) is not int:
+            return offset
+        origin = self._memory.origin
+        moved = PlannedNode(origin, query, (root,), {}, traced)
+        for term in self._placement.get(offset), -traced:
+            value = moved.value + fakes(term)
+            if isinstance(term, PlannedNode) or term:
+                moved = PlannedNode(origin, operator.add, (moved, term), {}, value)
+        return moved
 
     def _call(
         self, node: Node, form: Update, args: Any, kwargs: Any, placed: dict[Path, Any]

@@ -1,5 +1,6 @@
 """The Python pass on a real GPU. Each program is compared with eager."""
 
+import contextlib
 import functools
 
 import pytest
@@ -8,6 +9,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# Triton looks the names in a kernel up among the globals.
+with contextlib.suppress(ImportError):
+    import triton.language as tl
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -159,14 +164,11 @@ def test_a_graph_passes_the_gradient_over_what_is_not_finite(functionalize):
 
 def test_a_triton_kernel_that_writes_to_a_view(agrees, functionalize):
     triton = pytest.importorskip("triton")
-    globals()["tl"] = triton.language
 
     @triton.jit
     def add_into(out, source):
-        at = tl.arange(0, 8)  # noqa: F821
-        tl.store(
-            out + 2 * at, tl.load(out + 2 * at) + tl.load(source + at)
-        )  # noqa: F821
+        at = tl.arange(0, 8)
+        tl.store(out + 2 * at, tl.load(out + 2 * at) + tl.load(source + at))
 
     def program(x, y):
         torch.library.wrap_triton(add_into)[(1,)](x[1, ::2], y)

@@ -86,6 +86,7 @@ from .compat import (
     keep_copy_between,
     kernel_owner,
     layers_of,
+    lazy_size_tracing,
     mode_count,
     name_of,
     never_compile,
@@ -1191,7 +1192,8 @@ class DeclaredOp(Op):
         flags = self.are_written(values)
         if len(flags) < 2 or self.kernel.overlap != "unchecked":
             return []
-        return overlap_layout(ctx, tensors_in(values), flags)
+        with lazy_size_tracing():
+            return overlap_layout(ctx, tensors_in(values), flags)
 
 
 def custom_operators(library: Library) -> Iterator[DeclaredOp]:

@@ -63,7 +63,7 @@ def module(generated):
     for schema, kernel in KERNELS.items():
         library.impl(library.define(schema), kernel, "CompositeExplicitAutograd")
     module = generated("Awkward", "".join(f"- awkward::{s}\n" for s in KERNELS))
-    with module.register():
+    with module.register(export_variants=True):
         yield module
 
 

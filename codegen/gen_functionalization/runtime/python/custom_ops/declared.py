@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..compat.bindings import Overload
 from ..compat.compilers import is_auto_functionalized
+from ..compat.functorch import lazy_size_tracing
 from ..compat.operators import (
     find_or_none,
     is_defined_as,
@@ -128,7 +129,8 @@ class DeclaredOp(Op):
         flags = self.are_written(values)
         if len(flags) < 2 or self.kernel.overlap != "unchecked":
             return []
-        return overlap_layout(ctx, tensors_in(values), flags)
+        with lazy_size_tracing():
+            return overlap_layout(ctx, tensors_in(values), flags)
 
 
 def custom_operators(library: Library) -> Iterator[DeclaredOp]:

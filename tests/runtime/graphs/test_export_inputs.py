@@ -92,6 +92,16 @@ def test_strides_that_matter(loaded, same_effects, fn):
             run(other)
 
 
+def test_strides_that_matter_in_a_branch(loaded):
+    def branch(x):
+        return through_reshape(x).contiguous()
+
+    run = loaded(lambda x: torch.cond(x.sum() > 0, branch, branch, (x,)), ramp(2, 3))
+    assert not run(ramp(2, 3)).any()
+    with refused("contiguous"):
+        run(ramp(3, 2).t())
+
+
 def test_an_offset_that_matters(loaded):
     run = loaded(lambda x: x.as_strided((2,), (1,), 1) * 2, ramp(4))
     with refused("storage offset 0"):

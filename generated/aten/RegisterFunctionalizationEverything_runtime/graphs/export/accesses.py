@@ -45,6 +45,7 @@ class Accesses:
         self.writes: list[Write] = []
         self.without_grad: set[fx.Node] = set()
         self.originals: dict[fx.Node, fx.Node] = {}
+        self.bodies: dict[fx.Node, list[Accesses]] = {}
         self._parents: dict[fx.Node, fx.Node] = {}
         # The views that lead to each alias, which unlike its chain do not grow with each write.
         self.views: defaultdict[fx.Node, tuple[fx.Node, ...]] = defaultdict(tuple)
@@ -105,7 +106,7 @@ class Accesses:
         self, call: fx.Node, bodies: list[fx.GraphModule], has_grad: bool
     ) -> None:
         self.calls.append(call)
-        inner = [*map(Accesses, bodies)]
+        inner = self.bodies[call] = [*map(Accesses, bodies)]
         if not has_grad or any(each.without_grad for each in inner):
             self.without_grad.add(call)
         targets = _targets(call)

@@ -25,6 +25,8 @@ from .nodes import graphs_in, name_of_target
 
 aten = torch.ops.aten
 
+_IN_PLACE = re.compile(r"\w*[^_]_")
+
 
 def captured(
     program: Any, args: Any, kwargs: Any, shapes: Any, arguments: Mapping[str, Any]
@@ -199,8 +201,6 @@ def _is_helper(node: Any) -> bool:
     if node.target is not aten.copy_.default or node.args[0].op != "placeholder":
         return False
     source = node.args[1]
-    while isinstance(source, fx.Node) and re.fullmatch(
-        r"\w*[^_]_", name_of_target(source)
-    ):
+    while isinstance(source, fx.Node) and _IN_PLACE.fullmatch(name_of_target(source)):
         source = source.args[0]
     return source is node.args[0]

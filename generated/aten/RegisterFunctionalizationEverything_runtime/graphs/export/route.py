@@ -34,11 +34,26 @@ def is_left_to_pytorch(
         name in library.kernels for library in options.libraries[1:] for name in names
     ):
         return False
+    if _writes_to_an_argument_that_came_back(accesses):
+        return False
     fakes = [each.meta["val"] for each in inputs]
     found = look(source.graph_module, fakes, options.libraries)
     placed = Inputs(found, [each.real for each in inputs], ignores_offsets=True)
     kinds = {hazard.kind for hazard in (*found.hazards, *placed.hazards)}
     return kinds.issubset(_NOT_IN_EXPORT) and not _hides_in_a_composite(found)
+
+
+def _writes_to_an_argument_that_came_back(accesses: Accesses) -> bool:
+    """From a composite such as type_as, which the functional graph takes for a new tensor."""
+    return any(
+        (
+            is_kept_whole(call.target)
+            and accesses.views[call]
+            and accesses.is_written(call)
+        )
+        or any(map(_writes_to_an_argument_that_came_back, bodies))
+        for call, bodies in accesses.bodies.items()
+    )
 
 
 def _hides_in_a_composite(found: Findings) -> bool:

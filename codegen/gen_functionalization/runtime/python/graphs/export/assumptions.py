@@ -47,8 +47,8 @@ def check_inputs(program: ExportedProgram, source: Accesses, remove: str) -> Non
 
     calls = [*source.calls, *program.graph.nodes]
     placed = [call for call in calls if _goes_by_position(call)]
-    copying = [call for call in source.calls if _may_pass_a_write_on(call, source)]
-    operands = [n for call in placed + copying for n in _first_operands(call)]
+    operands = [n for call in placed for n in _first_operands(call)]
+    operands += _with_strides_that_matter(source)
     checks.strides(among(ancestors(operands, _strides_come_from)))
     absolute = [
         n for call in placed if _has_offset(call) for n in _first_operands(call)
@@ -99,6 +99,16 @@ def _has_offset(call: fx.Node) -> bool:
     return any(offset is not None for offset in (*call.args[position:], *named))
 
 
+def _with_strides_that_matter(source: Accesses) -> list[fx.Node]:
+    found = []
+    for call, bodies in source.bodies.items():
+        if _goes_by_position(call) or _may_pass_a_write_on(call, source):
+            found += _first_operands(call)
+        elif any(map(_with_strides_that_matter, bodies)):
+            found += call.all_input_nodes
+    return found
+
+
 def _may_pass_a_write_on(call: fx.Node, source: Accesses) -> bool:
     """Whether it may copy, a write follows, and something else sees its operand."""
     has_format = name_of_target(call) == "to" and "memory_format" in call.kwargs
@@ -125,13 +135,9 @@ def _offset_comes_from(node: fx.Node) -> list[fx.Node]:
     is_alias = schema and any(result.alias_info for result in schema.returns)
     # These copy the whole storage of their first operand.
     is_like = name.endswith("_scatter") or name in ("copy", "getitem")
-    is_picked = name.startswith("auto_functionalized")
-    if is_picked:
-        return (
-            _first_operands(node)
-            if "_all_bases" in node.kwargs
-            else node.all_input_nodes
-        )
+    if name.startswith("auto_functionalized"):
+        bases: Any = node.kwargs.get("_all_bases", node.all_input_nodes)
+        return list(bases)
     return node.all_input_nodes[:1] if is_alias or is_like else []
 
 
@@ -215,8 +221,9 @@ def _uses(program: ExportedProgram, source: Accesses, remove: str) -> dict[str, 
     times = {call: time for time, call in enumerate(source.calls)}
     for call in filter(_reads_elements, source.calls):
         # aten's operators read an element before they write it, or refuse the overlap.
+        is_one_step = _is_aten(call) and "foreach" not in name_of_target(call)
         roots = map(source.root, call.all_input_nodes)
-        last |= dict.fromkeys(roots, times[call] + (0 if _is_aten(call) else 0.5))
+        last |= dict.fromkeys(roots, times[call] + (0 if is_one_step else 0.5))
     for call, target in source.writes:
         first.setdefault(root := source.root(target), times[call])
         last[root] = max(last.get(root, 0), times[call] + 0.5)

@@ -69,9 +69,10 @@ def holds_operators(node: Node) -> bool:
         )
     if not isinstance(node, Mapping):
         return False
-    lists = (node[key] for key in NAME_SECTIONS & node.keys())
     return bool(operator_keys(node)) or any(
-        isinstance(each, Sequence) and holds_operators(each) for each in lists
+        holds_operators(each) if key in NAME_SECTIONS else any(map(is_entry, each))
+        for key, each in node.items()
+        if isinstance(each, Sequence)
     )
 
 

@@ -45,6 +45,7 @@ def names_in(reading):
         "{sigmoid_: true, add.out: true, embedding: true, relu_: false}",
         "{sigmoid_: {}, add: {add.out: {}}, embedding: {}}",
         "{sigmoid_: {}, official: [add.out], ours: {more: [x], supported: [embedding]}}",
+        "{sigmoid_: {}, add.out: {}, ours: {more: [op: embedding]}}",
         "[sigmoid_: {kernel: a}, add.out: b, {embedding: , kernel: c}]",
         "ours: [sigmoid_: {kernel: a}, add.out: b, embedding]",
         # Sections, some of them named as operators are.

@@ -77,7 +77,16 @@ def test_the_users_own_pass_still_runs(aten_module):
     assert len(seen) == 1
 
 
-IN_CI = ("assignment in each layer", "store into one layer")
+def test_a_custom_write_at_a_symbolic_offset_is_done_in_place(aten_module):
+    step = stateful_steps.store_in_one_layer
+    compiled = torch.compile(step, backend=aten_module.backend(), dynamic=True)
+    for length in 1024, 2048:
+        ours, eagers = stateful_steps.inputs(length), stateful_steps.inputs(length)
+        torch.testing.assert_close((compiled(*ours), ours), (step(*eagers), eagers))
+        assert allocated_bytes(compiled, *ours) < ours[0].nbytes / 8
+
+
+IN_CI = ("assignment in each layer",)
 
 
 @pytest.mark.parametrize(

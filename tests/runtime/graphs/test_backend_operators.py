@@ -97,6 +97,13 @@ def test_a_custom_write_needs_no_library(agrees, name, is_mended):
     agrees(fn, torch.no_grad()(lambda fn: (fn(x := ramp(3, 3) - 9), x)))
 
 
+@torch._dynamo.nonstrict_trace
+def write_in_a_traced_function(x):
+    y = x * 2
+    y.unfold(0, 1, 2).neg_()
+    return x.unfold(0, 1, 2).mul_(3).sum() + y
+
+
 def write_in_a_branch(x):
     return torch.cond(
         x.sum() > 0, lambda x: x.unfold(0, 1, 2).add_(1).sum(), torch.sum, (x,)
@@ -128,7 +135,14 @@ def statistics_in_the_input(x):
 
 
 @pytest.mark.parametrize(
-    "fn", [write_in_a_branch, write_in_a_loop, write_in_a_scan, statistics_in_the_input]
+    "fn",
+    [
+        lambda x: write_in_a_traced_function(x),
+        write_in_a_branch,
+        write_in_a_loop,
+        write_in_a_scan,
+        statistics_in_the_input,
+    ],
 )
 def test_writes_inside_an_operator(agrees, fn):
     agrees(fn, torch.no_grad()(lambda fn: (fn(x := ramp(3, 3)), x)))

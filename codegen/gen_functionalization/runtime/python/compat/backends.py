@@ -350,6 +350,27 @@ def written_parts(node: fx.Node) -> list[tuple[Any, Any, Any]]:
     return [(base, None, ()) for base in bases]
 
 
+def computed_from_sizes(node: fx.Node) -> Any:
+    """The symbolic number of `node`, by arithmetic on earlier nodes that hold its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    graph, last = node.graph, node.prev
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    symbols = {
+        value.node.expr: fx.Proxy(each, tracer)
+        for each in reversed(graph.nodes)
+        if each < node and isinstance(value := each.meta.get("val"), torch.SymInt)
+    }
+    with graph.inserting_before(node):
+        result = sympy_interp(
+            PythonReferenceAnalysis, symbols, node.meta["val"].node.expr
+        )
+    while (last := last.next) is not node:
+        last.meta["val"] = last.target(*fx.map_arg(last.args, lambda n: n.meta["val"]))  # type: ignore[operator, misc]
+    return result.node if isinstance(result, fx.Proxy) else result
+
+
 # Backends by name.
 
 

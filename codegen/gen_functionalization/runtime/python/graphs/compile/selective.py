@@ -19,6 +19,7 @@ from torch import Tensor, fx
 
 from ...compat.backends import call_whole, recompute_positions, was_written
 from ...compat.bindings import Overload, tree_map
+from ...compat.functorch import is_transformed
 from ...core.arguments import tensors_in
 from ...core.geometry import geometry_of, is_strided
 from ...core.library import signature_of
@@ -199,6 +200,7 @@ class Mending:
         self._state = SelectivePass(session.settings)
         self._edges = Edges(self._state, interface.count, self.running, self.value_of)
         self._inputs: dict[int, Tensor] = {}
+        self._read: list[Tensor] = []
         self._lent: list[tuple[Tensor, Tensor, Any]] = []
 
     def running(self) -> Any:
@@ -219,6 +221,11 @@ class Mending:
             return _handle(self._state, item)
         with torch.enable_grad():
             return _Adopt.apply(item, self._state)  # type: ignore[no-untyped-call]
+
+    def read(self, handle: Tensor) -> Any:
+        """For a node that is taken to write nothing. `finish` checks that."""
+        self._read.append(self.value_of(handle))
+        return self._read[-1]
 
     def value_of(self, item: Any) -> Any:
         if type(item) is Handle and item.requires_grad and torch.is_grad_enabled():
@@ -280,6 +287,12 @@ class Mending:
         self._lent.clear()
 
     def finish(self, *results: Any) -> list[Any]:
+        if any(was_written(value) for value in self._read if not is_transformed(value)):
+            raise NotImplementedError(
+                "functionalize: a call writes to a tensor that has aliases at risk, and"
+                " its schema does not say so. Pass the operator's generated module in"
+                " libraries=, or pass the call a clone()."
+            )
         writable = {
             slot
             for slot, tensor in self._inputs.items()

@@ -250,11 +250,14 @@ def dry_run(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Non
             torch.set_autocast_cache_enabled(has_cache)
 
 
-def was_written(tensor: Tensor) -> bool:
-    """For a tensor of PyTorch's own functionalization."""
-    from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+def was_written(tensor: Tensor) -> bool | None:
+    """None where PyTorch traces a body before it functionalizes it, and so cannot tell."""
+    from torch._functorch._aot_autograd.functional_utils import (
+        has_data_mutation,
+        is_fun,
+    )
 
-    return bool(has_data_mutation(tensor))
+    return bool(has_data_mutation(tensor)) if is_fun(tensor) else None
 
 
 def recompute_positions() -> None:
@@ -349,6 +352,27 @@ def written_parts(node: fx.Node) -> list[tuple[Any, Any, Any]]:
     else:
         bases = kwargs.get("_all_bases", [])
     return [(base, None, ()) for base in bases]
+
+
+def computed_from_sizes(node: fx.Node) -> Any:
+    """The symbolic number of `node`, by arithmetic on earlier nodes that hold its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    graph, last = node.graph, node.prev
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    symbols = {
+        value.node.expr: fx.Proxy(each, tracer)
+        for each in reversed(graph.nodes)
+        if each < node and isinstance(value := each.meta.get("val"), torch.SymInt)
+    }
+    with graph.inserting_before(node):
+        result = sympy_interp(
+            PythonReferenceAnalysis, symbols, node.meta["val"].node.expr
+        )
+    while (last := last.next) is not node:
+        last.meta["val"] = last.target(*fx.map_arg(last.args, lambda n: n.meta["val"]))  # type: ignore[operator, misc]
+    return result.node if isinstance(result, fx.Proxy) else result
 
 
 # Backends by name.

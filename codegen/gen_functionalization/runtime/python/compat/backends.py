@@ -249,11 +249,14 @@ def dry_run(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> Non
             torch.set_autocast_cache_enabled(has_cache)
 
 
-def was_written(tensor: Tensor) -> bool:
-    """For a tensor of PyTorch's own functionalization."""
-    from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+def was_written(tensor: Tensor) -> bool | None:
+    """None where PyTorch traces a body before it functionalizes it, and so cannot tell."""
+    from torch._functorch._aot_autograd.functional_utils import (
+        has_data_mutation,
+        is_fun,
+    )
 
-    return bool(has_data_mutation(tensor))
+    return bool(has_data_mutation(tensor)) if is_fun(tensor) else None
 
 
 def recompute_positions() -> None:

@@ -135,7 +135,7 @@ class Rewrite:
             self._call("take_back")
         else:
             if name_of_target(node) not in _METADATA:
-                operands |= {n: self._call("value_of", operands[n]) for n in selected}
+                operands |= {n: self._call("read", operands[n]) for n in selected}
             copy = self._copy_outside(node, operands)
         # To compute a checkpoint again under the pass would write again.
         is_kept = node in selection.inside or node in selection.findings.kept

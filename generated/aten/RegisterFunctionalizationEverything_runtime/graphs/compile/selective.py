@@ -200,6 +200,7 @@ class Mending:
         self._state = SelectivePass(session.settings)
         self._edges = Edges(self._state, interface.count, self.running, self.value_of)
         self._inputs: dict[int, Tensor] = {}
+        self._read: list[Tensor] = []
         self._lent: list[tuple[Tensor, Tensor, Any]] = []
 
     def running(self) -> Any:
@@ -220,6 +221,11 @@ class Mending:
             return _handle(self._state, item)
         with torch.enable_grad():
             return _Adopt.apply(item, self._state)  # type: ignore[no-untyped-call]
+
+    def read(self, handle: Tensor) -> Any:
+        """For a node that is taken to write nothing. `finish` checks that."""
+        self._read.append(self.value_of(handle))
+        return self._read[-1]
 
     def value_of(self, item: Any) -> Any:
         if type(item) is Handle and item.requires_grad and torch.is_grad_enabled():
@@ -271,7 +277,7 @@ class Mending:
 
     def take_back(self) -> None:
         for handle, copy, grad_fn in self._lent:
-            if was_written(copy):
+            if was_written(copy) is not False:
                 value = self.adopt(copy)
                 with (
                     self.running(),
@@ -281,6 +287,12 @@ class Mending:
         self._lent.clear()
 
     def finish(self, *results: Any) -> list[Any]:
+        if any(map(was_written, self._read)):
+            raise NotImplementedError(
+                "functionalize: a call writes to a tensor that has aliases at risk, and"
+                " its schema does not say so. Pass the operator's generated module in"
+                " libraries=, or pass the call a clone()."
+            )
         writable = {
             slot
             for slot, tensor in self._inputs.items()

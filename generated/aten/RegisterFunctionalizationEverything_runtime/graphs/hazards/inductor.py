@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...compat.backends import trying_on, written_parts
+from ...compat.backends import computed_from_sizes, trying_on, written_parts
 from ...compat.compilers import hints
 from ...compat.fx_graphs import is_higher_order
 from ...compat.sizes import statically_known_true
@@ -47,6 +47,7 @@ _MESSAGES = {
     " target at other positions.",
     "dropped clone": "Inductor drops the clone that this operator writes to, and then"
     " writes at the wrong offset.",
+    "offset": "This uses a view at a symbolic offset, which Inductor takes for 0.",
     "copy": "Inductor would copy all of a large input for this write to a part of it.",
 }
 
@@ -116,6 +117,7 @@ class Writes:
         self._inputs = {write.args[0] for write in self._final}
 
     def guard(self) -> Iterator[Hazard]:
+        yield from self._spell_out_offsets()
         reads: dict[fx.Node, dict[fx.Node, Reads]] = {}
         for node in list(self._graph.nodes):
             reads[node] = self._reads_of(node, reads)
@@ -129,6 +131,15 @@ class Writes:
                 if is_exposed and home in self._inputs and home is not user.args[0]:
                     user.replace_input_with(node, _kept_copy(node))
                     yield _hazard(node, "overwritten")
+
+    def _spell_out_offsets(self) -> Iterator[Hazard]:
+        query = aten.sym_storage_offset.default
+        for node in self._graph.find_nodes(op="call_function", target=query):
+            is_of_a_view = node.all_input_nodes[0].op != "placeholder"
+            if is_of_a_view and isinstance(_value(node), torch.SymInt):
+                yield _hazard(next(iter(node.users), node), "offset")
+                node.replace_all_uses_with(computed_from_sizes(node))
+                self._graph.erase_node(node)
 
     def copies(self) -> Iterator[Hazard]:
         for write in self._final:
@@ -146,7 +157,7 @@ class Writes:
                 yield _hazard(next(n for n in chain if not _viewed(n)), "copy")
 
     def _reads_of(self, node: fx.Node, reads: Any) -> dict[fx.Node, Reads]:
-        home = self._homes[node]
+        home = self._homes.get(node, node)
         if _is_tensor(node) and (home in self._changed or home in self._inputs):
             return {home: frozenset({(_geometry(node), True)})}
         if is_higher_order(node.target) or any(

@@ -50,7 +50,11 @@ def is_subclass(example: Any) -> bool:
 
 def is_pytorchs(node: fx.Node) -> bool:
     module = getattr(node.target, "__module__", None) or "torch"
-    return module.partition(".")[0] in ("torch", "_operator", "builtins")
+    return "flat_apply" not in name_of_target(node) and module.partition(".")[0] in (
+        "torch",
+        "_operator",
+        "builtins",
+    )
 
 
 def storage_keys(example: Any) -> set[int]:

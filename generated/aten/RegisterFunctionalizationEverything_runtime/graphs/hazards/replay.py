@@ -166,7 +166,10 @@ class Replay:
         leaves = tree_leaves((args, kwargs), _is_size)
         is_known = all(isinstance(x, (Tensor, torch.Size, *_CONSTANTS)) for x in leaves)
         is_opaque = name in TRANSFORM_CALLS or is_higher_order(node.target)
-        if is_opaque or not is_known or node.op == "call_module":
+        # That is `nonstrict_trace`, which only calls a function, and takes trees of objects.
+        if "flat_apply" not in name and (
+            is_opaque or not is_known or node.op == "call_module"
+        ):
             self._note_opaque_writes(node, args, kwargs)
         elif isinstance(example, _NUMBERS):
             if node.op == "call_method" or _is_arithmetic(node):

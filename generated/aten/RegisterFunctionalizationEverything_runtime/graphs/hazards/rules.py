@@ -171,24 +171,11 @@ def _custom_operators(storage: Storage, around: Surroundings) -> Found:
                 " returns, which its generated module knows."
             )
     for write in filter(is_custom, storage.writes):
-        example = example_of(write.alias.node)
-        if write.alias.path and not {DATA, "aten::detach"}.isdisjoint(write.alias.path):
+        if not {DATA, "aten::detach"}.isdisjoint(write.alias.path):
             yield "operator", write.node, (
                 f"{name_of(write.op)} writes to a detached alias, which PyTorch does not"
                 " connect to its base."
             )
-        elif write.alias.path and _has_symbolic_offset(example):
-            yield "operator", write.node, (
-                f"{name_of(write.op)} writes to a view at a symbolic offset, which"
-                " Inductor may take for 0."
-            )
-
-
-def _has_symbolic_offset(example: object) -> bool:
-    if not isinstance(example, torch.Tensor):
-        return False
-    offset = example.storage_offset()
-    return isinstance(offset, torch.SymInt) and not offset.node.expr.is_number
 
 
 def _gradients(storage: Storage, around: Surroundings) -> Found:

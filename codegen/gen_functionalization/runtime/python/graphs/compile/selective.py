@@ -19,7 +19,6 @@ from torch import Tensor, fx
 
 from ...compat.backends import call_whole, recompute_positions, was_written
 from ...compat.bindings import Overload, tree_map
-from ...compat.functorch import is_transformed
 from ...core.arguments import tensors_in
 from ...core.geometry import geometry_of, is_strided
 from ...core.library import signature_of
@@ -277,7 +276,7 @@ class Mending:
 
     def take_back(self) -> None:
         for handle, copy, grad_fn in self._lent:
-            if was_written(copy):
+            if was_written(copy) is not False:
                 value = self.adopt(copy)
                 with (
                     self.running(),
@@ -287,7 +286,7 @@ class Mending:
         self._lent.clear()
 
     def finish(self, *results: Any) -> list[Any]:
-        if any(was_written(value) for value in self._read if not is_transformed(value)):
+        if any(map(was_written, self._read)):
             raise NotImplementedError(
                 "functionalize: a call writes to a tensor that has aliases at risk, and"
                 " its schema does not say so. Pass the operator's generated module in"

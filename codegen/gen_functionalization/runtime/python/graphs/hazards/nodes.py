@@ -49,7 +49,7 @@ def is_subclass(example: Any) -> bool:
 
 def is_pytorchs(node: fx.Node) -> bool:
     module = getattr(node.target, "__module__", None) or "torch"
-    return name_of_target(node) != "flat_apply" and module.partition(".")[0] in (
+    return "flat_apply" not in name_of_target(node) and module.partition(".")[0] in (
         "torch",
         "_operator",
         "builtins",

@@ -166,7 +166,7 @@ class Replay:
         is_known = all(isinstance(x, (Tensor, torch.Size, *_CONSTANTS)) for x in leaves)
         is_opaque = name in TRANSFORM_CALLS or is_higher_order(node.target)
         # That is `nonstrict_trace`, which only calls a function, and takes trees of objects.
-        if name != "flat_apply" and (
+        if "flat_apply" not in name and (
             is_opaque or not is_known or node.op == "call_module"
         ):
             self._note_opaque_writes(node, args, kwargs)

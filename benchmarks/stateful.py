@@ -22,6 +22,9 @@ from .rows import Row
 
 Function = Callable[..., Any]
 
+# Seconds for which one function is called before the next has its turn.
+TURN = 0.05
+
 
 def _stock_compiled(step: Step) -> Function:
     return torch.compile(step.function, fullgraph=True)
@@ -47,8 +50,8 @@ def _times(functions: Mapping[str, Function], repeats: int) -> dict[str, float]:
     arguments, best = inputs(), dict.fromkeys(functions, float("inf"))
     for _ in range(repeats):
         for name, function in functions.items():
-            for _ in range(4):
-                start = time.thread_time()
+            end = time.thread_time() + TURN
+            while (start := time.thread_time()) < end:
                 function(*arguments)
                 best[name] = min(best[name], (time.thread_time() - start) * 1e3)
     return best

@@ -150,6 +150,9 @@ def form_of(node: Node, table: Table) -> Form:
         return form
     if any(result.alias_info for result in target._schema.returns):
         return Unknown(node.all_input_nodes, may_write=False)
+    if name.partition(".")[0].endswith("_with_layout"):
+        why = "its arguments overlap. The rule `overlap: elementwise` allows that in place"
+        return Compute(True, why=why)
     if name in table.mutations:
         why = f"{table.mutations[name]} does not take these arguments"
         return _update(node, table) or Compute(minds_strides(target), why=why)

@@ -817,6 +817,12 @@ Tensor possible_input(SharedStorage& storage) {
                                                                          : Tensor();
 }
 
+// For a value that a kernel has made, and that a tracer may have shown to Python.
+void note_result(Wrapper& wrapper) {
+  if (Notes* notes = notes_of(storage_of(wrapper), /*create=*/is_known_to_python(wrapper.value())))
+    notes->is_result = true;
+}
+
 // To be called before the root gets another value.
 void note_input(SharedStorage& storage) {
   Tensor input =
@@ -943,6 +949,7 @@ const Tensor& synced(const Tensor& tensor) {
 void start_afresh(Wrapper& wrapper, const Tensor& value) {
   set_value(wrapper, value);
   reset_storage(wrapper);
+  note_result(wrapper);
   present(wrapper, Geometry(value));
 }
 
@@ -1993,6 +2000,7 @@ struct Original {
   Geometry geometry;
   int64_t version;                                           // of the input, with that view counted
   std::vector<std::pair<OperatorHandle, Stack>> calls = {};  // without the tensor itself
+  Chain last_chain = {};                                     // on that storage
 };
 
 thread_local std::vector<Original> originals;
@@ -2040,6 +2048,14 @@ void remember_call(const Tensor& tensor, const OperatorHandle& op, Arguments arg
   }
 }
 
+void remember_chain(const Tensor& tensor) {
+  for (Original& original : originals) {
+    if (original.wrapper == WeakImpl(tensor.getIntrusivePtr()) &&
+        original.storage.is_alias_of(storage_if_any(tensor)))
+      original.last_chain = chain_of(wrapper_of(tensor));
+  }
+}
+
 void move_to(const Tensor& input, const Geometry& geometry) {
   if (known_equal(geometry.sizes, input.sym_sizes()) && geometry.describes(input)) return;
 
@@ -2060,8 +2076,7 @@ bool has_surroundings(const Tensor& input, const Geometry& geometry) {
 }
 
 // resize_ may have let the input write to elements around it, and have shrunk it again since.
-void write_surroundings(const Tensor& input, const Original& original, Wrapper& wrapper) {
-  const c10::ArrayRef<Link> chain = chain_of(wrapper);
+void write_surroundings(const Tensor& input, const Original& original, c10::ArrayRef<Link> chain) {
   if (!has_surroundings(input, original.geometry)) return;
   for (size_t end = chain.size(); end-- > 1;) {
     const Step* growth = as_step(chain[end - 1]);
@@ -2070,7 +2085,7 @@ void write_surroundings(const Tensor& input, const Original& original, Wrapper& 
       continue;
     const int64_t first =
         std::min(first_of(original.geometry), first_of(as_step(chain[end])->after));
-    const Tensor row = replayed(root_value(wrapper), chain.slice(0, end));
+    const Tensor row = replayed(as_shared(original.storage)->base(), chain.slice(0, end));
     const Tensor part = reapplies_views() ? row.slice(0, first) : at::slice_copy(row, 0, first);
     move_to(input, growth->after.moved(part.sym_sizes(), SymInt(1), first));
     input.copy_(part);
@@ -2111,7 +2126,8 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
   if (notes && notes->is_detached && has_derivatives(input) && !input.is_view()) input.detach_();
   if (was_written(storage)) {
     storage.apply_updates();
-    if (&storage == &storage_of(wrapper)) write_surroundings(input, original, wrapper);
+    write_surroundings(input, original,
+                       &storage == &storage_of(wrapper) ? chain_of(wrapper) : original.last_chain);
     move_to(input, original.geometry);
     input.copy_(storage.base());
   }

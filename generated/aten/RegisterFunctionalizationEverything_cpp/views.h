@@ -484,11 +484,13 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
     const bool has_more = input.defined() && has_surroundings(input, own);
     const bool can_read = has_more && geometry.concrete() && step.located &&
                           geometry.reads_like(own) && (reapplies_views() || !has_bits(input));
-    // An input at the end of its storage grows into new memory.
-    const bool reaches_more =
-        has_more &&
-        !(own.is_dense() && storage_if_any(input).sym_nbytes() == bytes_of(own).second &&
-          (!can_read || first_of(geometry) >= first_of(own)));
+    // A view at the end of the storage grows into new memory.
+    const auto rest_of_storage = [&] {
+      const SymInt length =
+          storage_if_any(input).sym_nbytes() / input.element_size() - geometry.offset;
+      return own.moved(length.max(0), SymInt(1), geometry.offset);
+    };
+    const bool reaches_more = has_more && !(can_read && covers(own, rest_of_storage()));
     TORCH_CHECK_NOT_IMPLEMENTED(
         can_read || !reaches_more,
         "functionalization cannot let aten::resize_ reach outside the tensor that it was given, "
@@ -1417,6 +1419,7 @@ void take_storage_of(const Tensor& tensor, const Tensor& source) {
   const Geometry geometry = geometry_of(source);
   synced(source);
   remember_if_input(tensor);
+  remember_chain(tensor);
   join_storage(wrapper, wrapper_of(source), /*freezes=*/under_compiler());
   present(wrapper, geometry);
 }
@@ -1451,7 +1454,9 @@ void Call::set_empty() {
   using namespace detail;
   const Tensor self = frame_[0].toTensor();
   const SkipFunctionalize guard;
-  take_storage_of(self, wrapped(wrapper_of(self).value().new_empty({0})));
+  const Tensor empty = wrapped(wrapper_of(self).value().new_empty({0}));
+  note_result(wrapper_of(empty));
+  take_storage_of(self, empty);
   frame_.give(IValue(self));
 }
 
@@ -1483,7 +1488,9 @@ void Call::set_storage() {
     c10::OperatorName functional = frame_.op.operator_name();
     functional.name.pop_back();  // its underscore
     call_boxed(find_operator(c10::toString(functional)).value(), stack);
-    take_storage_of(self, wrapped(stack[0].toTensor()));
+    const Tensor adopted = wrapped(stack[0].toTensor());
+    note_result(wrapper_of(adopted));
+    take_storage_of(self, adopted);
     return frame_.give(IValue(self));
   }
   shared->apply_updates();

@@ -29,6 +29,15 @@ CASES = {
     "detach_ at two levels": written_case(
         "grad grad inputs pass", "x0.detach_(); x0.fill_(3)"
     ),
+    "an input is emptied and written": written_case(
+        "inputs pass", "x0.set_(); x0.neg_()"
+    ),
+    "a slice grows and is set elsewhere": written_case(
+        "inputs pass", "x0.resize_(8).neg_(); x0.set_()", inputs=("b0[1]",)
+    ),
+    "a view grows at the end of the storage": written_case(
+        "inputs pass", "v = x0[3:].resize_(2).fill_(7)", inputs=("b0[..., -1]",)
+    ),
     "detach_ drops a tangent": written_case("dual inputs pass", "x0.detach_()"),
     "the same dtype stops a tangent": written_case(
         "jvp inputs pass", "v = x0.view(torch.float32); v[-1] += 3"

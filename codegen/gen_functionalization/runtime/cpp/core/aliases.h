@@ -50,6 +50,12 @@ Tensor possible_input(SharedStorage& storage) {
                                                                          : Tensor();
 }
 
+// For a value that a kernel has made, and that a tracer may have shown to Python.
+void note_result(Wrapper& wrapper) {
+  if (Notes* notes = notes_of(storage_of(wrapper), /*create=*/is_known_to_python(wrapper.value())))
+    notes->is_result = true;
+}
+
 // To be called before the root gets another value.
 void note_input(SharedStorage& storage) {
   Tensor input =
@@ -176,6 +182,7 @@ const Tensor& synced(const Tensor& tensor) {
 void start_afresh(Wrapper& wrapper, const Tensor& value) {
   set_value(wrapper, value);
   reset_storage(wrapper);
+  note_result(wrapper);
   present(wrapper, Geometry(value));
 }
 

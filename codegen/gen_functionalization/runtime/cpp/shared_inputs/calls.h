@@ -32,9 +32,12 @@ void check_not_moved_elsewhere(SharedStorage& storage, const Tensor& input) {
     const Tensor twin(impl);
     const Geometry now = geometry_of(twin), &before = original.geometry;
     const SharedStorage* home = &storage_of(wrapper_of(twin));
+    const Notes* notes = notes_of(*first);
+    const bool is_detached = notes && notes->is_detached && has_derivatives(input);
     TORCH_CHECK_NOT_IMPLEMENTED(
-        (home == first || home == &storage) && known_equal(now.sizes, before.sizes) &&
-            known_equal(now.offset, before.offset) && now.has_strides_of(before.as_meta()),
+        !is_detached && (home == first || home == &storage) &&
+            known_equal(now.sizes, before.sizes) && known_equal(now.offset, before.offset) &&
+            now.has_strides_of(before.as_meta()),
         "functionalization cannot follow an in-place view, resize_ or set_ of a tensor that is "
         "passed in twice. Pass it in once, or pass a view of it such as x[...].");
   }

@@ -46,11 +46,13 @@ void move_within_storage(const Tensor& tensor, const Geometry& geometry) {
     const bool has_more = input.defined() && has_surroundings(input, own);
     const bool can_read = has_more && geometry.concrete() && step.located &&
                           geometry.reads_like(own) && (reapplies_views() || !has_bits(input));
-    // An input at the end of its storage grows into new memory.
-    const bool reaches_more =
-        has_more &&
-        !(own.is_dense() && storage_if_any(input).sym_nbytes() == bytes_of(own).second &&
-          (!can_read || first_of(geometry) >= first_of(own)));
+    // A view at the end of the storage grows into new memory.
+    const auto rest_of_storage = [&] {
+      const SymInt length =
+          storage_if_any(input).sym_nbytes() / input.element_size() - geometry.offset;
+      return own.moved(length.max(0), SymInt(1), geometry.offset);
+    };
+    const bool reaches_more = has_more && !(can_read && covers(own, rest_of_storage()));
     TORCH_CHECK_NOT_IMPLEMENTED(
         can_read || !reaches_more,
         "functionalization cannot let aten::resize_ reach outside the tensor that it was given, "

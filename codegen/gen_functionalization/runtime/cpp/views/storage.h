@@ -22,6 +22,7 @@ void take_storage_of(const Tensor& tensor, const Tensor& source) {
   const Geometry geometry = geometry_of(source);
   synced(source);
   remember_if_input(tensor);
+  remember_chain(tensor);
   join_storage(wrapper, wrapper_of(source), /*freezes=*/under_compiler());
   present(wrapper, geometry);
 }
@@ -56,7 +57,9 @@ void Call::set_empty() {
   using namespace detail;
   const Tensor self = frame_[0].toTensor();
   const SkipFunctionalize guard;
-  take_storage_of(self, wrapped(wrapper_of(self).value().new_empty({0})));
+  const Tensor empty = wrapped(wrapper_of(self).value().new_empty({0}));
+  note_result(wrapper_of(empty));
+  take_storage_of(self, empty);
   frame_.give(IValue(self));
 }
 
@@ -88,7 +91,9 @@ void Call::set_storage() {
     c10::OperatorName functional = frame_.op.operator_name();
     functional.name.pop_back();  // its underscore
     call_boxed(find_operator(c10::toString(functional)).value(), stack);
-    take_storage_of(self, wrapped(stack[0].toTensor()));
+    const Tensor adopted = wrapped(stack[0].toTensor());
+    note_result(wrapper_of(adopted));
+    take_storage_of(self, adopted);
     return frame_.give(IValue(self));
   }
   shared->apply_updates();

@@ -99,6 +99,22 @@ def test_results_alias_as_in_eager(agrees, dynamic):
     agrees(fn, use, dynamic=dynamic)
 
 
+def test_a_complex_view_lives_across_a_graph_break(agrees):
+    def fn(x):
+        pairs = x.view(torch.complex64)
+        torch._dynamo.graph_break()
+        return pairs.mul_(2)
+
+    agrees(fn, lambda fn: (fn(x := ramp(4, 4)), x))
+
+
+def test_as_strided_of_a_scatter_follows_the_offset_of_its_base(agrees):
+    def fn(x):
+        return x.slice_scatter(x[:-1], 0, 1).as_strided((2,), (1,), 2) * 1
+
+    agrees(fn, lambda fn: (fn(ramp(4)), fn(ramp(8)[4:])))
+
+
 def test_results_alias_whatever_strides_the_compiler_gives(aten_module):
     def transposing(graph, inputs):
         return lambda *args: [t.t().contiguous().t() for t in graph(*args)]

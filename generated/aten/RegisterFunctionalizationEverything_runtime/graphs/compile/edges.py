@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...compat.backends import follows_its_base
 from ...compat.sizes import guard_or_false
-from ...compat.tensors import base_of, is_view_without_grad
+from ...compat.tensors import base_of, is_view, is_view_without_grad
 from ...core.geometry import Geometry
 from ...python_pass.engine.aliases import Storage
 from ...python_pass.engine.handle import Handle
@@ -202,7 +202,10 @@ class Edges:
         self._check_strides(home)
         detached = self._new_place()
         self._steps.append(epilogue.Detach(detached, home))
-        return self._take_view(tensor, detached, geometry, True)
+        place = self._take_view(tensor, detached, geometry, True)
+        if not is_view(tensor):
+            self._steps.append(epilogue.Detach(place, place))
+        return place
 
     def _check_strides(self, place: int) -> None:
         if (geometry := self._unchecked.pop(place, None)) is not None:

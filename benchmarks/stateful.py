@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from .rows import Row
 Function = Callable[..., Any]
 
 # Seconds for which one function is called before the next has its turn.
-TURN = 0.05
+TURN = 0.02
 
 
 def _stock_compiled(step: Step) -> Function:
@@ -46,15 +46,18 @@ def _is_right(function: Function, step: Step) -> bool:
 
 
 def _times(functions: Mapping[str, Function], repeats: int) -> dict[str, float]:
-    """Milliseconds a call. The functions take turns on one state."""
-    arguments, best = inputs(), dict.fromkeys(functions, float("inf"))
-    for _ in range(repeats):
+    """Milliseconds a call. The functions take turns on one state.
+
+    It is the median: the least time would be that of a lucky call with a layer in the cache.
+    """
+    arguments, times = inputs(), {name: list[float]() for name in functions}
+    for _ in range(3 * repeats):
         for name, function in functions.items():
             end = time.thread_time() + TURN
             while (start := time.thread_time()) < end:
                 function(*arguments)
-                best[name] = min(best[name], (time.thread_time() - start) * 1e3)
-    return best
+                times[name].append((time.thread_time() - start) * 1e3)
+    return {name: median(each) for name, each in times.items()}
 
 
 def _measured(

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.python.compat.bindings import Overload
+from ..runtime.python.compat.dispatch import DispatchMode
 from ..runtime.python.compat.tensors import storage_key
 from ..runtime.python.core.arguments import (
     as_list,
@@ -54,6 +55,15 @@ class Verdict(NamedTuple):
 
     fact: Differed | Unchecked
     is_final: bool = False
+
+
+class _AsIfTraced(DispatchMode):
+    """With nobody watching, the pass takes short cuts past a view's copy and scatter."""
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return op(*args, **(kwargs or {}))
 
 
 class Comparer:
@@ -115,7 +125,8 @@ class Replay:
         allowed: Collection[str],
     ) -> None:
         self._claim, self._op, self._values = claim, op, list(values)
-        self._snapshots, self._allowed = snapshots, allowed
+        self._snapshots = snapshots
+        self._targets = [each for each in snapshots if each.name in allowed]
         # Whether each tensor gets memory of its own, even where the program's shared theirs.
         self._is_apart = False
 
@@ -139,7 +150,7 @@ class Replay:
             )
         is_random = streams != self._random_streams()
         try:
-            got = self._run(functionalize(program))
+            got = self._run(functools.partial(_as_if_traced, functionalize(program)))
         except Exception as error:
             if _REFUSAL.search(str(error)):
                 return _not_compared(f"the pass refuses it: {_first_line(error)}")
@@ -147,20 +158,31 @@ class Replay:
         else:
             detail = difference(got, wanted)
             if detail is None:
-                return None
+                # Arguments that overlap do not get to the operator's functional partner.
+                return self._judge_apart(program, functionalize)
             if is_random:
                 return _not_compared("it is random", is_final=True)
         for _ in range(_REPEATS):
             if difference(self._run(program), wanted):
                 return _not_compared("eager varies from call to call", is_final=True)
-        targets = [each for each in self._snapshots if each.name in self._allowed]
-        pairs = product(targets, self._snapshots)
-        if not self._is_apart and any(a is not b and a.overlaps(b) for a, b in pairs):
-            self._is_apart = True
-            apart = self._judge(program, functionalize)
+        if self._has_overlap():
+            apart = self._judge_apart(program, functionalize)
             return apart or Verdict(Differed(str(detail), "overlap"))
+        targets = self._targets
         is_view = len(targets) == 1 and targets[0].is_rearranged()
         return Verdict(Differed(str(detail), "metadata" if is_view else ""))
+
+    def _has_overlap(self) -> bool:
+        pairs = () if self._is_apart else product(self._targets, self._snapshots)
+        return any(a is not b and a.overlaps(b) for a, b in pairs)
+
+    def _judge_apart(
+        self, program: Function, functionalize: Function
+    ) -> Verdict | None:
+        if not self._has_overlap():
+            return None
+        self._is_apart = True
+        return self._judge(program, functionalize)
 
     def _call(self, values: list[Any]) -> list[Any]:
         args, kwargs = signature_of(self._op).split(values)
@@ -210,6 +232,11 @@ class Replay:
     def _random_streams(self) -> list[Any]:
         given = [value for value in self._values if isinstance(value, torch.Generator)]
         return [each.get_state().tolist() for each in (torch.default_generator, *given)]
+
+
+def _as_if_traced(program: Function, values: list[Any]) -> Any:
+    with _AsIfTraced():
+        return program(values)
 
 
 def _why_not_copied(snapshots: list[Snapshot]) -> str | None:

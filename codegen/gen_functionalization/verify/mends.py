@@ -67,6 +67,8 @@ def for_difference(op: Operator, difference: Differed) -> Mend:
     given = tuple(key for key in _PARTNER_KEYS if getattr(op.rule, key) is not None)
     if op.decomposition is not None:
         return Mend(dropped=("decomposition",), advice="or correct that decomposition")
+    if difference.cause == "overlap" and op.rule.overlap is not None:
+        return Mend(dropped=("overlap",))
     if difference.cause == "overlap":
         advice = "the kernel then refuses arguments that overlap; pass a clone instead"
         return Mend(rule={"overlap": "disjoint"}, advice=advice)

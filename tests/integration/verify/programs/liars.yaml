@@ -40,6 +40,7 @@
 - func: liars::turn_(Tensor(a!) x) -> Tensor(a!)  # differs
 - func: liars::by_address_(Tensor(a!) x) -> Tensor(a!)  # differs
 - func: liars::in_order_(Tensor(a!) y, Tensor x) -> Tensor(a!)  # differs
+  functionalize: {overlap: elementwise}
 - func: liars::halve_(Tensor(a!) x) -> Tensor(a!)  # differs
   functionalize: {decomposition: x.mul_(2)}
 - func: liars::idle(Tensor x, Tensor(a!) stats) -> Tensor  # unused-write

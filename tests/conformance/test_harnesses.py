@@ -115,6 +115,17 @@ def test_a_wrong_gradient_in_eager_excuses_no_wrong_value():
     assert fuzz.judge(forgets_to_write_back, "python", case).outcome == "wrong"
 
 
+def test_a_scatter_into_windows_that_overlap_has_no_one_answer():
+    windows, values = torch.zeros(4).unfold(0, 2, 1), torch.arange(4.0).view(2, 2)
+    answers = []
+    for rows in (0, 1), (1, 0):
+        result = windows
+        for row in rows:
+            result = result.select_scatter(values[row], 0, row)
+        answers.append(result.tolist())
+    assert answers[0] != answers[1]  # the rows differ, so the order should not matter
+
+
 def copies_its_results(fn):
     return lambda *inputs: [result.clone() for result in fn(*inputs)]
 

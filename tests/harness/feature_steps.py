@@ -273,7 +273,7 @@ def write_what_was_read(d: Draw) -> Step:
 def scatter_what_was_read(d: Draw) -> Step:
     """Pure operators that a compiler may run in place."""
     x, value = d.x, d.one(d.x, d.x, _rearranged(d))
-    return d.define(
+    step = d.define(
         d.one(
             f".index_put(({_order(d)},), {value})",
             f".index_copy(0, {_order(d)}, {value})",
@@ -281,3 +281,5 @@ def scatter_what_was_read(d: Draw) -> Step:
             f".select_scatter({x}[-1].flip(-1), 0, {d.one(0, -1)})",
         )
     )
+    # A scatter writes into a copy that keeps the strides of `x`, overlap included.
+    return d.write(step.source) if "_scatter(" in step.source else step

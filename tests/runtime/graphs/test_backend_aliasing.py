@@ -108,11 +108,13 @@ def test_a_complex_view_lives_across_a_graph_break(agrees):
     agrees(fn, lambda fn: (fn(x := ramp(4, 4)), x))
 
 
-def test_as_strided_of_a_scatter_follows_the_offset_of_its_base(agrees):
+def test_as_strided_of_a_scatter_follows_the_offset_of_its_base(agrees, compile):
     def fn(x):
         return x.slice_scatter(x[:-1], 0, 1).as_strided((2,), (1,), 2) * 1
 
-    agrees(fn, lambda fn: (fn(ramp(4)), fn(ramp(8)[4:])))
+    agrees(fn, lambda fn: (fn(ramp(4)), fn(ramp(8)[1:5])))
+    with pytest.raises(NotImplementedError, match="outside the result of a scatter"):
+        compile(fn)(ramp(8)[4:])
 
 
 def test_results_alias_whatever_strides_the_compiler_gives(aten_module):

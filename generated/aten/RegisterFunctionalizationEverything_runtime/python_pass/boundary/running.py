@@ -46,6 +46,7 @@ class RunningPass(PassState):
         calls.run_unknown,
     )
     run_sized_by_data, run_transfer = calls.run_sized_by_data, calls.run_transfer
+    run_scatter = calls.run_scatter
     check_overlap, items_overlap = mutations.check_overlap, mutations.items_overlap
     regions_of = mutations.regions_of
     write, assign = mutations.write, mutations.assign

@@ -92,6 +92,8 @@ class Storage:
     index: GeometryIndex[Node] | None = None
     # Whether the program named a position in it, as as_strided and resize_ do.
     is_addressed = False
+    # The elements that the pass has, where eager's storage holds other values around them.
+    partial: Geometry | None = None
     # For memory that exists outside the pass: one tensor on it, and which nodes to write back.
     external: External | None = None
     sinks: dict[Node, External]

@@ -18,6 +18,7 @@ from ...compat.operators import (
     has_backend_kernel,
     has_kernel,
 )
+from ...compat.sizes import guard_or_false
 from ...compat.tracing import tracer_decomposes_all
 from ...core.arguments import tensors_in
 from ...core.checks import Unsupported
@@ -123,6 +124,24 @@ def run_transfer(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
         device = kwargs.get("device")
         kwargs = {**kwargs, "non_blocking": device is None or device.type != "cpu"}
     return run_aten(state, op, args, kwargs)
+
+
+def run_scatter(state: PassState, op: Overload, args: Any, kwargs: Any) -> Any:
+    """Eager copies all of the base's storage, and the result lies in that as the base does."""
+    result = run_aten(state, op, args, kwargs)
+    if type(result) is not Handle or is_opaque(args[0]):
+        return result
+    storage, node = state.locate(args[0])
+    base = node.geometry
+    is_part = guard_or_false(base.numel * base.dtype.itemsize < storage.nbytes)
+    is_all_there_is = storage.external is None and storage.roots == [node]
+    if not is_part or (is_all_there_is and not storage.partial) or base.is_broadcast:
+        return result
+    if base.element_type == result.place[1].geometry.element_type:
+        result = state.fresh(state.read(result), base)
+    copy, root = result.place
+    copy.partial, copy.nbytes = root.geometry, storage.nbytes
+    return result
 
 
 def _geometries(state: PassState, argument: Any) -> list[Geometry]:

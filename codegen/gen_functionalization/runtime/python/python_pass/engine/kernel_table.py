@@ -16,6 +16,7 @@ from . import opaque, shortcuts
 Handler = Callable[[Any, Any, Any], Any]
 
 # How C++ asks about a fake tensor, or one with symbolic sizes. They are no operators of a graph.
+_SCATTERS = ("aten::select_scatter", "aten::slice_scatter", "aten::diagonal_scatter")
 _QUERIES: dict[str, Callable[[torch.Tensor], Any]] = {
     "prim::device": lambda tensor: tensor.device,
     "aten::size": lambda tensor: [*map(int, tensor.shape)],
@@ -75,6 +76,8 @@ class KernelTable(dict[Overload, Handler]):
             return partial(opaque.construct, op)
         if name == "aten::_to_copy":
             return lambda ctx, args, kwargs: ctx.run_transfer(op, args, kwargs)
+        if name in _SCATTERS:
+            return lambda ctx, args, kwargs: ctx.run_scatter(op, args, kwargs)
         if has_aliases(op) or composite_kernel(op):
             return lambda ctx, args, kwargs: ctx.run_unknown(op, args, kwargs or {})
         if op.namespace == "aten" and torch.Tag.dynamic_output_shape in op.tags:

@@ -245,6 +245,11 @@ def flatten(storage: Storage, start: int, end: int) -> Node:
 
 
 def _check_reachable(storage: Storage, geometry: Geometry) -> None:
+    if storage.partial and not storage.partial.holds(geometry):
+        raise Unsupported(
+            "it reaches outside the result of a scatter, into memory that was copied from"
+            " around its base. Scatter into the whole tensor instead"
+        )
     external = storage.external
     if external is None or external.is_addressable:
         return

@@ -4,17 +4,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ...compat.functorch import is_functional_wrapper, is_transformed
 from ...compat.fx_graphs import is_any_autocast_enabled
 from ...core.overlap import overlapping_tensors
+from .aliases import Aliases
 from .layouts import geometry, has_geometry
-from .memory import Buffer
+from .memory import Buffer, PlannedNode
 
 
 class Input(NamedTuple):
@@ -54,6 +56,19 @@ class Input(NamedTuple):
     def disturbs(self, other: Input) -> bool:
         """Whether it matters if the two share memory."""
         return (self.is_reused or other.is_lent) and self.first_write <= other.last_use
+
+
+class Analysis(NamedTuple):
+    """`calls` is the new graph. All else goes by the nodes of the old one."""
+
+    aliases: Aliases
+    calls: list[PlannedNode]
+    inputs: dict[Node, Input]
+    tracked: Collection[Node]
+
+    # Writes whose result would differ with other dtypes, or lack a gradient.
+    typed: list[Node]
+    without_grad: list[Node]
 
 
 def _is_wrapped(tensor: Tensor) -> bool:

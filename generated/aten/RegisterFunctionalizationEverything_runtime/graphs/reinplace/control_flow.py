@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -27,6 +27,7 @@ from ...compat.fx_graphs import (
 )
 from ...core.arguments import is_differentiable, tensors_in
 from .aliases import Aliases, is_external, pure_body
+from .assumptions import Analysis
 from .forms import (
     Compute,
     Form,
@@ -43,9 +44,6 @@ from .layouts import has_geometry, same_layout, same_offset
 from .normalize import attribute, copy_of_module, example, insert, insert_traced
 from .options import Options
 from .rewrite import rewrite
-
-if TYPE_CHECKING:
-    from .analysis import Analysis
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -12,26 +12,13 @@ from ...compat.bindings import tree_leaves
 from ...compat.fx_graphs import fake_mode_among, switches_mode, trying_on_fakes
 from ...core.overlap import overlapping_tensors
 from .aliases import Aliases, is_external
-from .assumptions import Input, input_of
+from .assumptions import Analysis, input_of
 from .control_flow import ControlFlow
 from .layouts import geometry, has_geometry
-from .memory import PlannedNode, in_mode
+from .memory import in_mode
 from .normalize import attribute, example, normalize
 from .options import Options
 from .planner import plan
-
-
-class Analysis(NamedTuple):
-    """`calls` is the new graph. All else goes by the nodes of the old one."""
-
-    aliases: Aliases
-    calls: list[PlannedNode]
-    inputs: dict[Node, Input]
-    tracked: Collection[Node]
-
-    # Writes whose result would differ with other dtypes, or lack a gradient.
-    typed: list[Node]
-    without_grad: list[Node]
 
 
 def requires_grad(node: Node) -> bool:

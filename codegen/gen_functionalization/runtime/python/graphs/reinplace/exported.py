@@ -27,7 +27,7 @@ from ...compat.fx_graphs import (
 from ...compat.operators import composite_kernel
 from ...core.arguments import is_differentiable, tensors_in
 from ..export.input_checks import InputChecks, Use
-from .analysis import Analysis
+from .assumptions import Analysis
 from .forms import is_aten
 from .normalize import copy_of_module, example
 

@@ -23,7 +23,7 @@ EXAMPLE := --yaml yaml/native_functions.yaml -o generated/example
 LIBRARY := build/aten-$(TORCH)/libRegisterFunctionalizationEverything.so
 HARNESS := OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m
 
-.PHONY: demo setup generate test long quick lint types drift format library libraries sweep fuzz graphs models consumers matrix xla rules bench clean
+.PHONY: demo setup generate test long quick lint types drift format library libraries sweep fuzz graphs graph-kernels wheel-cases cuda clang models consumers matrix xla rules bench figures clean
 
 demo: generate
 	@$(BIN)/python examples/demo.py
@@ -84,7 +84,7 @@ sweep: library
 		$(HARNESS) harness.faults $$pass | tail -n 1; \
 	done
 
-# For another way in: `make fuzz WAY_IN=register:build/fuzz`, or `cpp:LIBRARY` after `make library`.
+# For the other kernels: `make fuzz WAY_IN=register:build/fuzz`, or `cpp:LIBRARY` after `make library`.
 WAY_IN ?= python:build/fuzz
 fuzz: $(READY)
 	$(GENERATE) --aten --lang python -o build/fuzz
@@ -96,17 +96,41 @@ libraries: $(READY) build/consumers/.ready
 	PYTHONPATH=$(CURDIR)/build/libraries:$(CURDIR)/build/consumers $(BIN)/pytest tests/libraries
 
 # Random programs through torch.compile and export, with our entries and without; then reinplace.
-GRAPH_PROGRAMS := $(HARNESS) harness.graph_programs python:build/graphs stock
-graphs: $(READY)
-	$(GENERATE) --aten --lang python -o build/graphs
-	$(GRAPH_PROGRAMS) --entries aot_eager strict export --count 300
-	$(GRAPH_PROGRAMS) --entries aot_eager export --count 100 --gradients
-	$(GRAPH_PROGRAMS) --entries inductor --count 60
+# `make graphs SEEDS=0:21500` is the long run.
+SEEDS ?= 0:300
+INDUCTOR_SEEDS ?= 0:60
+GRAPH_PROGRAMS := $(HARNESS) harness.graph_programs python:build/graphs
+graphs: graph-kernels
+	$(GRAPH_PROGRAMS) stock --mixed --entries aot_eager strict export --seeds $(SEEDS)
+	$(GRAPH_PROGRAMS) stock --mixed --entries inductor --seeds $(INDUCTOR_SEEDS)
+	$(GRAPH_PROGRAMS) --mixed --entries inductor --seeds $(INDUCTOR_SEEDS) --no-thresholds
+	$(GRAPH_PROGRAMS) --mixed --hazards --seeds $(SEEDS)
 	$(HARNESS) harness.reinplaced_programs python:build/graphs --count 1000
 
-# Architectures of transformers through both entries: forward, training and decoding.
-models: $(READY) build/transformers/.ready
+graph-kernels: $(READY)
 	$(GENERATE) --aten --lang python -o build/graphs
+
+# The cases that ship in the torch wheel. It fails where PyTorch alone is right and we are not.
+wheel-cases: graph-kernels
+	$(HARNESS) harness.wheel_cases python:build/graphs
+
+# These are skipped without a GPU.
+cuda: $(READY)
+	$(BIN)/pytest tests/cuda
+
+# PyTorch for Linux needs libstdc++, so the libraries get that, and libc++ a test of its own.
+CLANG := $(CURDIR)/build/clang/bin/clang++ -Wno-unused-command-line-argument
+clang: $(READY) build/clang/.ready
+	CXX="$(CLANG) --gcc-toolchain=/usr --sysroot=/" CXXFLAGS=-O0 \
+	LIBCXX_COMPILER="$(CLANG) -stdlib=libc++ -Wl,-rpath,$(CURDIR)/build/clang/lib" \
+		$(BIN)/pytest tests/runtime/cpp -m "not long"
+
+build/clang/.ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge clangxx libcxx libcxx-devel
+	touch $@
+
+# Architectures of transformers through both entries: forward, training and decoding.
+models: graph-kernels build/transformers/.ready
 	OMP_NUM_THREADS=1 PYTHONPATH=tests:build/transformers \
 		$(BIN)/python -m harness.transformers_runs python:build/graphs
 
@@ -115,9 +139,9 @@ build/transformers/.ready: $(READY)
 	touch $@
 
 # An exported decoder in ONNX Runtime and in ExecuTorch.
-consumers: $(READY) build/consumers/.ready
-	$(GENERATE) --aten --lang python -o build/graphs
-	PYTHONPATH=build/graphs:build/consumers $(BIN)/python examples/consumers/demo.py
+consumers: build/consumers/.ready build/transformers/.ready
+	PYTHONPATH=build/consumers $(BIN)/python examples/consumers/demo.py
+	PYTHONPATH=build/transformers:build/consumers $(BIN)/python examples/consumers/generate.py
 
 # With their dependencies, the first three would bring their own torch.
 build/consumers/.ready: $(READY)
@@ -134,7 +158,8 @@ ON_CONDA_FORGE := 2.9 2.10 2.12 2.13 2.14
 ENVS ?= build/torch
 MATRIX_OPTIONS := -q -rfEs --numprocesses $(JOBS) --dist loadfile
 MATRIX_TESTS ?= tests/conformance tests/runtime tests/integration/verify tests/integration/promises \
-	tests/generator/analysis/test_against_torchgen.py tests/generator/schema/test_against_dispatcher.py
+	tests/integration/adopting/test_aten_cache.py tests/integration/adopting/test_entry_point.py \
+	tests/generator/reader/test_scan.py tests/generator/analysis/test_against_torchgen.py tests/generator/schema/test_against_dispatcher.py
 
 matrix:
 	@mkdir -p build/matrix; status=0; \
@@ -183,6 +208,14 @@ rules: $(READY)
 bench: $(READY) build/transformers/.ready
 	$(BIN)/python -m compileall -q codegen
 	OMP_NUM_THREADS=1 PYTHONPATH=tests:build/transformers $(BIN)/python -m benchmarks
+
+# Writes the last run of `make bench` into docs/figures.md, and draws its chart.
+figures: build/matplotlib/.ready
+	PYTHONPATH=tests:build/matplotlib $(BIN)/python -m benchmarks --publish
+
+build/matplotlib/.ready: $(READY)
+	$(BIN)/pip install --quiet --upgrade --target $(@D) matplotlib==3.11.2
+	touch $@
 
 clean:
 	rm -rf build .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -2,16 +2,12 @@
 
 import inspect
 import re
-import sys
 from itertools import zip_longest
-from pathlib import Path
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "generated" / "aten"))
-
-from RegisterFunctionalizationEverything import functionalize
+from gen_functionalization.aten import functionalize
 
 
 def program(x):

@@ -10,6 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from harness.graph_checks import calls_in, targets_in
 from harness.implementations import MODES
+from harness.releases import skip_before
 from harness.tensors import difference, storage_id
 
 aten = torch.ops.aten
@@ -80,6 +81,8 @@ def test_floats_that_vary(aten_module, name):
 )
 @pytest.mark.parametrize("remove", MODES)
 def test_sizes_that_depend_on_data(agrees):
+    skip_before("2.10", "the min-cut partitioner fails on the size of this slice")
+
     def fn(x, w):
         picked = (x * w)[x > 2]
         picked[:1].add_(1)

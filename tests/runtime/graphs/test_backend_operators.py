@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from harness.releases import skip_before
 from harness.scenarios import ramp
 from harness.tensors import difference
 
@@ -145,6 +146,8 @@ def statistics_in_the_input(x):
     ],
 )
 def test_writes_inside_an_operator(agrees, fn):
+    if fn in (write_in_a_branch, write_in_a_loop):
+        skip_before("2.13", "Dynamo refuses a body that writes to its operand")
     agrees(fn, torch.no_grad()(lambda fn: (fn(x := ramp(3, 3)), x)))
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 from harness.models import ConvNet
+from harness.releases import skip_before
 from harness.scenarios import ramp
 
 
@@ -49,6 +50,8 @@ def scaled(x):
     ],
 )
 def test_a_hazard_has_its_kind_and_line(aten_module, fn, kind, line):
+    if kind == "folding":
+        skip_before("2.10", "Inductor does not fold this")
     x = ramp(7)
     hazards = aten_module.find_hazards(fn, (x,))
     traces = [each.stack_trace for each in hazards if each.kind == kind]

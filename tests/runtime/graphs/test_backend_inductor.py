@@ -8,6 +8,7 @@ from torch._inductor.utils import run_and_get_code
 
 from harness import stateful_steps
 from harness.allocations import allocated_bytes
+from harness.releases import skip_before
 from harness.scenarios import ramp
 from harness.tensors import difference
 
@@ -49,6 +50,24 @@ def test_faults_of_its_reinplacing(aten_module, monkeypatch, large_bytes):
 
     compiled = torch.compile(faults, backend=aten_module.backend())
     assert difference(use(compiled), use(faults)) is None
+
+
+def test_a_read_comes_before_a_branch_that_writes(aten_module):
+    skip_before("2.13", "Dynamo refuses a body that writes to its operand")
+
+    def fn(state, x):
+        before = state * 2
+        total = torch.cond(x.sum() > 0, lambda s: s.add_(1).sum(), torch.sum, (state,))
+        return before + total
+
+    def use(fn):
+        with torch.no_grad():
+            return fn(state := ramp(4), ramp(2)), state
+
+    assert (
+        difference(use(torch.compile(fn, backend=aten_module.backend())), use(fn))
+        is None
+    )
 
 
 def test_a_graph_without_a_hazard_gets_pytorchs_code(aten_module):

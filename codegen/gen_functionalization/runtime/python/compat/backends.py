@@ -146,8 +146,8 @@ def new_fake_mode() -> Any:
 
 
 def fake_mode_of(values: Any) -> Any:
-    """That of the running compile, or else of `values`. None if there is neither."""
-    return torch._guards.detect_fake_mode(values)
+    """That of the running compile, or else of `values`, or else a new one."""
+    return torch._guards.detect_fake_mode(values) or new_fake_mode()
 
 
 def as_traced(value: Any, fake_mode: Any) -> Any:
@@ -219,7 +219,7 @@ def interpret(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
 # AOTAutograd.
 
 
-def dry_run(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> None:
+def run_untraced(module: fx.GraphModule, fakes: Sequence[Any], fake_mode: Any) -> None:
     """Run it as AOTAutograd first does: functionalized, and with nothing recorded."""
     from torch._functorch._aot_autograd.functional_utils import to_fun
     from torch._subclasses.functional_tensor import FunctionalTensorMode

@@ -13,12 +13,10 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _is_preservable_cia_op
 from torch._higher_order_ops import auto_functionalize
 from torch._library.fake_class_registry import maybe_to_fake_obj
-from torch._subclasses import FakeTensorMode
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _get_updated_range_constraints
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 # For guards, which are text. A transform's wrapper, a subclass and a fake have no address.
 IS_AUTOCAST_ON = "torch._C._is_any_autocast_enabled()"
@@ -73,11 +71,6 @@ def is_kept_whole(target: Any) -> bool:
 
 def can_auto_functionalize(target: Any) -> bool:
     return auto_functionalize.can_auto_functionalize(target)
-
-
-def fake_mode_of(values: Any) -> Any:
-    found = torch._guards.detect_fake_mode(values)
-    return found or FakeTensorMode(shape_env=ShapeEnv())
 
 
 def fake_object(real: Any, fake_mode: Any) -> Any:

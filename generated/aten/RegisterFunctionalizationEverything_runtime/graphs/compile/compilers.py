@@ -94,12 +94,12 @@ def watch(
         found(list(inductor.keep_results_apart(graph)))
 
     def before_reinplacing(graph: fx.Graph) -> None:
-        from ..reinplace.inductor import concerns_a_loop
+        from ..reinplace.inductor import concerns_control_flow
 
         hazards = list(inductor.Writes(graph).guard())
         copies = list(inductor.Writes(graph).copies())
         found([*hazards, *copies])
-        if copies or concerns_a_loop(graph):
+        if copies or concerns_control_flow(graph):
             reinplace(graph)
 
     add_inductor_pass(backend, "joint_custom_pre_pass", inductor.note_results, key)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...compat.tensors import is_alias_of, set_data
 from ...core.geometry import Geometry, make_geometry
+from ...python_pass.boundary.outputs import TakeHistory
 
 Step = Callable[[list[Any]], None]
 
@@ -70,21 +71,10 @@ def window_of(geometry: Geometry, origin: Any) -> Window:
     return Window(tuple(geometry.size), geometry.stride, start, geometry.element_type)
 
 
-class _WithHistory(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, history: Tensor, memory: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return memory[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return gradients[0], None
-
-
 def with_history(memory: Tensor, history: Tensor) -> Tensor:
     """`memory` itself, which must be no view, with a gradient that goes to `history`."""
     with torch.enable_grad():
-        result: Tensor = _WithHistory.apply(history, [memory])  # type: ignore[no-untyped-call, unused-ignore]
+        result: Tensor = TakeHistory.apply(history, [memory])  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 

@@ -19,7 +19,7 @@ from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ..hazards.accesses import DATA, Access, Storage
 from ..hazards.findings import INLINED, Findings
-from ..hazards.nodes import example_of, name_of_target
+from ..hazards.nodes import example_value, name_of_target
 from ..hazards.rules import is_custom, needs_our_kernel
 
 
@@ -42,7 +42,9 @@ class Selection:
         if selects_all or is_whole:
             self._add(filter(_can_be_selected, replay.storages))
             calls = filter(self._is_on_tensors, replay.module.graph.nodes)
-            self.inside.update(calls if is_whole else filter(self._is_plain, calls))
+            self.inside.update(
+                calls if is_whole else filter(self._has_only_operators, calls)
+            )
             self.inside.difference_update(self.lent)
         for storage in self.storages:
             _check(storage)
@@ -83,7 +85,11 @@ class Selection:
             for write in storage.writes
             for step in write.alias.path
         )
-        if is_uncounted and not storage.slots and self._is_plain(storage.origin):
+        if (
+            is_uncounted
+            and not storage.slots
+            and self._has_only_operators(storage.origin)
+        ):
             yield storage.origin
         for node in storage.users:
             names = map(name_of, replay.calls.get(node, ()))
@@ -93,21 +99,21 @@ class Selection:
                 for alias in replay.operands_of(node)
                 if alias.storage is storage
             )
-            if not self.findings.around.by_position.isdisjoint(names) or (
-                (is_uncounted or is_irregular) and self._is_plain(node)
+            if not self.findings.facts.by_position.isdisjoint(names) or (
+                (is_uncounted or is_irregular) and self._has_only_operators(node)
             ):
                 yield node
 
     def _is_on_tensors(self, node: fx.Node) -> bool:
         if not node.op.startswith("call_") or is_item(node):
             return False
-        example = example_of(node)
+        example = example_value(node)
         is_write = example is None and self._replay.operands_of(node)
         return bool(is_write or tensors_in(example))
 
-    def _is_plain(self, node: fx.Node) -> bool:
+    def _has_only_operators(self, node: fx.Node) -> bool:
         """Whether it is made of operators on plain tensors."""
-        examples = tensors_in([example_of(n) for n in (node, *node.all_input_nodes)])
+        examples = tensors_in([example_value(n) for n in (node, *node.all_input_nodes)])
         is_subclass = not all(map(is_fake_tensor, examples))
         return node in self._replay.calls and not is_subclass
 
@@ -116,18 +122,18 @@ class Selection:
             is_inlined = name_of_target(write.node) in INLINED
             is_whole = is_inlined or write.node in self.findings.taken_whole
             return is_higher_order(write.node.target) and not is_whole
-        return is_custom(write) and not needs_our_kernel(write, self.findings.around)
+        return is_custom(write) and not needs_our_kernel(write, self.findings.facts)
 
 
 def _can_be_selected(storage: Storage) -> bool:
-    return not (storage.is_subclass or holds_float(example_of(storage.origin)))
+    return not (storage.is_subclass or holds_float(example_value(storage.origin)))
 
 
 def is_item(node: fx.Node) -> bool:
     """Whether it takes one result of a call, as against indexing a tensor."""
     if node.target is not operator.getitem:
         return False
-    return isinstance(example_of(node.all_input_nodes[0]), list | tuple | type(None))
+    return isinstance(example_value(node.all_input_nodes[0]), list | tuple | type(None))
 
 
 def _check(storage: Storage) -> None:

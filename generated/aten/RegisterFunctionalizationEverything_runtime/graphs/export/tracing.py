@@ -15,7 +15,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import CustomObjArgument, InputKind
 
-from ...compat.exporting import fake_mode_of, fake_object, is_kept_whole, node_of
+from ...compat.backends import fake_mode_of
+from ...compat.exporting import fake_object, is_kept_whole, node_of
 from ...compat.operators import name_of
 from ...compat.tensors import is_alias_of
 from ...core.geometry import geometry_of, is_strided

@@ -14,14 +14,14 @@ from ...compat.operators import name_of
 from ...core.arguments import tensors_in
 from ...core.library import Library
 from .accesses import Hazard, Storage, hazard_at
-from .nodes import example_of, name_of_target
+from .nodes import example_value, name_of_target
 from .replay import Replay
 from .rules import (
     BODY_RULES,
     CUTS,
     RULES,
     SUBCLASS_RULES,
-    Surroundings,
+    GraphFacts,
     is_custom,
     position_operators,
 )
@@ -70,13 +70,13 @@ class Findings:
         }
         is_differentiated = _is_differentiated(replay)
         recomputed = _recomputed(replay) if is_differentiated else {}
-        self.around = Surroundings(
+        self.facts = GraphFacts(
             replay, is_differentiated, recomputed, is_strict, position_operators(replay)
         )
         for storage in replay.storages:
             rules = BODY_RULES if is_body else RULES
             for rule in SUBCLASS_RULES if storage.is_subclass else rules:
-                for kind, node, message in rule(storage, self.around):
+                for kind, node, message in rule(storage, self.facts):
                     self.hazards.append(hazard_at(node, kind, message))
                     self.at_risk.add(storage)
         self._add_identities()
@@ -163,7 +163,7 @@ def _cannot_be_repeated(replay: Replay, is_nested: bool = False) -> bool:
 def _is_differentiated(replay: Replay) -> bool:
     results = replay.module.graph.output_node().all_input_nodes
     examples = tensors_in(
-        [example_of(node) for node in results if node.op != "placeholder"]
+        [example_value(node) for node in results if node.op != "placeholder"]
     )
     return any(each.requires_grad and each.grad_fn for each in examples) or any(
         storage.slots and storage.requires_grad and write.has_grad

@@ -57,7 +57,7 @@ class Inputs:
     def _add(self, slot: int, storage: Storage, ignores_offsets: bool) -> None:
         geometry, calls = storage.geometry, self._findings.replay.calls
         names = {name_of(op) for node in storage.users for op in calls.get(node, ())}
-        by_position = names & self._findings.around.by_position
+        by_position = names & self._findings.facts.by_position
         # An operator that failed on the blank input has reached outside it.
         is_lost = any(a.op is None and "strided" in a.node.name for a in storage.views)
         is_resized = any(

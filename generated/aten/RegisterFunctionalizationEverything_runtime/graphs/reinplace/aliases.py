@@ -90,7 +90,6 @@ class Aliases:
         self.by_position = False
         # Values whose example has their true offset. Tracing with real tensors records none.
         self._has_offset: set[Node] = set()
-        self._written_back: set[Node] = set()
         self._outdated: set[Node] = set()
         self._deep: set[Node] = set()
         self._members: dict[Node, list[Node]] = {}

@@ -54,7 +54,7 @@ _BY_INDEX = (aten.index_put_, aten.scatter_, aten.scatter_add_, aten.scatter_red
 
 
 def may_gain(graph: Graph, table: Table) -> bool:
-    return concerns_a_loop(graph) or any(
+    return concerns_control_flow(graph) or any(
         node.target is aten.copy_.default
         or auto_functionalized_version(node.target)
         or (name_of(node) in table.mutations and not is_aten(node.target))
@@ -62,13 +62,14 @@ def may_gain(graph: Graph, table: Table) -> bool:
     )
 
 
-def concerns_a_loop(graph: Graph) -> bool:
-    """Whether it has a loop, or may be the body of one that writes to a clone of its carry.
+def concerns_control_flow(graph: Graph) -> bool:
+    """Whether it has a loop or a branch that writes, or may be the body of such a loop.
 
-    Inductor drops that clone, and then goes by stale examples and writes to the carry.
+    Inductor may put an earlier read after that write. And it drops a body's clone of its
+    carry, and then goes by stale examples and writes to the carry.
     """
     calls = graph.find_nodes(op="call_function", target=_WRAPPER)
-    if any(call.args[0] in _LOOPS for call in calls):
+    if any(is_higher_order(call.args[0]) for call in calls):
         return True
     if any(graph.find_nodes(op="call_function", target=loop) for loop in _LOOPS):
         return True

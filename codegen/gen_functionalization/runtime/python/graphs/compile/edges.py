@@ -258,8 +258,8 @@ def _version(tensor: Tensor) -> int:
 
 
 def _fills(geometry: Geometry, root: Geometry) -> bool:
-    is_plain = geometry.dense and geometry.dtype is root.dtype
-    if not is_plain or geometry.conj or geometry.neg:
+    is_dense = geometry.dense and geometry.dtype is root.dtype
+    if not is_dense or geometry.conj or geometry.neg:
         return False
     is_at_start = guard_or_false(geometry.offset == root.offset)
     return is_at_start and guard_or_false(geometry.numel == root.extent)

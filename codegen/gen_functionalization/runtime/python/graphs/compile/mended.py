@@ -15,9 +15,8 @@ from torch import Tensor
 from ...compat.backends import (
     as_traced,
     cached_as,
-    dry_run,
     fake_mode_of,
-    new_fake_mode,
+    run_untraced,
 )
 from ...core.arguments import clone_with_strides
 from ...core.geometry import is_strided
@@ -61,15 +60,17 @@ class Mended:
         self._passed, self._copied = interface.passed or (), interface.copied
         rewrite = Rewrite(selection, session, interface)
 
-        mode = fake_mode_of(inputs) or new_fake_mode()
+        mode = fake_mode_of(inputs)
         examples = [*inputs] if is_boxed else [inputs[slot] for slot in self._passed]
         for position, slot in enumerate(self._passed):
-            if _is_plain(inputs[slot]) and (slot in rebased or slot in selected):
+            if _has_own_storage(inputs[slot]) and (slot in rebased or slot in selected):
                 keeps_offset = slot in selected and slot not in interface.copied
                 examples[position] = _example(inputs[slot], mode, keeps_offset)
         with session.tracing():
             if selection.storages and not is_boxed:
-                dry_run(rewrite.module(), [as_traced(x, mode) for x in examples], mode)
+                run_untraced(
+                    rewrite.module(), [as_traced(x, mode) for x in examples], mode
+                )
             self._epilogue = session.epilogue
             count = len(self._epilogue.results) if self._epilogue else None
             with cached_as(compiler.cache_key(), [begin, mend]):
@@ -101,15 +102,15 @@ def _interface(
         for slot in range(count)
         if slot >= len(nodes) or slot in selected or nodes[slot].op == "placeholder"
     ]
-    copied = {slot for each in findings.around.recomputed for slot in each.slots}
+    copied = {slot for each in findings.facts.recomputed for slot in each.slots}
     copied &= selected
-    if findings.around.is_differentiated:
+    if findings.facts.is_differentiated:
         copied.update(link.source for link in links)
     copied.difference_update(link.slot for link in links)
     return Interface(count, passed, links, frozenset(copied))
 
 
-def _is_plain(item: Any) -> bool:
+def _has_own_storage(item: Any) -> bool:
     is_tensor = isinstance(item, Tensor) and is_strided(item)
     return is_tensor and not hasattr(item, "__tensor_flatten__")
 

@@ -16,7 +16,7 @@ from ...compat.backends import copy_source, module_like
 from ...compat.bindings import tree_leaves
 from ...core.arguments import tensors_in
 from ..hazards.accesses import ORIGIN
-from ..hazards.nodes import example_of, name_of_target
+from ..hazards.nodes import example_value, name_of_target
 from .aliased_arguments import with_aliases_written
 from .selection import Selection, is_item
 from .selective import Interface, Session, begin, mend
@@ -102,7 +102,7 @@ class Rewrite:
         node.meta.update({k: v for k, v in self._source.meta.items() if k in ORIGIN})
         # The cache of AOTAutograd takes a method call only on a node that has an example.
         node.meta["example_value"] = (
-            example_of(args[-1]) if args and isinstance(args[-1], fx.Node) else None
+            example_value(args[-1]) if args and isinstance(args[-1], fx.Node) else None
         )
         return node
 
@@ -157,7 +157,7 @@ class Rewrite:
         self, node: fx.Node, operands: dict[fx.Node, Any], selected: Sequence[fx.Node]
     ) -> fx.Node:
         for each in operands:
-            if each not in selected and tensors_in(example_of(each)):
+            if each not in selected and tensors_in(example_value(each)):
                 operands[each] = self._call("adopt", operands[each])
         self._call("enter")
         copy = self._graph.node_copy(node, operands.__getitem__)

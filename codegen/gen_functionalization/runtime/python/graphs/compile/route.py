@@ -1,8 +1,8 @@
 """Choose the way for one of Dynamo's graphs, and for each of its calls.
 
 A graph without a hazard goes to PyTorch as it is. Dynamo does not guard on how inputs share
-memory, nor on their offsets. So where those matter, each call is checked. The usual call has
-inputs that lie apart, and one compiled graph serves all its sizes. Any other call gets a mended
+memory, nor on their offsets. So where those matter, each call is checked. Where the inputs lie
+apart, one compiled graph serves all sizes. Any other call gets a mended
 graph for its own sizes, in which the inputs of one storage are views of one flat tensor.
 """
 
@@ -18,6 +18,7 @@ from torch import Tensor, fx
 from ...compat.backends import (
     compiling_with,
     count_graph,
+    data_address,
     holds_float,
     is_symbolic,
     new_fake_mode,
@@ -25,7 +26,7 @@ from ...compat.backends import (
 )
 from ..hazards import Findings, look
 from ..hazards.inputs import Inputs
-from ..hazards.nodes import example_of
+from ..hazards.nodes import example_value
 from ..hazards.screening import needs_watching
 from .compilers import Compiler, report
 from .mended import Mended
@@ -38,9 +39,20 @@ def route(
     graph: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
 ) -> Function:
     program = Program(graph, examples, compiler)
-    if program.usual is None or program.sharing.needs_checking:
+    general, sharing = program.general, program.sharing
+    if general is not None and not sharing.needs_checking:
+        return general
+    if general is None or not sharing.is_quick or sharing.count != len(examples):
         return program.call
-    return program.usual
+    count = len(examples)
+
+    # All its inputs are tensors, and for a tiny graph each Python call counts.
+    def call(*tensors: Tensor) -> Any:
+        if len({*map(data_address, tensors)}) == count:
+            return general(*tensors)
+        return program.call(*tensors)
+
+    return program.call if program.attributes else call
 
 
 class Program:
@@ -50,31 +62,33 @@ class Program:
         self._graph, self._compiler = graph, compiler
         findings = self._look(examples)
         nodes = findings.replay.inputs
-        self._attributes = [
+        self.attributes = [
             operator.attrgetter(str(node.target))(graph)
             for node in nodes
             if node.op == "get_attr"
         ]
-        inputs = [*examples, *self._attributes]
-        self._floats = [s for s, n in enumerate(nodes) if holds_float(example_of(n))]
-        self._varying = [s for s, n in enumerate(nodes) if is_symbolic(example_of(n))]
+        inputs = [*examples, *self.attributes]
+        self._floats = [s for s, n in enumerate(nodes) if holds_float(example_value(n))]
+        self._varying = [
+            s for s, n in enumerate(nodes) if is_symbolic(example_value(n))
+        ]
         relied_on = Inputs(findings, inputs, ignores_offsets=compiler.is_inductor)
         self.sharing = Sharing(findings, relied_on, inputs, not self._varying)
-        self._special: dict[Any, Mended] = {}
+        self._specialized: dict[Any, Mended] = {}
 
         hazards = [*findings.hazards, *relied_on.hazards]
         is_mended = bool(hazards) or compiler.options.changes_operators
         count_graph("mended" if is_mended else "untouched")
-        self.usual: Function | None = None
+        self.general: Function | None = None
         if not is_mended:
-            self.usual = compiler(graph, examples, needs_watching(findings.replay))
+            self.general = compiler(graph, examples, needs_watching(findings.replay))
         # A guard that a compiler adds on sizes only counts while Dynamo is waiting.
-        elif self.sharing.may_be_usual and (
+        elif self.sharing.takes_inputs_as_they_are and (
             self._varying or self.sharing.groups(inputs) == []
         ):
             report(hazards)
             mended = Mended(findings, compiler, inputs, relied_on.rebased)
-            self.usual = mended.for_dynamo(self._attributes)
+            self.general = mended.for_dynamo(self.attributes)
 
     def _look(self, examples: Sequence[Any], groups: Any = None) -> Findings:
         compiler = self._compiler
@@ -82,12 +96,12 @@ class Program:
         return look(self._graph, examples, libraries, groups, not compiler.is_pytorchs)
 
     def call(self, *arguments: Any) -> Any:
-        usual, inputs = self.usual, [*arguments, *self._attributes]
-        if usual and self.sharing.is_quick and self.sharing.are_apart(inputs):
-            return usual(*arguments)
+        general, inputs = self.general, [*arguments, *self.attributes]
+        if general and self.sharing.is_quick and self.sharing.are_apart(inputs):
+            return general(*arguments)
         groups = self.sharing.groups(inputs)
-        if usual and groups == []:
-            return usual(*arguments)
+        if general and groups == []:
+            return general(*arguments)
         if groups is None:
             return self._graph(*arguments)
 
@@ -101,8 +115,8 @@ class Program:
             ),
             *(inputs[slot].item() for slot in self._floats),
         )
-        if key not in self._special:
-            if len(self._special) >= 4 * recompile_limit():
+        if key not in self._specialized:
+            if len(self._specialized) >= 4 * recompile_limit():
                 _warn_of_limit()
                 return self._graph(*arguments)
             findings = self._look(arguments, groups)
@@ -110,10 +124,10 @@ class Program:
             numbers = {s: x for s, x in enumerate(arguments) if isinstance(x, int)}
             numbers |= {slot: inputs[slot].item() for slot in self._floats}
             with compiling_with(new_fake_mode()):
-                self._special[key] = Mended(
+                self._specialized[key] = Mended(
                     findings, self._compiler, inputs, range(len(inputs)), links, numbers
                 )
-        return self._special[key](inputs)
+        return self._specialized[key](inputs)
 
 
 def _warn_of_limit() -> None:

@@ -53,7 +53,7 @@ class Sharing:
         self._written, self._rewritten = findings.written, findings.rewritten
         self._relied_on, self._is_static = relied_on, is_static
         # Aliases share a history and a version counter, even where they share no element.
-        self._is_tied = findings.around.is_differentiated or bool(relied_on.addressed)
+        self._is_tied = findings.facts.is_differentiated or bool(relied_on.addressed)
         tensors = {s: x for s, x in enumerate(examples) if isinstance(x, Tensor)}
         if any(isinstance(example, list) for example in examples):
             tensors = {}  # Compiled autograd's, which is compiled for each structure.
@@ -63,7 +63,7 @@ class Sharing:
         ]
         self._pinned = relied_on.pinned.intersection(tensors)
         self._flattened = relied_on.flattened.intersection(tensors)
-        self.may_be_usual = not self._flattened
+        self.takes_inputs_as_they_are = not self._flattened
         can_share = bool(self._written) and len(tensors) > 1
         self.needs_checking = can_share or bool(self._pinned)
         # Storages that start apart can still lie on one array. Only examples are searched so.
@@ -71,6 +71,7 @@ class Sharing:
             self._wrappers or self._pinned or storage_groups(examples)
         )
         self._pick = itemgetter(*self._plain) if self.is_quick else None
+        self.count = len(self._plain)
         self._last_apart: Any = None
 
     def are_apart(self, inputs: Sequence[Any]) -> bool:

@@ -35,7 +35,7 @@ _MOVING = re.compile(
 )
 
 
-def example_of(node: fx.Node) -> Any:
+def example_value(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
@@ -68,9 +68,9 @@ def worth_running(graph: fx.Graph) -> set[fx.Node]:
     calls = [node for node in graph.nodes if node.op.startswith("call_")]
     if any(_MOVING.match(name_of_target(n)) or "out" in n.kwargs for n in calls):
         return set(calls)
-    keys = {node: storage_keys(example_of(node)) for node in graph.nodes}
+    keys = {node: storage_keys(example_value(node)) for node in graph.nodes}
     written = {
-        n for n in graph.nodes if any(map(_was_written, tensors_in(example_of(n))))
+        n for n in graph.nodes if any(map(_was_written, tensors_in(example_value(n))))
     }
     chosen = {
         node
@@ -96,7 +96,7 @@ def _may_tell(node: fx.Node) -> bool:
         op.namespace not in ("aten", "prims") for op in overloads_of(node.target)
     )
     # A size that is read from a list of them has no example.
-    return is_custom or not is_pytorchs(node) or example_of(node) is None
+    return is_custom or not is_pytorchs(node) or example_value(node) is None
 
 
 def _was_written(example: Tensor) -> bool:

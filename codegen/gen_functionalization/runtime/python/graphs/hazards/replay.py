@@ -42,7 +42,7 @@ from ...core.library import Kernel, Library, signature_of
 from .accesses import DATA, NO_GRAD, STRIDED_VIEW, UNKNOWN_VIEW, Access, Alias, Storage
 from .nodes import (
     ASSIGNMENT,
-    example_of,
+    example_value,
     is_pytorchs,
     is_subclass,
     name_of_target,
@@ -144,7 +144,7 @@ class Replay:
                 alias.storage.users.append(node)
             self.has_grad = grad_mode_after(node, self.has_grad)
             self._values[node] = self._call(node)
-            self._name(node, example_of(node))
+            self._name(node, example_value(node))
 
     def _name(self, node: fx.Node, example: Any) -> None:
         if isinstance(value := self._values[node], Tensor):
@@ -152,7 +152,7 @@ class Replay:
             alias.storage.requires_grad |= getattr(example, "requires_grad", False)
 
     def _call(self, node: fx.Node) -> Any:
-        example, name = example_of(node), name_of_target(node)
+        example, name = example_value(node), name_of_target(node)
         self.has_transforms |= name in TRANSFORM_CALLS
         given: Any = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
         args, kwargs = given
@@ -182,7 +182,7 @@ class Replay:
         return self._like_example(node)
 
     def _like_example(self, node: fx.Node) -> Any:
-        if isinstance(example := example_of(node), Tensor):
+        if isinstance(example := example_value(node), Tensor):
             return self._like(example, node)
         return tree_map(lambda item: self._like(item, node), example, is_leaf=_is_size)
 
@@ -198,7 +198,7 @@ class Replay:
             if is_pytorchs(node):
                 del self.storages[born:]
         results = tensors_in(result)
-        examples = tensors_in(example_of(node))
+        examples = tensors_in(example_value(node))
         self.calls[node] = calls
         # Autocast is not replayed.
         if [t.dtype for t in results] != [t.dtype for t in examples] and examples:
@@ -257,7 +257,7 @@ class Replay:
         if not isinstance(blank, Tensor):
             return blank
         for operand in filter(self.aliases.__contains__, node.all_input_nodes):
-            other, source = example_of(operand), self._alias(self._values[operand])
+            other, source = example_value(operand), self._alias(self._values[operand])
             if not isinstance(other, Tensor) or storage_keys(other).isdisjoint(
                 storage_keys(example)
             ):
@@ -363,7 +363,7 @@ class Replay:
         bodies = self.bodies[node] = {}
         for attribute in node.all_input_nodes:
             if isinstance(body := self._values[attribute], fx.GraphModule):
-                inputs = [*map(example_of, body.graph.find_nodes(op="placeholder"))]
+                inputs = [*map(example_value, body.graph.find_nodes(op="placeholder"))]
                 has_grad = self.has_grad and not is_function
                 bodies[attribute] = Replay(body, inputs, self.libraries, has_grad)
         replays, written = list(bodies.values()), []
@@ -460,8 +460,8 @@ def _is_custom_write(op: Any) -> bool:
 
 def _changes_class(node: fx.Node) -> bool:
     """Whether it wraps or unwraps a tensor subclass, which a plain tensor cannot show."""
-    results = tensors_in(example_of(node))
-    operands = tensors_in([example_of(n) for n in node.all_input_nodes])
+    results = tensors_in(example_value(node))
+    operands = tensors_in([example_value(n) for n in node.all_input_nodes])
     is_wrapped = any(map(is_subclass, operands))
     return bool(results) and is_wrapped != any(map(is_subclass, results))
 

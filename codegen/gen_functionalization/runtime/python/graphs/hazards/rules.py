@@ -16,7 +16,7 @@ from torch import fx
 from ...compat.compilers import is_auto_functionalized
 from ...compat.operators import name_of
 from .accesses import DATA, NO_GRAD, STRIDED_VIEW, UNKNOWN_VIEW, Access, Storage
-from .nodes import example_of
+from .nodes import example_value
 from .replay import Replay
 
 
@@ -47,7 +47,7 @@ _ON_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
 Found = Iterator[tuple[str, fx.Node, str]]
 
 
-class Surroundings(NamedTuple):
+class GraphFacts(NamedTuple):
     replay: Replay
     is_differentiated: bool
     # Written inputs that a gradient may be computed from, and where they are first read.
@@ -66,14 +66,14 @@ def position_operators(replay: Replay) -> frozenset[str]:
     return _BY_POSITION | _SCATTERS if is_seen else _BY_POSITION
 
 
-def needs_our_kernel(access: Access, around: Surroundings) -> bool:
+def needs_our_kernel(access: Access, facts: GraphFacts) -> bool:
     """For a custom operator: whether PyTorch lacks what `libraries=` knows of it."""
-    op, kernel = access.op, around.replay.kernel_of(access.op)
+    op, kernel = access.op, facts.replay.kernel_of(access.op)
     if kernel is None:
         return False
-    if around.is_strict or kernel.hidden or kernel.hides_results:
+    if facts.is_strict or kernel.hidden or kernel.hides_results:
         return True
-    operands = around.replay.operands_of(access.node)
+    operands = facts.replay.operands_of(access.node)
     has_grad = access.has_grad and any(a.storage.requires_grad for a in operands)
     return has_grad or not is_auto_functionalized(op)
 
@@ -97,7 +97,7 @@ def overlapping_arguments(access: Access) -> list[str]:
     ]
 
 
-def _views(storage: Storage, around: Surroundings) -> Found:
+def _views(storage: Storage, facts: GraphFacts) -> Found:
     for write in storage.writes:
         trusted = _INVERTIBLE | {STRIDED_VIEW} if is_custom(write) else _INVERTIBLE
         for step in (step for step in write.alias.path if step not in trusted):
@@ -113,10 +113,10 @@ def _views(storage: Storage, around: Surroundings) -> Found:
             )
 
 
-def _positions(storage: Storage, around: Surroundings) -> Found:
+def _positions(storage: Storage, facts: GraphFacts) -> Found:
     for node in storage.users:
-        names = around.by_position.intersection(
-            map(name_of, around.replay.calls.get(node, ()))
+        names = facts.by_position.intersection(
+            map(name_of, facts.replay.calls.get(node, ()))
         )
         for name in names:
             yield "position", node, (
@@ -125,7 +125,7 @@ def _positions(storage: Storage, around: Surroundings) -> Found:
             )
 
 
-def _moves(storage: Storage, around: Surroundings) -> Found:
+def _moves(storage: Storage, facts: GraphFacts) -> Found:
     for move in storage.moves:
         yield "metadata", move.node, (
             f"{name_of(move.op)} changes a tensor's sizes, strides or storage in place,"
@@ -133,7 +133,7 @@ def _moves(storage: Storage, around: Surroundings) -> Found:
         )
 
 
-def _writes(storage: Storage, around: Surroundings) -> Found:
+def _writes(storage: Storage, facts: GraphFacts) -> Found:
     for write in storage.writes:
         if write.op is not None and overlapping_arguments(write):
             yield "overlap", write.node, (
@@ -162,9 +162,9 @@ def _keeps_layout(write: Access) -> bool:
     return target.row_major or follows_target or torch.Tag.pointwise in op.tags
 
 
-def _custom_operators(storage: Storage, around: Surroundings) -> Found:
+def _custom_operators(storage: Storage, facts: GraphFacts) -> Found:
     for access in filter(is_custom, [*storage.views, *storage.writes]):
-        if needs_our_kernel(access, around):
+        if needs_our_kernel(access, facts):
             yield "operator", access.node, (
                 f"PyTorch cannot see or cannot keep what {name_of(access.op)} writes or"
                 " returns, which its generated module knows."
@@ -177,11 +177,11 @@ def _custom_operators(storage: Storage, around: Surroundings) -> Found:
             )
 
 
-def _gradients(storage: Storage, around: Surroundings) -> Found:
-    is_leaf = storage.slots and getattr(example_of(storage.origin), "is_leaf", True)
+def _gradients(storage: Storage, facts: GraphFacts) -> Found:
+    is_leaf = storage.slots and getattr(example_value(storage.origin), "is_leaf", True)
     for write in storage.writes if storage.requires_grad else ():
         is_cut = write.has_grad and not CUTS.isdisjoint(write.alias.path)
-        is_watched = around.is_differentiated or storage.slots
+        is_watched = facts.is_differentiated or storage.slots
         if is_cut or (not write.has_grad and is_watched and not is_leaf):
             yield "gradient", write.node, (
                 "Autograd does not see this write to a tensor that has a history, and"
@@ -189,9 +189,9 @@ def _gradients(storage: Storage, around: Surroundings) -> Found:
             )
 
 
-def _recomputation(storage: Storage, around: Surroundings) -> Found:
-    if storage in around.recomputed:
-        yield "recompute", around.recomputed[storage], (
+def _recomputation(storage: Storage, facts: GraphFacts) -> Found:
+    if storage in facts.recomputed:
+        yield "recompute", facts.recomputed[storage], (
             "A gradient depends on an input that is also written, and PyTorch's backward"
             " pass may compute from that input after the write."
         )
@@ -201,7 +201,7 @@ def _recomputation(storage: Storage, around: Surroundings) -> Found:
         )
 
 
-def _inputs(storage: Storage, around: Surroundings) -> Found:
+def _inputs(storage: Storage, facts: GraphFacts) -> Found:
     if len(storage.slots) > 1 and (storage.writes or storage.moves):
         yield "inputs", [*storage.writes, *storage.moves][0].node, (
             "This writes to an input that shares memory with another, and PyTorch may"
@@ -209,25 +209,25 @@ def _inputs(storage: Storage, around: Surroundings) -> Found:
         )
 
 
-def _results(storage: Storage, around: Surroundings) -> Found:
+def _results(storage: Storage, facts: GraphFacts) -> Found:
     results = [alias for alias in storage.results if alias.path or not storage.slots]
     for alias in results:
         path, geometry = set(alias.path), alias.geometry
-        is_plain = not any(geometry.key[4:]) and not (
-            NO_GRAD in path and around.is_differentiated
+        is_safe = not any(geometry.key[4:]) and not (
+            NO_GRAD in path and facts.is_differentiated
         )
         if storage.slots:
-            is_plain = is_plain and not (storage.writes or around.is_strict)
-            is_plain = is_plain and path <= _REPLAYABLE - {"aten::unfold", DATA}
+            is_safe = is_safe and not (storage.writes or facts.is_strict)
+            is_safe = is_safe and path <= _REPLAYABLE - {"aten::unfold", DATA}
         elif len(results) > 1:
-            is_plain = is_plain and not around.is_strict and _are_pieces(storage)
-        elif around.is_strict:
-            is_plain = is_plain and (geometry.contiguous or not path)
+            is_safe = is_safe and not facts.is_strict and _are_pieces(storage)
+        elif facts.is_strict:
+            is_safe = is_safe and (geometry.contiguous or not path)
         else:
-            is_plain = is_plain and (
+            is_safe = is_safe and (
                 geometry.is_broadcast or not geometry.overlaps_itself
             )
-        if not is_plain:
+        if not is_safe:
             yield "result", alias.node, (
                 "This result is an alias, and PyTorch may return a copy or another view,"
                 " so that a later write to it goes astray."
@@ -245,7 +245,7 @@ def _are_pieces(storage: Storage) -> bool:
     )
 
 
-Rule = Callable[[Storage, Surroundings], Found]
+Rule = Callable[[Storage, GraphFacts], Found]
 
 # A tensor subclass has a compile protocol of its own, so only the first applies to it.
 SUBCLASS_RULES: tuple[Rule, ...] = (_views,)

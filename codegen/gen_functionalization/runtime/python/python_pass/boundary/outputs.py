@@ -38,9 +38,9 @@ from . import escaped
 aten = torch.ops.aten
 
 
-class _TakeHistory(torch.autograd.Function):
+class TakeHistory(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Handle, boxed: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, history: Tensor, boxed: list[Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
         return boxed[0]
 
@@ -153,7 +153,7 @@ class Outputs:
             result = with_grad_fn_of(handle, plain)
         else:
             with torch.enable_grad():
-                result = _TakeHistory.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
+                result = TakeHistory.apply(handle, [plain])  # type: ignore[no-untyped-call, unused-ignore]
         if handle.retains_grad:
             retain = partial(_retain, tensor_ref(result))
             handle.register_hook(retain)  # type: ignore[no-untyped-call]

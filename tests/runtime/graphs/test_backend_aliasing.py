@@ -48,6 +48,15 @@ def test_inputs_alias(agrees, pair):
     agrees(update, use)
 
 
+def test_inputs_on_one_array_in_a_later_call(agrees):
+    def use(fn):
+        array = ramp(4).numpy()
+        first = fn(ramp(3), ramp(3))
+        return first, fn(torch.from_numpy(array[:3]), torch.from_numpy(array[1:]))
+
+    agrees(update, use)
+
+
 def test_a_buffer_is_also_an_argument(agrees):
     total = ramp(4)
 

@@ -146,6 +146,14 @@ def test_preserve_and_decompositions(compile, compiler):
     assert "aten.silu.default" not in targets
 
 
+def test_preserve_in_a_branch(agrees, compiler):
+    def fn(x):
+        return torch.cond(x.sum() > 0, lambda x: F.linear(x, x), torch.sin, (x,))
+
+    agrees(fn, lambda fn: fn(ramp(2, 2)), preserve=[aten.linear])
+    assert "aten.linear.default" in targets_in(compiler.graphs[0])
+
+
 @pytest.mark.parametrize("remove", MODES)
 def test_custom_operators_that_write_and_alias(agrees, whole_library):
     ops = torch.ops.whole

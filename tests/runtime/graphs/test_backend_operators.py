@@ -180,6 +180,46 @@ def test_a_backward_pass_writes_to_a_buffer(agrees):
     agrees(fn, use)
 
 
+def test_both_passes_write_to_one_buffer(agrees):
+    def fn(x, peaks):
+        peaks.copy_(x.detach().amax())
+        return Watch.apply(x, peaks) * 2
+
+    def use(fn):
+        x, peaks = ramp(3).requires_grad_(), torch.zeros(())
+        return fn(x, peaks).sum().backward(), peaks
+
+    agrees(fn, use)
+
+
+def test_a_write_to_the_values_of_a_jagged_tensor(agrees):
+    def fn(jagged):
+        values = jagged.values()
+        torch.add(values, 1, out=values)
+        return (jagged * 2).values()
+
+    def use(fn):
+        values, offsets = ramp(3, 2), torch.tensor([0, 1, 3])
+        return fn(torch.nested.nested_tensor_from_jagged(values, offsets)), values
+
+    agrees(fn, use)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, i, j: torch._foreach_add_([x[i], x[j]], 1.0),
+        lambda x, i, j: add_twice(x[i], x[j]),
+    ],
+)
+def test_an_overlap_that_comes_with_other_integers(agrees, write):
+    def use(fn):
+        pairs = (2, 3), (3, 5), (4, 4)
+        return [(fn(x := ramp(6, 2), *pair), x) for pair in pairs]
+
+    agrees(write, use, dynamic=True)
+
+
 def test_a_backward_pass_that_writes_to_a_result_is_refused(aten_module):
     def fn(x):
         peak = x.detach().sum()

@@ -70,12 +70,26 @@ def test_inputs_that_share_memory_are_one(aten_module):
     assert hazard.kind == "inputs"
 
 
+def test_an_argument_may_alias_a_captured_tensor_and_keeps_its_history(aten_module):
+    leaf = ramp(4).requires_grad_()
+    whole = leaf * 1
+    tail = whole[1:]
+    hazards = aten_module.find_hazards(lambda y: y.mul_(3).sum() + whole, (tail,))
+    assert "inputs" in {hazard.kind for hazard in hazards}
+    tail.sum().backward()
+    assert (whole.tolist(), leaf.grad.tolist()) == ([1, 2, 3, 4], [0, 1, 1, 1])
+
+
 def test_ordinary_programs_have_none_and_keep_their_state(aten_module):
     model, x = ConvNet(), torch.randn(4, 3, 8, 8)
     model(x).sum().backward()
     optimizer = torch.optim.AdamW(model.parameters())
     optimizer.step()
     before = {name: each.clone() for name, each in model.state_dict().items()}
+    mobile = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Hardswish(inplace=True))
+    assert not aten_module.find_hazards(
+        mobile, (x.to(memory_format=torch.channels_last),)
+    )
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     for fn, args in (model, (x,)), (optimizer.step, ()), (layer, (x[0],)):
         assert aten_module.find_hazards(fn, args) == []

@@ -49,15 +49,16 @@ def follows_its_base(tensor: Tensor) -> bool:
 # Dynamo's graphs.
 
 
-def grad_mode_after(node: fx.Node, before: bool) -> bool:
+def grad_mode_after(node: fx.Node, before: bool, outer: list[bool]) -> bool:
+    """`outer` holds the modes to which the open blocks of inference mode return."""
     name = getattr(node.target, "__name__", "")
     if name in ("_set_grad_enabled", "set_grad_enabled"):
         return bool(node.args[0])
     if name == "_enter_inference_mode":
-        node.meta["grad_mode_before"] = before
+        outer.append(before)
         return not node.args[0]
     if name == "_exit_inference_mode":
-        return bool(node.all_input_nodes[0].meta["grad_mode_before"])
+        return outer.pop()
     return before
 
 
@@ -290,9 +291,10 @@ def call_whole(op: Any, args: Any, kwargs: Any) -> Any:
     """Call a functional composite past PyTorch's functionalization, which takes it apart."""
     from torch._subclasses import functional_tensor
 
-    api: Any = functional_tensor.PythonFunctionalizeAPI(
-        _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL)
-    )
+    mode = _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL)
+    if mode is None:
+        return op(*args, **kwargs)
+    api: Any = functional_tensor.PythonFunctionalizeAPI(mode)
     args, kwargs = api.unwrap_tensors((tuple(args), kwargs))
     with functional_tensor.disable_functional_mode():
         result = op(*args, **kwargs)

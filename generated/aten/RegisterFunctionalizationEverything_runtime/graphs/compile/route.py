@@ -9,7 +9,6 @@ graph for its own sizes, in which the inputs of one storage are views of one fla
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +18,6 @@ from torch import Tensor, fx
 from ...compat.backends import (
     compiling_with,
     count_graph,
-    data_address,
     holds_float,
     is_symbolic,
     new_fake_mode,
@@ -40,20 +38,19 @@ def route(
     graph: fx.GraphModule, examples: Sequence[Any], compiler: Compiler
 ) -> Function:
     program = Program(graph, examples, compiler)
-    general, sharing = program.general, program.sharing
-    if general is not None and not sharing.needs_checking:
-        return general
-    if general is None or not sharing.is_quick or sharing.count != len(examples):
+    general, attributes = program.general, tuple(program.attributes)
+    if general is None:
         return program.call
-    count = len(examples)
+    if not program.sharing.needs_checking:
+        return general
+    are_apart = program.sharing.quick_test()
 
-    # All its inputs are tensors, and for a tiny graph each Python call counts.
-    def call(*tensors: Tensor) -> Any:
-        if len({*map(data_address, tensors)}) == count:
-            return general(*tensors)
-        return program.call(*tensors)
+    def call(*arguments: Any) -> Any:
+        if are_apart(arguments + attributes):
+            return general(*arguments)
+        return program.call(*arguments)
 
-    return program.call if program.attributes else call
+    return call
 
 
 class Program:
@@ -63,11 +60,7 @@ class Program:
         self._graph, self._compiler = graph, compiler
         findings = self._look(examples)
         nodes = findings.replay.inputs
-        self.attributes = [
-            operator.attrgetter(str(node.target))(graph)
-            for node in nodes
-            if node.op == "get_attr"
-        ]
+        self.attributes = findings.replay.attributes
         inputs = [*examples, *self.attributes]
         self._floats = [s for s, n in enumerate(nodes) if holds_float(example_value(n))]
         self._varying = [
@@ -98,8 +91,6 @@ class Program:
 
     def call(self, *arguments: Any) -> Any:
         general, inputs = self.general, [*arguments, *self.attributes]
-        if general and self.sharing.is_quick and self.sharing.are_apart(inputs):
-            return general(*arguments)
         groups = self.sharing.groups(inputs)
         if general and groups == []:
             return general(*arguments)

@@ -126,7 +126,7 @@ class Selection:
 
 
 def _can_be_selected(storage: Storage) -> bool:
-    return not (storage.is_subclass or holds_float(example_value(storage.origin)))
+    return not (storage.is_pytorchs or holds_float(example_value(storage.origin)))
 
 
 def is_item(node: fx.Node) -> bool:
@@ -143,14 +143,9 @@ def _check(storage: Storage) -> None:
             " that the compiled function also returns, or reaches through an alias. Keep"
             " that Function out of the graph, with torch.compiler.disable."
         )
-    for twin in storage.twins:
-        for writer, reader in (storage, twin), (twin, storage):
-            first = min((write.node for write in writer.writes), default=None)
-            if first is None or first < reader.origin:
-                continue
-            if reader.slots or reader.results or any(n > first for n in reader.users):
-                raise NotImplementedError(
-                    "functionalize: the graph writes to memory that it holds both as a"
-                    " tensor subclass and as a plain tensor, in a way that PyTorch may"
-                    " miscompile. Write to a clone(), and wrap or unwrap that."
-                )
+    if storage.is_read_through_a_twin:
+        raise NotImplementedError(
+            "functionalize: the graph writes to memory that it holds both as a tensor"
+            " subclass and as a plain tensor, in a way that PyTorch may miscompile. Write"
+            " to a clone(), and wrap or unwrap that."
+        )

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,9 +19,9 @@ from .nodes import example_value, name_of_target
 from .replay import Replay
 from .rules import (
     BODY_RULES,
+    CERTAIN_RULES,
     CUTS,
     RULES,
-    SUBCLASS_RULES,
     GraphFacts,
     is_custom,
     position_operators,
@@ -75,7 +76,7 @@ class Findings:
         )
         for storage in replay.storages:
             rules = BODY_RULES if is_body else RULES
-            for rule in SUBCLASS_RULES if storage.is_subclass else rules:
+            for rule in CERTAIN_RULES if storage.is_pytorchs else rules:
                 for kind, node, message in rule(storage, self.facts):
                     self.hazards.append(hazard_at(node, kind, message))
                     self.at_risk.add(storage)
@@ -181,7 +182,7 @@ def _recomputed(replay: Replay) -> dict[Storage, fx.Node]:
         for write in storage.writes:
             targets.setdefault(write.node, []).append(storage)
             # The backward pass of a batch norm in training does not read these.
-            if write.op is not None and "batch_norm" in name_of(write.op):
+            if re.search("(batch|instance)_norm", name_of_target(write.node)):
                 statistics.add((write.node, storage))
     found: dict[Storage, fx.Node] = {}
     for node in replay.module.graph.nodes if sources else ():

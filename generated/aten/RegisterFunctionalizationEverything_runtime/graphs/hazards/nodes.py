@@ -22,7 +22,7 @@ from ...core.arguments import tensors_in
 from ...core.geometry import is_strided
 
 ASSIGNMENT = re.compile(
-    r"^(?!(and|or|not|is)_$).*[a-z]_($|\.)|^setitem$|^i(add|sub|mul|truediv|and|or|xor)$"
+    r"^(?!(and|or|not|is)_$).*[a-z]_($|\.)|^setitem$|^i(add|sub|mul|\w+div|mod|pow|.shift|and|x?or)$"
 )
 # These write with no version counter showing it, alias unknown to a tracer, name positions,
 # scatter, or draw numbers.

@@ -24,12 +24,14 @@ from ...compat.backends import (
     blank_fakes,
     fake_on,
     grad_mode_after,
+    inner_tensors,
+    is_symbolic,
     operands_written_by,
 )
 from ...compat.bindings import tree_leaves, tree_map
 from ...compat.compilers import fake_tensors, hints
 from ...compat.dispatch import DispatchMode, no_dispatch
-from ...compat.fx_graphs import is_higher_order
+from ...compat.fx_graphs import is_fake_tensor, is_higher_order
 from ...compat.operators import name_of, overloads_of
 from ...core.arguments import tensors_in
 from ...core.geometry import (
@@ -76,6 +78,7 @@ class Replay:
         self.storages: list[Storage] = []
         # By slot: placeholders, then tensor attributes and the items of a list of inputs.
         self.inputs: list[fx.Node] = []
+        self.attributes: list[Tensor] = []
         self.aliases: dict[fx.Node, Alias] = {}
         self.calls: dict[fx.Node, list[Any]] = {}
         self.bodies: dict[fx.Node, dict[fx.Node, Replay]] = {}
@@ -85,7 +88,8 @@ class Replay:
         self._values: dict[fx.Node, Any] = {}
         # With each tensor, so that its id stays its own.
         self._tensors: dict[int, tuple[Alias, Tensor]] = {}
-        self._fakes = fake_tensors()
+        self._fakes, self._are_examples = fake_tensors(), groups is None
+        self._grad_modes: list[bool] = []
         self._to_run = (
             worth_running(module.graph) if groups is None else {*module.graph.nodes}
         )
@@ -117,6 +121,7 @@ class Replay:
             self._values[node] = value
             if isinstance(value, Tensor):
                 given[node] = value
+                self.attributes.append(value)
         for node in placeholders:
             if isinstance(items := given[node], list | tuple):
                 given |= {user: items[user.args[1]] for user in node.users}
@@ -143,13 +148,16 @@ class Replay:
         elif node not in self._values:
             for alias in self.operands_of(node):
                 alias.storage.users.append(node)
-            self.has_grad = grad_mode_after(node, self.has_grad)
+            self.has_grad = grad_mode_after(node, self.has_grad, self._grad_modes)
             self._values[node] = self._call(node)
             self._name(node, example_value(node))
 
     def _name(self, node: fx.Node, example: Any) -> None:
         if isinstance(value := self._values[node], Tensor):
-            alias = self.aliases[node] = self._alias(value)
+            alias = self._alias(value)
+            if self._are_examples and is_fake_tensor(example) and is_symbolic(example):
+                alias = alias._replace(symbolic=example)
+            self.aliases[node], self._tensors[id(value)] = alias, (alias, value)
             alias.storage.requires_grad |= getattr(example, "requires_grad", False)
 
     def _call(self, node: fx.Node) -> Any:
@@ -243,10 +251,12 @@ class Replay:
         if not isinstance(example, Tensor):
             known = isinstance(example, (*_NUMBERS, *_CONSTANTS))
             return hints(example) if known and example is not None else _UNKNOWN
-        if not is_strided(example):
+        # A jagged tensor goes by its values.
+        data = inner_tensors(example)[0] if example.layout is torch.jagged else example
+        if not is_strided(data):
             return _UNKNOWN
         with no_dispatch():
-            meta = _example_geometry(example).scratch()
+            meta = _example_geometry(data).scratch()
         blank = fake_on(example.device, meta, self._fakes)
         self._add(blank, self._new_storage(blank, node), (), node)
         self.storages[-1].is_subclass = is_subclass(example)

@@ -16,7 +16,8 @@ from torch import fx
 
 from ...compat.compilers import is_auto_functionalized
 from ...compat.operators import name_of
-from .accesses import DATA, NO_GRAD, STRIDED_VIEW, UNKNOWN_VIEW, Access, Storage
+from ...core.geometry import geometry_of
+from .accesses import DATA, NO_GRAD, STRIDED_VIEW, UNKNOWN_VIEW, Access, Alias, Storage
 from .nodes import example_value
 from .replay import Replay
 
@@ -42,7 +43,11 @@ _BY_POSITION = _aten(
 # Autograd does not connect these to their base.
 CUTS = frozenset({DATA, NO_GRAD, "aten::detach"})
 # Their out-of-place forms keep the target's strides, as pointwise operators do.
-_KEEP_STRIDES = ("aten::copy_", "aten::fill_", "aten::zero_", "aten::index_put_")
+_KEEP_STRIDES = tuple(
+    _aten(
+        "copy_ fill_ zero_ index_put_ hardswish_ hardsigmoid_ hardtanh_ mish_ silu_ gelu_ elu_ leaky_relu_"
+    )
+)
 _ON_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
 
 Found = Iterator[tuple[str, fx.Node, str]]
@@ -85,16 +90,30 @@ def is_custom(access: Access) -> bool:
 
 def overlapping_arguments(access: Access) -> list[str]:
     """Those through which the operator reaches its target too, other than elementwise."""
-    target = access.alias.geometry
+    name = name_of(access.op)
     is_elementwise = not is_custom(access) and (
         torch.Tag.pointwise in access.op.tags
-        or name_of(access.op).startswith(("aten::copy_", *_ON_LISTS))
+        or name.startswith(("aten::copy_", *_ON_LISTS))
     )
+    # The result of these depends on the overlap, so the answer needs a guard on the sizes.
+    is_guarded = is_custom(access) or name.startswith(_ON_LISTS)
+
+    def overlaps(other: Alias, is_beside: bool) -> bool:
+        first, second = (
+            (
+                geometry_of(each.symbolic)
+                if is_guarded and each.symbolic is not None
+                else each.geometry
+            )
+            for each in (access.alias, other)
+        )
+        is_same = is_elementwise and is_beside and first.same_as(second)
+        return not is_same and first.shares_elements(second)
+
     return [
-        name
-        for name, other, is_beside in access.operands
-        if target.shares_elements(other.geometry)
-        and not (is_elementwise and is_beside and target.same_as(other.geometry))
+        argument
+        for argument, other, beside in access.operands
+        if overlaps(other, beside)
     ]
 
 
@@ -196,6 +215,9 @@ def _recomputation(storage: Storage, facts: GraphFacts) -> Found:
             "A gradient depends on an input that is also written, and PyTorch's backward"
             " pass may compute from that input after the write."
         )
+
+
+def _backward_writes(storage: Storage, facts: GraphFacts) -> Found:
     if storage.is_written_in_backward and storage.results and not storage.slots:
         yield "backward", storage.origin, (
             "A backward pass writes to this result, and PyTorch writes to a copy of it."
@@ -248,10 +270,10 @@ def _are_pieces(storage: Storage) -> bool:
 
 Rule = Callable[[Storage, GraphFacts], Found]
 
-# A tensor subclass has a compile protocol of its own, so only the first applies to it.
-SUBCLASS_RULES: tuple[Rule, ...] = (_views,)
+# The others are precautions, and do not apply to a storage that is best left to PyTorch.
+CERTAIN_RULES: tuple[Rule, ...] = (_views, _backward_writes)
 BODY_RULES = (
-    *SUBCLASS_RULES,
+    *CERTAIN_RULES,
     _positions,
     _moves,
     _writes,

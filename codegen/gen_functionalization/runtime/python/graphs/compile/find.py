@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,11 +12,14 @@ from torch import Tensor, fx
 from ...compat.backends import (
     copy_source,
     forgetting_compiles,
+    inner_tensors,
     module_like,
     named_backend,
 )
-from ...compat.bindings import tree_map
-from ...core.geometry import geometry_of, is_strided
+from ...compat.bindings import tree_leaves
+from ...compat.tensors import set_data
+from ...core.arguments import tensors_in
+from ...core.geometry import is_strided
 from ...core.library import Library
 from ..hazards import Hazard, look
 from ..hazards.inputs import Inputs
@@ -33,41 +35,51 @@ class _Seen(BaseException):
 def find_hazards(
     fn: Callable[..., Any], args: Any, kwargs: Any, libraries: Sequence[Library]
 ) -> list[Hazard]:
-    """The program runs on copies of its arguments. What else its graphs write is put back."""
+    """Afterwards the arguments, and the tensors that its graphs wrote, are as they were."""
     hazards: list[Hazard] = []
-    originals: dict[int, tuple[Tensor, Tensor]] = {}
+    # Each tensor, where it lay, and its values.
+    originals: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def remember(tensors: Any) -> None:
+        for tensor in (t for each in tensors_in(tensors) for t in inner_tensors(each)):
+            if id(tensor) not in originals and is_strided(tensor):
+                originals[id(tensor)] = tensor, tensor.data, tensor.detach().clone()
 
     def backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Any:
         note_frame()
         findings = look(graph, examples, libraries)
-        found = [*findings.hazards, *Inputs(findings, examples, False).hazards]
+        inputs = [*examples, *findings.replay.attributes]
+        found = [*findings.hazards, *Inputs(findings, inputs, False).hazards]
         if not found and needs_watching(findings.replay):
             found = _under_inductor(graph, examples)
         hazards.extend(found)
-        nodes = findings.replay.inputs
-        attributes = [
-            attrgetter(str(n.target))(graph) for n in nodes if n.op == "get_attr"
-        ]
 
-        def run(*inputs: Any) -> Any:
-            for tensor in map([*inputs, *attributes].__getitem__, findings.written):
-                if (
-                    id(tensor) not in originals
-                    and not geometry_of(tensor).overlaps_itself
-                ):
-                    originals[id(tensor)] = tensor.data, tensor.detach().clone()
-            return graph(*inputs)
+        def run(*arguments: Any) -> Any:
+            inputs = [*arguments, *findings.replay.attributes]
+            remember([inputs[slot] for slot in findings.written if slot < len(inputs)])
+            # A history cannot be put back, so another tensor on that memory takes the write.
+            for slot in findings.rewritten.intersection(range(len(arguments))):
+                inputs[slot] = with_history(inputs[slot].data, inputs[slot])
+            return graph(*inputs[: len(arguments)])
 
         return run
 
-    args, kwargs = _copied((args, kwargs))
+    remember(tree_leaves((args, kwargs)))
     try:
         with forgetting_compiles() as note_frame, torch.random.fork_rng(devices=[]):
             torch.compile(fn, backend=backend, dynamic=False)(*args, **kwargs)
     finally:
-        for tensor, values in reversed(originals.values()):
-            tensor.copy_(values)
+        for tensor, place, values in reversed(originals.values()):
+            set_data(tensor, place)
+            _restore(place, values)
     return list(dict.fromkeys(hazards))
+
+
+def _restore(place: Tensor, values: Tensor) -> None:
+    """Of a dimension that is expanded, the first index has all."""
+    first = tuple(slice(None) if stride else slice(1) for stride in place.stride())
+    with torch.inference_mode(place.is_inference()):
+        place[first].copy_(values[first])
 
 
 def _under_inductor(module: fx.GraphModule, examples: Sequence[Any]) -> list[Hazard]:
@@ -86,28 +98,3 @@ def _under_inductor(module: fx.GraphModule, examples: Sequence[Any]) -> list[Haz
     with suppress(_Seen):
         inductor(module_like(module, graph), examples)
     return found
-
-
-def _copied(arguments: Any) -> Any:
-    """With the same aliases among them."""
-    storages: dict[Any, Any] = {}
-    copies: dict[int, Tensor] = {}
-
-    def copy(item: Any) -> Any:
-        if type(item) not in (Tensor, torch.nn.Parameter) or not is_strided(item):
-            return item
-        if id(item) not in copies:
-            storage = item.untyped_storage()
-            if storage not in storages:
-                storages[storage] = storage.clone()
-            geometry = geometry_of(item)
-            tensor = item.new_empty(0).set_(
-                storages[storage], geometry.offset, *geometry.key[:2]
-            )
-            tensor = geometry.with_bits(tensor).requires_grad_(item.requires_grad)
-            copies[id(item)] = (
-                tensor if item.is_leaf else with_history(tensor.detach(), tensor)
-            )
-        return copies[id(item)]
-
-    return tree_map(copy, arguments)

@@ -5,7 +5,7 @@ Dynamo does not guard on this, so it is worked out on every call.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from ...compat.backends import (
 )
 from ...compat.tensors import base_of
 from ...core.geometry import geometry_of, is_strided
-from ...core.overlap import overlapping_tensors, storage_groups
+from ...core.overlap import overlapping_tensors
 from ..hazards import Findings
 from ..hazards.inputs import Inputs
 from .epilogue import Window, window_of
@@ -53,7 +53,10 @@ class Sharing:
         self._written, self._rewritten = findings.written, findings.rewritten
         self._relied_on, self._is_static = relied_on, is_static
         # Aliases share a history and a version counter, even where they share no element.
-        self._is_tied = findings.facts.is_differentiated or bool(relied_on.addressed)
+        is_tied = findings.facts.is_differentiated and not any(
+            storage.is_written_in_backward for storage in findings.replay.storages
+        )
+        self._is_tied = is_tied or bool(relied_on.addressed)
         tensors = {s: x for s, x in enumerate(examples) if isinstance(x, Tensor)}
         if any(isinstance(example, list) for example in examples):
             tensors = {}  # Compiled autograd's, which is compiled for each structure.
@@ -66,18 +69,24 @@ class Sharing:
         self.takes_inputs_as_they_are = not self._flattened
         can_share = bool(self._written) and len(tensors) > 1
         self.needs_checking = can_share or bool(self._pinned)
-        # Storages that start apart can still lie on one array. Only examples are searched so.
-        self.is_quick = len(self._plain) > 1 and not (
-            self._wrappers or self._pinned or storage_groups(examples)
-        )
-        self._pick = itemgetter(*self._plain) if self.is_quick else None
-        self.count = len(self._plain)
         self._last_apart: Any = None
+        self._is_quick = len(self._plain) > 1 and not (self._wrappers or self._pinned)
 
-    def are_apart(self, inputs: Sequence[Any]) -> bool:
-        """The quick test. If it fails, `groups` decides."""
-        tensors = self._pick(inputs)  # type: ignore[misc]
-        return len({*map(data_address, tensors)}) == len(tensors)
+    def quick_test(self) -> Callable[[Sequence[Any]], bool]:
+        """Whether the inputs surely lie apart. Where it is false, `groups` decides."""
+        if not self._is_quick:
+            return lambda inputs: False
+        pick, count = itemgetter(*self._plain), len(self._plain)
+        written = sorted(self._written.intersection(self._plain))
+
+        def are_apart(inputs: Sequence[Any]) -> bool:
+            for slot in written:
+                # Memory that PyTorch does not own may lie under several storages.
+                if not inputs[slot].untyped_storage().resizable():
+                    return False
+            return len({*map(data_address, pick(inputs))}) == count
+
+        return are_apart
 
     def groups(self, inputs: Sequence[Any]) -> list[list[int]] | None:
         """The inputs that have to reach the graph as one flat tensor for each storage.

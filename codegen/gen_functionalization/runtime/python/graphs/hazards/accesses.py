@@ -56,6 +56,26 @@ class Storage:
     twins: list[Storage] = field(default_factory=list)
     is_written_in_backward: bool = False
 
+    @property
+    def is_read_through_a_twin(self) -> bool:
+        """Whether a write to it must show in one of its twins, or the other way round."""
+        pairs = [pair for twin in self.twins for pair in ((self, twin), (twin, self))]
+        return any(
+            reader.slots or reader.results or any(n > write.node for n in reader.users)
+            for writer, reader in pairs
+            for write in writer.writes
+            if write.node > reader.origin
+        )
+
+    @property
+    def is_pytorchs(self) -> bool:
+        """Whether PyTorch has a protocol for it that the pass would break."""
+        return (
+            self.is_subclass
+            or self.is_written_in_backward
+            or self.is_read_through_a_twin
+        )
+
 
 class Alias(NamedTuple):
     """One tensor, with the views that lead to it from the first tensor on its storage."""
@@ -64,6 +84,8 @@ class Alias(NamedTuple):
     geometry: Geometry
     path: tuple[str, ...]
     node: fx.Node
+    # The tracer's own tensor, where that has symbolic sizes.
+    symbolic: Any = None
 
 
 class Access(NamedTuple):

@@ -373,7 +373,7 @@ def computed_from_sizes(node: fx.Node) -> Any:
             PythonReferenceAnalysis, symbols, node.meta["val"].node.expr
         )
     while (last := last.next) is not node:
-        last.meta["val"] = last.target(*fx.map_arg(last.args, lambda n: n.meta["val"]))  # type: ignore[operator, misc]
+        last.meta["val"] = last.target(*fx.map_arg(last.args, lambda n: n.meta["val"]))  # type: ignore[operator]
     return result.node if isinstance(result, fx.Proxy) else result
 
 

@@ -113,7 +113,9 @@ class Program:
                 return self._graph(*arguments)
             findings = self._look(arguments, groups)
             report(findings.hazards)
-            numbers = {s: x for s, x in enumerate(arguments) if isinstance(x, int)}
+            numbers: dict[int, Any] = {
+                s: x for s, x in enumerate(arguments) if isinstance(x, int)
+            }
             numbers |= {slot: inputs[slot].item() for slot in self._floats}
             with compiling_with(new_fake_mode()):
                 self._specialized[key] = Mended(

@@ -227,6 +227,15 @@ def test_lazy_inputs_that_alias_or_move(functionalize):
     isolated(run)
 
 
+def test_growing_a_symbolic_input_raises_what_it_does_without_the_pass(functionalize):
+    def program(x):
+        return x.resize_(0).resize_(20).fill_(1)
+
+    for fn in program, functionalize(program):
+        with pytest.raises(RuntimeError, match="modify sizes"):
+            make_fx(fn, tracing_mode="symbolic")(torch.ones(2, 3, 2))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models(agrees, traces, name):
     fn = MODELS[name]().fn

@@ -38,6 +38,11 @@ CASES = {
     "a view grows at the end of the storage": written_case(
         "inputs pass", "v = x0[3:].resize_(2).fill_(7)", inputs=("b0[..., -1]",)
     ),
+    "an input moves to elements around it": written_case(
+        "grad inputs pass",
+        "v = x0[0]; x0.as_strided_((2,), (2,), 9); v.add_(1)",
+        inputs=("b0[..., -1]",),
+    ),
     "detach_ drops a tangent": written_case("dual inputs pass", "x0.detach_()"),
     "the same dtype stops a tangent": written_case(
         "jvp inputs pass", "v = x0.view(torch.float32); v[-1] += 3"

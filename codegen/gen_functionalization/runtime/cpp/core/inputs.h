@@ -165,7 +165,9 @@ void write_back(const Tensor& input, const Original& original, const Tensor& ten
   }
   move_to(input, geometry_of(tensor));
   if (was_written(storage) && has_grown(chain_of(wrapper))) input.copy_(wrapper.value());
-  if (!was_written(storage) && !input.is_inference()) set_version(input, original.version);
+  if (input.is_inference()) return;
+  // After a write autograd takes a view from its base again, and so reaches its new elements.
+  was_written(storage) ? bump_version(input) : set_version(input, original.version);
 }
 
 // Whether the argument is the value, as for the copy, or its sizes, as for the calls before it.

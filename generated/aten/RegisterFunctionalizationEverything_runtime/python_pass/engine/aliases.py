@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ...compat.bindings import Overload
 from ...compat.dispatch import without_modes
-from ...compat.sizes import guard_or_false
+from ...compat.sizes import guard_or_false, statically_known_true
 from ...compat.tensors import set_data
 from ...compat.wrapper import is_only_lazy_alias, is_wrapped_below
 from ...core.geometry import Geometry, geometry_of
@@ -283,7 +283,7 @@ class External:
         self.is_only_lazy_alias = not self.is_addressable and is_only_lazy_alias(real)
         self.nbytes = self.geometry.span[1]
         # Where they are equal, the span is the one that a tracer can work out from sizes.
-        if self.is_addressable and not guard_or_false(
+        if self.is_addressable and not statically_known_true(
             real.untyped_storage().nbytes() == self.nbytes
         ):
             self.nbytes = real.untyped_storage().nbytes()

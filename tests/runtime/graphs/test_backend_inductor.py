@@ -36,10 +36,16 @@ def faults(ring, queue, state, previous, kept, offset, order):
     return scattered, total, y.index_put((order,), y), offset * torch.ones(6)
 
 
-@pytest.mark.parametrize("large_bytes", [0, 1 << 30])
-def test_faults_of_its_reinplacing(aten_module, monkeypatch, large_bytes):
+@pytest.fixture
+def large_from(aten_module, monkeypatch):
     name = f"{aten_module.runtime.__name__}.graphs.hazards.inductor"
-    monkeypatch.setattr(importlib.import_module(name), "LARGE_BYTES", large_bytes)
+    module = importlib.import_module(name)
+    return lambda count: monkeypatch.setattr(module, "LARGE_BYTES", count)
+
+
+@pytest.mark.parametrize("large_bytes", [0, 1 << 30])
+def test_faults_of_its_reinplacing(aten_module, large_from, large_bytes):
+    large_from(large_bytes)
 
     def use(fn):
         inputs = [ramp(4, 2) * k for k in range(1, 6)]
@@ -50,6 +56,56 @@ def test_faults_of_its_reinplacing(aten_module, monkeypatch, large_bytes):
 
     compiled = torch.compile(faults, backend=aten_module.backend())
     assert difference(use(compiled), use(faults)) is None
+
+
+RETYPED = {
+    "complex": (torch.complex64, lambda x: x),
+    "as real": (torch.complex64, lambda x: torch.view_as_real(x)[..., 1]),
+    "narrower": (torch.float32, lambda x: x.view(torch.int16)),
+    "same width": (torch.float32, lambda x: x.view(torch.int32)),
+    "wider": (torch.int16, lambda x: x.view(torch.int32)),
+    "there and back": (torch.int32, lambda x: x.view(torch.int16)[1:].view(x.dtype)),
+    "as complex": (torch.float32, lambda x: torch.view_as_complex(x.view(8, 2, 2))),
+    "conjugate": (torch.complex64, lambda x: x.conj()),
+    "negative": (torch.complex64, lambda x: x.conj().imag),
+}
+WRITES = {
+    "rows": lambda view: (view[0].fill_(5), view[1:3].copy_(view[:2] + 1)),
+    "index": lambda view: view[1:].index_put_((torch.arange(2),), view[5:7] + 1),
+    "custom": lambda view: torch.ops.whole.store(view[2:4], view[0] + 1, 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("view", "write"),
+    [
+        pytest.param(view, write, marks=[] if is_in_ci else [pytest.mark.long])
+        for view in RETYPED
+        for write in WRITES
+        for is_in_ci in [view == "as real"]
+        # Dynamo cannot trace a custom operator that writes to a lazily negated view.
+        if write != "custom" or view not in ("conjugate", "negative")
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_a_write_through_a_view_of_another_type(
+    aten_module, whole_library, large_from, view, write
+):
+    large_from(0)
+    dtype, take = RETYPED[view]
+
+    def step(state):
+        before = take(state)[2] + 1
+        WRITES[write](take(state))
+        return before, take(state)[2] + 1
+
+    def use(fn):
+        state = (ramp(8, 4) * (1 + 2j if dtype.is_complex else 1)).to(dtype)
+        return fn(state), state
+
+    backend = aten_module.backend(libraries=[whole_library])
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    assert difference(use(compiled), use(step)) is None
 
 
 def test_a_read_comes_before_a_branch_that_writes(aten_module):

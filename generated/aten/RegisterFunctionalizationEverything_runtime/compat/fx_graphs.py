@@ -165,6 +165,14 @@ def is_inductor_pattern(target: Any) -> bool:
     return hasattr(target, "_inductor_lowering_function")
 
 
+def inductor_has_kernels_for(tensor: Any) -> bool:
+    """For other tensors it calls aten, also to take a view."""
+    from torch._inductor.lowering import unsupported_input_tensor
+
+    is_plain = not (tensor.is_complex() or tensor.is_neg())
+    return is_plain and not unsupported_input_tensor(tensor)
+
+
 def lower_scans(module: Any) -> None:
     """To `while_loop`, as Inductor would do last."""
     from torch._inductor.fx_passes.post_grad import decompose_scan_to_while_loop

@@ -212,6 +212,8 @@ class CompileRule:
         targets = self.op.targets(values)
         if not targets:
             return bool(self.op.schema.returns)  # it fails to unpack them
+        if any(tensor.is_complex() for tensor in tensors_in(values)):
+            return True  # it cannot lower `auto_functionalized` then
         return any(map(has_symbolic_start, targets)) or self._resizes(values)
 
     def _resizes(self, values: list[Any]) -> bool:

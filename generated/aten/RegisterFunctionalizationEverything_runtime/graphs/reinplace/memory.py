@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...compat.bindings import tree_leaves
-from ...compat.fx_graphs import has_data_dependent_symbols
+from ...compat.fx_graphs import has_data_dependent_symbols, inductor_has_kernels_for
 from ...compat.sizes import statically_known_true
 from ...core.arguments import tensors_in
 from ...core.library import signature_of
@@ -87,6 +87,15 @@ class PlannedTensor(PlannedNode):
         own, root = geometry(self.value), geometry(self.root.value)
         is_all = self is self.root or (own.dense and own.covers(root))
         return is_all and same_layout(self.value, traced)
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether Inductor can write to it. It drops a write to a view that aten takes."""
+        size = self.value.itemsize
+        return all(
+            inductor_has_kernels_for(each.value) and each.value.itemsize == size
+            for each in self.lineage()
+        )
 
     def lineage(self) -> Iterator[PlannedTensor]:
         place: PlannedTensor | None = self

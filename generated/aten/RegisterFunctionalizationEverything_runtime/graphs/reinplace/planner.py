@@ -63,10 +63,7 @@ class Planner:
         self.placement = placement = Placement(aliases, fake_mode)
         self.memory = placement.memory
         self.safety = Safety(
-            self._liveness,
-            placement.values,
-            placement.replaced_in,
-            options.keeps_backward,
+            self._liveness, placement.values, placement.replaced_in, options
         )
         self.writes = Writes(placement, self._liveness, self.safety, options)
         self.inputs: dict[Node, Buffer] = {}
@@ -195,9 +192,9 @@ class Planner:
         base, step = self.placement.values[form.base], form.step
         is_simple = step is None or (step.needs == "any" and is_aten(step.op))
         is_whole = base is base.root and not self._aliases.why_pinned(form.base)
-        if is_simple and (
-            node.meta.get("restored") or not (is_whole or self._for_inductor)
-        ):
+        if self._for_inductor:
+            is_simple = is_simple and node.meta.get("restored") and base.is_lowered
+        if is_simple and (node.meta.get("restored") or not is_whole):
             place = self.writes.scatter_to_copy(node, form, why)
             place.buffer.read_only = pinned
             return place

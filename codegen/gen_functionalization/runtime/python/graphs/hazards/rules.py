@@ -79,6 +79,8 @@ def needs_our_kernel(access: Access, facts: GraphFacts) -> bool:
     if facts.is_strict or kernel.hidden or kernel.hides_results:
         return True
     operands = facts.replay.operands_of(access.node)
+    if any(alias.geometry.dtype.is_complex for alias in operands):
+        return True  # Inductor cannot lower `auto_functionalized` then.
     has_grad = access.has_grad and any(a.storage.requires_grad for a in operands)
     return has_grad or not is_auto_functionalized(op)
 

@@ -16,6 +16,7 @@ from .forms import ViewOp, is_aten
 from .layouts import cost_of, geometry, same_elements
 from .liveness import Liveness
 from .memory import PlannedTensor
+from .options import Options
 
 # Past this many values in one buffer a write copies, which keeps the analysis linear.
 MOST_NEIGHBOURS = 128
@@ -62,10 +63,11 @@ class Safety:
         liveness: Liveness,
         places: dict[Node, PlannedTensor],
         take: Callable[[Node, ViewOp], PlannedTensor | None],
-        keeps_backward: bool,
+        options: Options,
     ) -> None:
         self._liveness, self._places, self._take = liveness, places, take
-        self.keeps_backward, self.spoils_backward = keeps_backward, False
+        self.keeps_backward, self.spoils_backward = options.keeps_backward, False
+        self._for_inductor = options.for_inductor
 
     def check(
         self,
@@ -87,6 +89,8 @@ class Safety:
             raise Unsafe(f"it is not the next value of the input {buffer.owner.name}")
         if base.may_overlap:
             raise Unsafe("elements of its operand may share memory")
+        if self._for_inductor and not region.is_lowered:
+            raise Unsafe("Inductor cannot write to a view of this type")
         self._check_autograd(region, tracked or buffer.requires_grad)
         needed, budget = [], cost_of(base.value) // 2
         for node in self.overwritten(region, time, MOST_NEIGHBOURS):

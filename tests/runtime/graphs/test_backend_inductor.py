@@ -108,6 +108,25 @@ def test_a_write_through_a_view_of_another_type(
     assert difference(use(compiled), use(step)) is None
 
 
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_reads_and_writes_of_complex_tensors_keep_their_order(aten_module):
+    def step(first, second, order):
+        old = first.clone()
+        torch._foreach_add_([first, first], [first, first])
+        old[order] = old - old.sum(0, keepdim=True)
+        second[::2] = 1
+        lifted, new = second[:, None].clone(), second.clone()
+        new[order] += 7
+        return old, lifted, new
+
+    def use(fn):
+        inputs = [ramp(2, 3) * (1 + 2j), ramp(2, 3) * 1j, torch.tensor([1, 0])]
+        return fn(*inputs), inputs
+
+    compiled = torch.compile(step, backend=aten_module.backend())
+    assert difference(use(compiled), use(step)) is None
+
+
 def test_a_read_comes_before_a_branch_that_writes(aten_module):
     skip_before("2.13", "Dynamo refuses a body that writes to its operand")
 

@@ -172,6 +172,15 @@ def inductor_has_kernels_for(tensor: Any) -> bool:
     return is_plain and not unsupported_input_tensor(tensor)
 
 
+def as_inductor_fallback(op: Overload) -> Any:
+    """A target that Inductor's passes do not know, and that it lowers to a call of `op`."""
+    from torch._inductor.lowering import fallback_handler
+
+    lowering: Any = fallback_handler(op, add_to_fallback_set=False)
+    lowering._inductor_lowering_function = True
+    return lowering
+
+
 def lower_scans(module: Any) -> None:
     """To `while_loop`, as Inductor would do last."""
     from torch._inductor.fx_passes.post_grad import decompose_scan_to_while_loop

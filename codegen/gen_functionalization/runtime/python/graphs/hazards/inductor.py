@@ -17,7 +17,11 @@ from torch import Tensor, fx
 
 from ...compat.backends import computed_from_sizes, trying_on, written_parts
 from ...compat.compilers import hints
-from ...compat.fx_graphs import is_higher_order
+from ...compat.fx_graphs import (
+    as_inductor_fallback,
+    inductor_has_kernels_for,
+    is_higher_order,
+)
 from ...compat.sizes import statically_known_true
 from ...core.geometry import Geometry, geometry_of, same_sizes
 from .accesses import Hazard, hazard_at
@@ -46,6 +50,8 @@ _MESSAGES = {
     " target at other positions.",
     "dropped clone": "Inductor drops the clone that this operator writes to, and then"
     " writes at the wrong offset.",
+    "fallback": "Inductor has no kernels for this dtype. It may do this write in place,"
+    " and then read the target too early or too late.",
     "offset": "This uses a view at a symbolic offset, which Inductor takes for 0.",
     "copy": "Inductor would copy all of a large input for this write to a part of it.",
 }
@@ -114,6 +120,20 @@ class Writes:
                 self._stored.add(node)
         self._changed = {self._homes[node] for node in self._stored}
         self._inputs = {write.args[0] for write in self._final}
+
+    def keep_fallbacks_functional(self) -> Iterator[Hazard]:
+        """Its scheduler does not see what aten's views and results alias, as of complex tensors."""
+        last = {*self._final, self._graph.output_node()}
+        kept = {n for write in self._final for n in _updates(*write.args[1::-1])}
+        for node in self._graph.nodes:
+            if node.target in _VIEW_OF_SCATTER:
+                is_at_risk = not last.issuperset(node.users)
+            else:
+                is_lost = self._homes[node] in self._inputs and node not in kept
+                is_at_risk = node.target in _BY_INDEX and is_lost
+            if is_at_risk and not inductor_has_kernels_for(_value(node)):
+                yield _hazard(node, "fallback")
+                node.target = as_inductor_fallback(node.target)
 
     def guard(self) -> Iterator[Hazard]:
         yield from self._spell_out_offsets()

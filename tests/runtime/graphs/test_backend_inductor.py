@@ -20,7 +20,7 @@ def absorb(total: torch.Tensor, part: torch.Tensor) -> None:
     total.add_(part).add_(part)
 
 
-def faults(ring, queue, state, previous, kept, offset, order):
+def faults(ring, queue, state, previous, kept, counts, offset, order):
     """Each line or pair of lines goes wrong under PyTorch alone."""
     ring[-1] = 0
     ring.copy_(ring.roll(1, 0))
@@ -30,10 +30,12 @@ def faults(ring, queue, state, previous, kept, offset, order):
     state.mul_(0.5)
     scattered = kept.select_scatter(state[0], 0, 1)
     kept.fill_(-1)
+    counts.fill_(3).cumsum_(0).t().diagonal(1).fill_(3)
     total = offset.clone()
     absorb(total, total.clone())
-    y = state.cos()
-    return scattered, total, y.index_put((order,), y), offset * torch.ones(6)
+    y, steps = state.cos(), torch.ones(4, 2).cumsum(0)
+    steps.diagonal().zero_()
+    return steps + y, scattered, total, y.index_put((order,), y), offset * torch.ones(6)
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def test_faults_of_its_reinplacing(aten_module, large_from, large_bytes):
     large_from(large_bytes)
 
     def use(fn):
-        inputs = [ramp(4, 2) * k for k in range(1, 6)]
+        inputs = [ramp(4, 2) * k for k in range(1, 7)]
         inputs += [ramp(12)[3:9], torch.tensor([2, 0, 3, 1])]
         results = fn(*inputs)
         results[-1].zero_()
@@ -110,17 +112,19 @@ def test_a_write_through_a_view_of_another_type(
 
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support")
 def test_reads_and_writes_of_complex_tensors_keep_their_order(aten_module):
-    def step(first, second, order):
+    def step(first, second, third, order):
         old = first.clone()
         torch._foreach_add_([first, first], [first, first])
         old[order] = old - old.sum(0, keepdim=True)
         second[::2] = 1
         lifted, new = second[:, None].clone(), second.clone()
         new[order] += 7
+        third[::2] += 2
+        third.diagonal().imag.add_(2)
         return old, lifted, new
 
     def use(fn):
-        inputs = [ramp(2, 3) * (1 + 2j), ramp(2, 3) * 1j, torch.tensor([1, 0])]
+        inputs = [*(ramp(2, 3) * (k + 2j) for k in range(3)), torch.tensor([1, 0])]
         return fn(*inputs), inputs
 
     compiled = torch.compile(step, backend=aten_module.backend())

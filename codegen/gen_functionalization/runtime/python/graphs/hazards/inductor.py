@@ -52,6 +52,8 @@ _MESSAGES = {
     " writes at the wrong offset.",
     "fallback": "Inductor has no kernels for this dtype. It may do this write in place,"
     " and then read the target too early or too late.",
+    "expanded": "Inductor folds the target of this write to an expanded tensor, and then"
+    " writes to its repeated elements.",
     "offset": "This uses a view at a symbolic offset, which Inductor takes for 0.",
     "copy": "Inductor would copy all of a large input for this write to a part of it.",
 }
@@ -123,11 +125,11 @@ class Writes:
 
     def keep_fallbacks_functional(self) -> Iterator[Hazard]:
         """Its scheduler does not see what aten's views and results alias, as of complex tensors."""
-        last = {*self._final, self._graph.output_node()}
+        last = {write.args for write in self._final}
         kept = {n for write in self._final for n in _updates(*write.args[1::-1])}
         for node in self._graph.nodes:
             if node.target in _VIEW_OF_SCATTER:
-                is_at_risk = not last.issuperset(node.users)
+                is_at_risk = len(node.users) > 1 or (node.args[0], node) not in last
             else:
                 is_lost = self._homes[node] in self._inputs and node not in kept
                 is_at_risk = node.target in _BY_INDEX and is_lost
@@ -137,6 +139,7 @@ class Writes:
 
     def guard(self) -> Iterator[Hazard]:
         yield from self._spell_out_offsets()
+        yield from self._copy_expanded_targets()
         reads: dict[fx.Node, dict[fx.Node, Reads]] = {}
         for node in list(self._graph.nodes):
             reads[node] = self._reads_of(node, reads)
@@ -159,6 +162,15 @@ class Writes:
                 yield _hazard(next(iter(node.users), node), "offset")
                 node.replace_all_uses_with(computed_from_sizes(node))
                 self._graph.erase_node(node)
+
+    def _copy_expanded_targets(self) -> Iterator[Hazard]:
+        """It goes by their examples, which are those from before a pattern gave the expand."""
+        for node in list(self._graph.nodes):
+            if node.target in _VIEW_OF_SCATTER or node.target in _BY_INDEX:
+                target = node.all_input_nodes[0]
+                if any(n.target is aten.expand.default for n in _lineage(target)):
+                    node.update_arg(0, _kept_copy(target))
+                    yield _hazard(node, "expanded")
 
     def copies(self) -> Iterator[Hazard]:
         for write in self._final:
@@ -330,10 +342,15 @@ def _viewed(node: fx.Node) -> Any:
     )
 
 
+def _lineage(node: fx.Node) -> list[fx.Node]:
+    views = [node]
+    while (base := _viewed(views[-1])) is not None:
+        views.append(base)
+    return views
+
+
 def _root(node: fx.Node) -> fx.Node:
-    while (base := _viewed(node)) is not None:
-        node = base
-    return node
+    return _lineage(node)[-1]
 
 
 def _kept_copy(node: fx.Node) -> fx.Node:

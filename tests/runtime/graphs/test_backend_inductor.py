@@ -60,6 +60,25 @@ def test_faults_of_its_reinplacing(aten_module, large_from, large_bytes):
     assert difference(use(compiled), use(faults)) is None
 
 
+def test_a_masked_fill_comes_after_the_writes_before_it(aten_module):
+    def step(x, state, index):
+        assigned, scattered, summed = x * 2, x * 3, x.cumsum(0)
+        assigned[index] = x[:2]
+        scattered.scatter_(0, index, x[:2])
+        absorb(summed[1:], x[1:])
+        state[-1] = 1
+        state.index_copy_(0, index, state[:2] * 2)
+        for each in assigned, scattered, summed, state:
+            each[x > 2] = -1
+        return assigned, scattered, summed
+
+    def use(fn):
+        return fn(ramp(6), state := ramp(6), torch.tensor([4, 1])), state
+
+    compiled = torch.compile(step, backend=aten_module.backend())
+    assert difference(use(compiled), use(step)) is None
+
+
 RETYPED = {
     "complex": (torch.complex64, lambda x: x),
     "as real": (torch.complex64, lambda x: torch.view_as_real(x)[..., 1]),

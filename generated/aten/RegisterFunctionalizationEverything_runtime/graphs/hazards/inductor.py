@@ -10,6 +10,7 @@ Inductor can neither drop nor fuse. A graph without one is left as it is.
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,7 @@ _VIEW_OF_SCATTER = {
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
 _BY_INDEX = {aten.index_put.default, aten._unsafe_index_put.default}
+_WRITING = re.compile("scatter|_put|index_reduce")
 # Kernels of their own, into which nothing is fused.
 _EXTERNAL = ("mm.", "convolution", "attention", "detach_copy")
 
@@ -55,6 +57,7 @@ _MESSAGES = {
     " and then read the target too early or too late.",
     "expanded": "Inductor folds the target of this write to an expanded tensor, and then"
     " writes to its repeated elements.",
+    "masked": "Inductor may do this masked write before an earlier write to its target.",
     "offset": "This uses a view at a symbolic offset, which Inductor takes for 0.",
     "copy": "Inductor would copy all of a large input for this write to a part of it.",
 }
@@ -141,6 +144,7 @@ class Writes:
     def guard(self) -> Iterator[Hazard]:
         yield from self._spell_out_offsets()
         yield from self._copy_expanded_targets()
+        yield from self._clone_masked_targets()
         reads: dict[fx.Node, dict[fx.Node, Reads]] = {}
         for node in list(self._graph.nodes):
             reads[node] = self._reads_of(node, reads)
@@ -172,6 +176,18 @@ class Writes:
                 if any(n.target is aten.expand.default for n in _lineage(target)):
                     node.update_arg(0, _kept_copy(target))
                     yield _hazard(node, "expanded")
+
+    def _clone_masked_targets(self) -> Iterator[Hazard]:
+        """For a masked fill it swaps the target's buffer, and earlier writes go to the new one.
+
+        The clone is fused away.
+        """
+        for node in filter(_is_masked_fill, list(self._graph.nodes)):
+            root = _root(target := node.all_input_nodes[0])
+            is_written = _target_of(root) or _WRITING.search(str(root.target))
+            if is_written and not _is_masked_fill(root):
+                node.update_arg(0, _computed(target, [(aten.clone.default,)]))
+                yield _hazard(node, "masked")
 
     def copies(self) -> Iterator[Hazard]:
         for write in self._final:
@@ -322,6 +338,15 @@ def _updates(value: Any, start: fx.Node) -> list[fx.Node]:
     return chain if value is start else []
 
 
+def _is_masked_fill(node: fx.Node) -> bool:
+    if node.target not in _BY_INDEX:
+        return False
+    indices, value = fx.map_arg(node.args[1:3], _value)  # type: ignore[misc]
+    dtypes = [getattr(index, "dtype", None) for index in indices]
+    is_mask = dtypes in ([torch.bool], [torch.uint8])
+    return is_mask and statically_known_true(value.numel() == 1)
+
+
 def _is_done_in_place(node: fx.Node) -> bool:
     if node.target is not operator.getitem:
         return node.target in _BY_INDEX
@@ -356,11 +381,16 @@ def _root(node: fx.Node) -> fx.Node:
 
 def _kept_copy(node: fx.Node) -> fx.Node:
     """With the same order of strides. Inductor has no lowering for `detach_copy`."""
-    graph, order = node.graph, _geometry(node).order
+    order = _geometry(node).order
     steps: list[tuple[Any, ...]] = [(aten.detach_copy.default,)]
     if order != sorted(order):
         back = [order.index(dim) for dim in range(len(order))]
         steps = [(aten.permute.default, order), *steps, (aten.permute.default, back)]
+    return _computed(node, steps)
+
+
+def _computed(node: fx.Node, steps: list[tuple[Any, ...]]) -> fx.Node:
+    graph = node.graph
     last = max(node, *graph.find_nodes(op="placeholder")[-1:], node)
     for op, *arguments in steps:
         with graph.inserting_after(last), trying_on(_value(node)):

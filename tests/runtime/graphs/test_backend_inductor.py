@@ -60,7 +60,43 @@ def test_faults_of_its_reinplacing(aten_module, large_from, large_bytes):
     assert difference(use(compiled), use(faults)) is None
 
 
-def test_a_masked_fill_comes_after_the_writes_before_it(aten_module):
+def permuted_values(a, b, c, d, mask):
+    a.t().copy_(a * 2)
+    b[:2, :2].t().copy_(b[:2, :2] * 2)
+    c[mask] = 1
+    c.t()[c > 6] = -4
+    d.add_((d * 2).view(2, 2, 4).transpose(0, 1).reshape(4, 4))
+
+
+def lists(a, b, c, d, mask):
+    torch._foreach_add_([a], [a.flip(1)])
+    torch._foreach_add_([b, c], [c * 3, b * 2])
+
+
+def custom_targets(a, b, c, d, mask):
+    a.add_(a * 1)
+    absorb(a[:, :2].t(), a.clamp(-9, 9)[::2])
+    a.fill_diagonal_(-1)
+    order = torch.arange(4).flip(0)
+    b.t().index_add_(0, order, torch.cat([b[2:], b[:2]]))
+    b.index_copy_(0, order[:2], torch.stack(b.unbind(1))[2:])
+    absorb(b, b.clone())
+
+
+@pytest.mark.parametrize("step", [permuted_values, lists, custom_targets])
+def test_a_write_whose_value_reads_its_target(aten_module, step):
+    def use(fn):
+        fn(*(inputs := [ramp(4, 4) * k for k in range(1, 5)]), ramp(4, 4) % 3 == 0)
+        return inputs
+
+    compiled = torch.compile(step, backend=aten_module.backend())
+    assert difference(use(compiled), use(step)) is None
+
+
+@pytest.mark.parametrize("large_bytes", [0, 1 << 30])
+def test_a_masked_fill_comes_after_earlier_writes(aten_module, large_from, large_bytes):
+    large_from(large_bytes)
+
     def step(x, state, index):
         assigned, scattered, summed = x * 2, x * 3, x.cumsum(0)
         assigned[index] = x[:2]

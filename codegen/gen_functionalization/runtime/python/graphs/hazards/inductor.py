@@ -24,7 +24,7 @@ from ...compat.fx_graphs import (
     is_higher_order,
 )
 from ...compat.sizes import statically_known_true
-from ...core.geometry import Geometry, geometry_of, same_sizes
+from ...core.geometry import Geometry, geometry_of, make_geometry, same_sizes
 from .accesses import Hazard, hazard_at
 
 aten = torch.ops.aten
@@ -39,6 +39,7 @@ _VIEW_OF_SCATTER = {
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
 _BY_INDEX = {aten.index_put.default, aten._unsafe_index_put.default}
+_REDUCTIONS = re.compile(r"^(aten|prims)\.(sum|mean|amax|amin|prod|any|var)\.")
 _WRITING = re.compile("scatter|_put|index_reduce")
 # Kernels of their own, into which nothing is fused.
 _EXTERNAL = ("mm.", "convolution", "attention", "detach_copy")
@@ -50,8 +51,8 @@ _MESSAGES = {
     " that input while the value is still needed.",
     "reads target": "Inductor may do this write in place, although its value reads the"
     " target at other positions.",
-    "dropped clone": "Inductor drops the clone that this operator writes to, and then"
-    " writes at the wrong offset.",
+    "misplaced": "Inductor may lay out what this operator writes to otherwise than it"
+    " assumes, and then writes to the wrong elements.",
     "fallback": "Inductor has no kernels for this dtype. It may do this write in place,"
     " and then read the target too early or too late.",
     "expanded": "Inductor folds the target of this write to an expanded tensor, and then"
@@ -125,6 +126,8 @@ class Writes:
                 self._stored.add(node)
         self._changed = {self._homes[node] for node in self._stored}
         self._inputs = {write.args[0] for write in self._final}
+        # Values in whose kernel something that was computed from a read is permuted.
+        self._permuted: set[fx.Node] = set()
 
     def keep_fallbacks_functional(self) -> Iterator[Hazard]:
         """Its scheduler does not see what aten's views and results alias, as of complex tensors."""
@@ -147,7 +150,9 @@ class Writes:
         reads: dict[fx.Node, dict[fx.Node, Reads]] = {}
         for node in list(self._graph.nodes):
             reads[node] = self._reads_of(node, reads)
-            for target, region in _written_by(node, node in self._final):
+            if "_foreach_" in str(node.target) and isinstance(node.args[0], list):
+                yield from self._guard_lists(node, reads)
+            for target, region in self._written_by(node):
                 yield from self._guard_operands(node, target, region, reads)
         for user in (*self._final, self._graph.output_node()):
             is_result = user.op == "output"
@@ -185,7 +190,8 @@ class Writes:
             root = _root(target := node.all_input_nodes[0])
             is_written = _target_of(root) or _WRITING.search(str(root.target))
             if is_written and not _is_masked_fill(root):
-                node.update_arg(0, _computed(target, [(aten.clone.default,)]))
+                node.update_arg(0, clone := _computed(target, [(aten.clone.default,)]))
+                clone.meta["is_kept"] = True
                 yield _hazard(node, "masked")
 
     def copies(self) -> Iterator[Hazard]:
@@ -207,10 +213,16 @@ class Writes:
         home = self._homes.get(node, node)
         if _is_tensor(node) and (home in self._changed or home in self._inputs):
             return {home: frozenset({(_geometry(node), True)})}
-        if is_higher_order(node.target) or any(
-            w in str(node.target) for w in _EXTERNAL
-        ):
+        if _has_own_kernel(node):
             return {}
+        if node.target is aten.permute.default and reads.get(node.args[0]):
+            self._permuted.add(node)
+            return {
+                each: frozenset(_permuted(*read, node.args[1]) for read in views)
+                for each, views in reads[node.args[0]].items()
+            }
+        if not self._permuted.isdisjoint(node.all_input_nodes):
+            self._permuted.add(node)
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         is_pointwise = is_pointwise or node.target in _SAME_POSITIONS
         found: dict[fx.Node, Reads] = {}
@@ -222,23 +234,78 @@ class Writes:
                 found[each] = views if len(views) <= 8 else _ANYWHERE
         return found
 
+    def _written_by(self, node: fx.Node) -> list[tuple[fx.Node, Geometry | None]]:
+        """Each target, and the elements of it that are written, if those are known."""
+        if is_higher_order(node.target):
+            return [(base, _window(base, *view)) for base, *view in written_parts(node)]
+        first: Any = node.args[0] if node.args else None
+        if node.target in _VIEW_OF_SCATTER:
+            return [
+                (first, _window(first, _VIEW_OF_SCATTER[node.target], node.args[2:]))
+            ]
+        if node in self._final or node.target in _BY_INDEX:
+            return [(first, _geometry(first))]
+        return []
+
+    def _guard_lists(self, node: fx.Node, reads: Any) -> Iterator[Hazard]:
+        """Foreach writes to one input after another, while it computes the other operands."""
+        targets: Any = node.args[0]
+        written, before = self._inputs.intersection(targets), node.all_input_nodes
+
+        def guarded(operand: Any, target: fx.Node) -> Any:
+            is_harmless = all(
+                home is target and _is_harmless(*read, _geometry(target))
+                for home, views in reads.get(operand, {}).items()
+                if home in written
+                for read in views
+            )
+            return operand if is_harmless else _kept_copy(operand)
+
+        for position, operands in enumerate(node.args[1:] if written else (), 1):
+            if isinstance(operands, list) and len(operands) == len(targets):
+                node.update_arg(position, [*map(guarded, operands, targets)])
+        if set(node.all_input_nodes) != set(before):
+            yield _hazard(node, "reads target")
+
+    def _may_be_misplaced(self, base: fx.Node) -> bool:
+        """Whether Inductor may lay out the base of a custom write otherwise than it assumes."""
+        geometry, home = _geometry(base), self._homes.get(base, base)
+        if not statically_known_true(geometry.offset == 0):
+            return True
+        if _viewed(base) and not geometry.dense:
+            return True
+        # It computes a tensor in the order of its operands, and loses a scatter in copying that.
+        operands = (n for n in home.all_input_nodes if _same_shape(n, home))
+        return (
+            base in self._stored
+            and not _has_own_kernel(home)
+            and any(
+                _geometry(operand).order != _geometry(home).order
+                for operand in operands
+            )
+        )
+
     def _guard_operands(
         self, node: fx.Node, target: fx.Node, region: Geometry | None, reads: Any
     ) -> Iterator[Hazard]:
         home, is_final = self._homes.get(target), node in self._final
         bases: Any = node.kwargs.get("_all_bases", ())
-        if target in bases and not statically_known_true(_geometry(target).offset == 0):
+        if target in bases and self._may_be_misplaced(target):
             copy = _kept_copy(target)
             node.update_kwarg("_all_bases", [copy if b is target else b for b in bases])
-            yield _hazard(node, "dropped clone")
+            yield _hazard(node, "misplaced")
             return
-        # Its scheduler only loses sight of a read where an earlier write renamed the buffer.
+        # Its scheduler only loses sight of a read where an earlier write renamed the buffer,
+        # or where it reorders the loops afterwards.
         has_changed = home in self._changed if is_final else target in self._stored
-        is_fused = has_changed and (is_final or node.target in _VIEW_OF_SCATTER)
+        may_be_fused = (
+            is_final or node.target in _VIEW_OF_SCATTER or _is_masked_fill(node)
+        )
 
         def guarded(operand: fx.Node) -> fx.Node:
             views: Any
             if self._homes.get(operand) is not home:
+                is_fused = may_be_fused and (has_changed or operand in self._permuted)
                 views = reads.get(operand, {}).get(home, ()) if is_fused else ()
             elif is_final:
                 is_whole = _geometry(operand).same_layout(_geometry(target))
@@ -264,6 +331,24 @@ class Writes:
 _SAME_POSITIONS = (aten.copy.default, torch.ops.prims.convert_element_type.default)
 
 
+def _has_own_kernel(node: fx.Node) -> bool:
+    name = str(node.target)
+    if _REDUCTIONS.search(name) and _is_tensor(node):
+        # A short one is unrolled into its readers.
+        count = _value(node.args[0]).numel()
+        return statically_known_true(count >= 8 * _value(node).numel())
+    return is_higher_order(node.target) or any(word in name for word in _EXTERNAL)
+
+
+def _permuted(
+    read: Geometry | None, is_aligned: bool, dims: Any
+) -> tuple[Geometry | None, bool]:
+    if read is None or not is_aligned:
+        return read, False
+    size, stride = (tuple(each[dim] for dim in dims) for each in read.key[:2])
+    return make_geometry((torch.Size(size), stride, *read.key[2:]), guards=False), True
+
+
 def _is_harmless(
     read: Geometry | None, is_aligned: bool, region: Geometry | None
 ) -> bool:
@@ -272,18 +357,6 @@ def _is_harmless(
     return (is_aligned and read.same_elements(region)) or not read.shares_elements(
         region
     )
-
-
-def _written_by(node: fx.Node, is_final: bool) -> list[tuple[fx.Node, Geometry | None]]:
-    """Each target, and the elements of it that are written, if those are known."""
-    if is_higher_order(node.target):
-        return [(base, _window(base, *view)) for base, *view in written_parts(node)]
-    if node.target in _VIEW_OF_SCATTER:
-        base: Any = node.args[0]
-        return [(base, _window(base, _VIEW_OF_SCATTER[node.target], node.args[2:]))]
-    if is_final or node.target in _BY_INDEX:
-        return [(node.all_input_nodes[0], _geometry(node.all_input_nodes[0]))]
-    return []
 
 
 def _written_keywords(node: fx.Node) -> list[str]:

@@ -26,6 +26,9 @@ def needs_watching(replay: Replay) -> bool:
     for write in (write for each in replay.storages for write in each.writes):
         if write.op is None or write.alias.path or write.op.namespace != "aten":
             return True
+    for each in (each for each in replay.storages if each.slots and each.writes):
+        if not {write.node for write in each.writes}.issuperset(each.users):
+            return True  # What is written may be computed from the input, lazily.
     if any(_PARTIAL.search(name_of(op)) for op in replay.operators()):
         return True
     if any(name_of_target(node) in _LOOPS for node in replay.bodies):

@@ -228,6 +228,8 @@ class Planner:
             why = "its base requires grad, and the view may have no derivative"
         if self._for_inductor and node.target is inductor.OPAQUE_COPY:
             why = "it keeps Inductor from fusing a read into a write"
+        elif node.meta.get("is_kept"):
+            why = "it keeps Inductor from reordering two writes"
         if why is None:
             base = self.placement.for_step(form.base, step)
             if place := self.placement.view_of(node, form, base):

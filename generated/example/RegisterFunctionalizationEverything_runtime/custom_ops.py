@@ -84,6 +84,7 @@ from .compat import (
     is_under_gradient_transform,
     is_view,
     keep_copy_between,
+    keeps_overlap_of_targets,
     kernel_owner,
     layers_of,
     lazy_size_tracing,
@@ -1617,7 +1618,8 @@ class CompileRule:
         """`auto_functionalized` keeps an overlap only between the arguments that it writes."""
         are_written = self.op.are_written(values)
         listed = listed_in(layout, tensors_in(values))
-        return not all(are_written[number] for number, *_ in listed)
+        keeps = keeps_overlap_of_targets()
+        return not all(keeps and are_written[number] for number, *_ in listed)
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
         op = self.op

@@ -38,11 +38,6 @@ CASES = {
     "a view grows at the end of the storage": written_case(
         "inputs pass", "v = x0[3:].resize_(2).fill_(7)", inputs=("b0[..., -1]",)
     ),
-    "an input moves to elements around it": written_case(
-        "grad inputs pass",
-        "v = x0[0]; x0.as_strided_((2,), (2,), 9); v.add_(1)",
-        inputs=("b0[..., -1]",),
-    ),
     "detach_ drops a tangent": written_case("dual inputs pass", "x0.detach_()"),
     "the same dtype stops a tangent": written_case(
         "jvp inputs pass", "v = x0.view(torch.float32); v[-1] += 3"
@@ -68,6 +63,14 @@ def faults_of(cases, library, remove):
 
 def test_each_agrees_with_eager(aten_library, remove):
     assert faults_of(CASES, aten_library, remove) == {}
+
+
+def test_an_input_that_moves_to_elements_around_it(aten_library):
+    source = "v = x0[0]; x0.as_strided_((2,), (2,), 9); v.add_(1)"
+    cases = {"moved": written_case("grad inputs pass", source, inputs=("b0[..., -1]",))}
+    assert faults_of(cases, aten_library, "mutations") == {}
+    refused = faults_of(cases, aten_library, "mutations_and_views")["moved"]
+    assert "reaches outside the tensor that it was given" in refused.detail
 
 
 def test_a_view_as_the_same_dtype_stops_a_gradient_under_vmap(aten_library, remove):

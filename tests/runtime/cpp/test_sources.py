@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 from gen_functionalization import Config, generate
 from gen_functionalization.analysis import analyze
@@ -12,7 +11,7 @@ from gen_functionalization.compiler import BuildError, compile_library
 from gen_functionalization.config import EmitOptions
 from gen_functionalization.diagnostics import Diagnostics, GenerationError
 from gen_functionalization.emit import render
-from gen_functionalization.reader import read_inputs
+from gen_functionalization.reader import installed, read_inputs
 from gen_functionalization.resources import include_dir
 from harness.command import LIBRARY, NAME, run, snippets
 
@@ -103,7 +102,7 @@ def test_imported_headers_refuse_the_kernels_of_another_release(tmp_path):
     text = sources(tmp_path, LIBRARY, shards=2, runtime="import")[f"{NAME}_1.cpp"]
     assert not (tmp_path / f"{NAME}_cpp").exists()
     command = ["c++", "-std=c++20", "-fsyntax-only", tmp_path / "shard.cpp"]
-    command += ["-I", include_dir(), "-I", Path(torch.__file__).parent / "include"]
+    command += ["-I", include_dir(), "-I", installed.include_dir(installed.torch_dir())]
     (tmp_path / "shard.cpp").write_text(text)
     run(*command)
     (tmp_path / "shard.cpp").write_text(text.replace("Version == ", "Version == -"))

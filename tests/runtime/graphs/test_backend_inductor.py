@@ -250,6 +250,8 @@ IN_CI = ("assignment in each layer",)
     ],
 )
 def test_a_step_does_not_copy_its_state(aten_module, name):
+    if any(word in name for word in ("while_loop", "scan", "cond")):
+        skip_before("2.13", "control flow may not write to its operands")
     step = stateful_steps.STEPS[name]
     ours, eagers = stateful_steps.inputs(), stateful_steps.inputs()
     with torch.no_grad():

@@ -11,6 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from harness.graph_checks import targets_in
 from harness.implementations import MODES
 from harness.models import AsModule
+from harness.releases import skip_before
 from harness.tensors import difference, faithful_copy
 
 
@@ -145,6 +146,7 @@ def test_state_that_is_a_subclass(export, same_effects):
 
 
 def test_an_input_that_is_a_subclass(export):
+    skip_before("2.10", "torch.export fails on such an input")
     x = TwoTensor(ramp(2), -ramp(2))
     result = export(lambda x: (x * 2).add_(1), (x,)).module()(x)
     assert (result.a.tolist(), result.b.tolist()) == ([3, 5], [-1, -3])
@@ -178,7 +180,10 @@ def test_custom_operators_that_no_library_knows(export, same_effects, operators,
 
 def test_script_objects(aten_module):
     impls = pytest.importorskip("torch.testing._internal.torchbind_impls")
-    impls.init_torchbind_implementations()
+    try:
+        impls.init_torchbind_implementations()
+    except OSError:
+        pytest.skip("this build of PyTorch has no library of test classes")
 
     def fn(queue, x):
         queue.push(x.sin())
@@ -197,6 +202,7 @@ def test_the_examples_that_ship_with_pytorch(export):
     from torch._export.db.case import SupportLevel
     from torch._export.db.examples import filter_examples_by_support_level
 
+    skip_before("2.10", "torch.export fails on one of them, which slices by data")
     for case in filter_examples_by_support_level(SupportLevel.SUPPORTED).values():
         inputs = case.example_args, case.example_kwargs
         results = []

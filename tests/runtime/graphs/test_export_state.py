@@ -9,6 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 from harness.implementations import MODES
+from harness.releases import skip_before
 from harness.tensors import difference
 
 
@@ -70,6 +71,8 @@ def holder(forward, keep, is_nested):
 )
 @pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_an_assignment_is_state(export, forward, keep, is_nested):
+    if forward is assigns_inside:
+        skip_before("2.10", "torch.export refuses an assignment to a plain attribute")
     model = holder(forward, keep, is_nested)
     run, eager = export(model, (ramp(3),)).module(), holder(forward, keep, is_nested)
     got, want = ([fn(ramp(3) + i) for i in range(3)] for fn in (run, eager))
@@ -78,6 +81,8 @@ def test_an_assignment_is_state(export, forward, keep, is_nested):
 
 @pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_an_attribute_that_grows_is_refused_and_one_that_is_only_stored_is_not(export):
+    skip_before("2.10", "torch.export refuses an assignment to a plain attribute")
+
     def grows(self, x):
         self.a = torch.cat([self.a, x])
         return self.a.sum()
@@ -95,6 +100,7 @@ def test_an_attribute_that_grows_is_refused_and_one_that_is_only_stored_is_not(e
 
 
 def test_a_strict_export_keeps_an_assignment(export):
+    skip_before("2.10", "strict export refuses an assignment")
     model = holder(returns_the_old_value, nn.Module.register_buffer, False)
     run = export(model, (ramp(3),), strict=True).module()
     assert [run(ramp(3))[0].item() for _ in range(3)] == [1, 2, 3]

@@ -49,6 +49,8 @@ RUNS = [
 def test_state_is_not_copied(aten_module, road, name):
     if any(word in name for word in ("while_loop", "scan", "cond")):
         skip_before("2.13", "control flow may not write to its operands")
+    if (road, name) == (stateful_steps.by_export, "paged cache"):
+        skip_before("2.10", "export copies each of two written views of one base")
     step = STEPS[name]
     ours, eager = stateful_steps.inputs(LENGTH), stateful_steps.inputs(LENGTH)
     function = road(aten_module, step, stateful_steps.inputs(LENGTH))

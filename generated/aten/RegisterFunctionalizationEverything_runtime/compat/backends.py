@@ -164,11 +164,15 @@ def as_traced(value: Any, fake_mode: Any) -> Any:
         return value
     context = torch._guards.TracingContext.try_get()
     if context is None or value not in context.tensor_to_context:
-        return fake_mode.from_tensor(value, static_shapes=True)
-    sizes = context.tensor_to_context[value]
-    return fake_mode.from_tensor(
-        value, symbolic_context=sizes, source=sizes.tensor_source
-    )
+        fake = fake_mode.from_tensor(value, static_shapes=True)
+    else:
+        sizes = context.tensor_to_context[value]
+        fake = fake_mode.from_tensor(
+            value, symbolic_context=sizes, source=sizes.tensor_source
+        )
+    # The mode remembers it weakly, and PyTorch 2.9 frees it under whoever gets it from there.
+    vars(fake_mode).setdefault("kept_inputs", []).append(fake)
+    return fake
 
 
 def is_symbolic(fake: Any) -> bool:

@@ -37,6 +37,16 @@ def auto_functionalize(mode: Any, op: Overload, args: Sequence[Any]) -> Any:
     return module.do_auto_functionalize(mode, op, tuple(args), {})
 
 
+def keeps_overlap_of_targets() -> bool:
+    """The first version of `auto_functionalized` copies each written argument by itself."""
+    import torch._inductor.config
+
+    if not torch.compiler.is_exporting():
+        return bool(torch._inductor.config.enable_auto_functionalized_v2)
+    config = sys.modules.get("torch._export.config")
+    return getattr(config, "enable_auto_functionalized_v2_for_export", False)
+
+
 def can_be_keyword(name: str) -> bool:
     """`auto_functionalized` passes arguments by name, to functions with names of their own."""
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2

@@ -22,6 +22,7 @@ from ..compat.compilers import (
     has_symbolic_start,
     is_tracing_for_inductor,
     keep_copy_between,
+    keeps_overlap_of_targets,
     untraced,
 )
 from ..compat.operators import composite_kernel, numbered_arguments
@@ -180,7 +181,8 @@ class CompileRule:
         """`auto_functionalized` keeps an overlap only between the arguments that it writes."""
         are_written = self.op.are_written(values)
         listed = listed_in(layout, tensors_in(values))
-        return not all(are_written[number] for number, *_ in listed)
+        keeps = keeps_overlap_of_targets()
+        return not all(keeps and are_written[number] for number, *_ in listed)
 
     def _pytorch_can_wrap(self, values: list[Any]) -> bool:
         op = self.op

@@ -20,6 +20,8 @@ from .dispatch import AUTOCAST_KEYS, without_modes
 
 # Whether Inductor knows which operands of control flow its bodies write.
 INDUCTOR_WRITES_IN_BODIES = RUNNING >= (2, 13)
+# Whether it keeps the bits of what is written through `view(dtype)`, and does not convert them.
+INDUCTOR_WRITES_BITS = RUNNING >= (2, 13)
 
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 

@@ -13,7 +13,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...compat.bindings import tree_leaves
-from ...compat.fx_graphs import has_data_dependent_symbols, inductor_has_kernels_for
+from ...compat.fx_graphs import (
+    INDUCTOR_WRITES_BITS,
+    has_data_dependent_symbols,
+    inductor_has_kernels_for,
+)
 from ...compat.sizes import statically_known_true
 from ...core.arguments import tensors_in
 from ...core.library import signature_of
@@ -91,11 +95,9 @@ class PlannedTensor(PlannedNode):
     @property
     def is_lowered(self) -> bool:
         """Whether Inductor can write to it. It drops a write to a view that aten takes."""
-        size = self.value.itemsize
-        return all(
-            inductor_has_kernels_for(each.value) and each.value.itemsize == size
-            for each in self.lineage()
-        )
+        values = [each.value for each in self.lineage()]
+        types = {x.itemsize if INDUCTOR_WRITES_BITS else x.dtype for x in values}
+        return len(types) == 1 and all(map(inductor_has_kernels_for, values))
 
     def lineage(self) -> Iterator[PlannedTensor]:
         place: PlannedTensor | None = self

@@ -75,10 +75,12 @@ def _hazard(node: fx.Node, kind: str) -> Hazard:
 
 
 def note_results(graph: fx.Graph) -> None:
-    graph.output_node().meta["results_before_folding"] = [
+    noted = [
         (_root(node).name, _hazard(node, "folding")) if _is_forward(node) else None
         for node in _results(graph)
     ]
+    # PyTorch 2.9 runs this pass again after the folding.
+    graph.output_node().meta.setdefault("results_before_folding", noted)
 
 
 def keep_results_apart(graph: fx.Graph) -> Iterator[Hazard]:

@@ -73,6 +73,19 @@ def lists(a, b, c, d, mask):
     torch._foreach_add_([b, c], [c * 3, b * 2])
 
 
+def foreach_after_a_write(a, b, c, d, mask):
+    a[:, torch.tensor([3, 1])] = b[:, :2]
+    torch._foreach_add_([a], [a[torch.tensor([2, 0, 3, 1])]])
+
+
+def reads_before_a_custom_write(a, b, c, d, mask):
+    product = a @ b
+    c.copy_(product * 2)
+    absorb(product, a)
+    d.copy_(b[1] * 2 + product)
+    absorb(b[1], a[0])
+
+
 def custom_targets(a, b, c, d, mask):
     a.add_(a * 1)
     absorb(a[:, :2].t(), a.clamp(-9, 9)[::2])
@@ -83,7 +96,16 @@ def custom_targets(a, b, c, d, mask):
     absorb(b, b.clone())
 
 
-@pytest.mark.parametrize("step", [permuted_values, lists, custom_targets])
+@pytest.mark.parametrize(
+    "step",
+    [
+        permuted_values,
+        lists,
+        foreach_after_a_write,
+        reads_before_a_custom_write,
+        custom_targets,
+    ],
+)
 def test_a_write_whose_value_reads_its_target(aten_module, step):
     def use(fn):
         fn(*(inputs := [ramp(4, 4) * k for k in range(1, 5)]), ramp(4, 4) % 3 == 0)

@@ -31,6 +31,16 @@ def test_later_write_is_not_fused_with_a_read_of_its_elements(aten_module):
     assert_same(compiled(aten_module, function), function, (ramp(8, 64), -ramp(2, 32)))
 
 
+def test_read_is_not_put_off_past_a_custom_write(aten_module):
+    def function(state, old, x):
+        old.copy_(state[2:4] * 2)
+        blend(state[6:], x)
+        blend(state[2:4], x)
+
+    inputs = ramp(8, 4), ramp(2, 4), -ramp(2, 4)
+    assert_same(compiled(aten_module, function), function, inputs)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("is_loop", [False, True])
 @torch.no_grad()

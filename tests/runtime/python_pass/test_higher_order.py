@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from harness.faults import impurities
-from harness.releases import refused_before
+from harness.releases import refused_before, skip_before
 from harness.tensors import difference
 
 higher_order = torch.ops.higher_order
@@ -266,6 +266,7 @@ class Doubled(torch.autograd.Function):
 
 
 def test_operators_in_a_graph_of_dynamo(functionalize):
+    skip_before("2.10", "a garbage collection clears a fake that cond's backward holds")
     region = torch.compiler.nested_compile_region(bumped)
 
     def program(x, w):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from ...compat.backends import computed_from_sizes, trying_on, written_parts
 from ...compat.compilers import hints
 from ...compat.fx_graphs import (
     as_inductor_fallback,
+    auto_functionalized_version,
     inductor_has_kernels_for,
     is_higher_order,
 )
@@ -58,6 +60,8 @@ _MESSAGES = {
     "expanded": "Inductor folds the target of this write to an expanded tensor, and then"
     " writes to its repeated elements.",
     "masked": "Inductor may do this masked write before an earlier write to its target.",
+    "late read": "Inductor may compute this after a custom operator has overwritten what"
+    " it reads.",
     "offset": "This uses a view at a symbolic offset, which Inductor takes for 0.",
     "copy": "Inductor would copy all of a large input for this write to a part of it.",
 }
@@ -150,11 +154,17 @@ class Writes:
         yield from self._copy_expanded_targets()
         yield from self._clone_masked_targets()
         reads: dict[fx.Node, dict[fx.Node, Reads]] = {}
+        lazy: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in list(self._graph.nodes):
             reads[node] = self._reads_of(node, reads)
-            if "_foreach_" in str(node.target) and isinstance(node.args[0], list):
+            if _is_foreach(node):
                 yield from self._guard_lists(node, reads)
+            for home in reads[node].keys() - {self._homes.get(node)}:
+                lazy[home].append(node)
             for target, region in self._written_by(node):
+                if auto_functionalized_version(node.target):
+                    home = self._homes.get(target, target)
+                    yield from _finish_reads(node, lazy[home], home, region, reads)
                 yield from self._guard_operands(node, target, region, reads)
         for user in (*self._final, self._graph.output_node()):
             is_result = user.op == "output"
@@ -215,7 +225,7 @@ class Writes:
         home = self._homes.get(node, node)
         if _is_tensor(node) and (home in self._changed or home in self._inputs):
             return {home: frozenset({(_geometry(node), True)})}
-        if _has_own_kernel(node):
+        if _has_own_kernel(node) or _is_foreach(node):
             return {}
         if node.target is aten.permute.default and reads.get(node.args[0]):
             self._permuted.add(node)
@@ -227,8 +237,12 @@ class Writes:
             self._permuted.add(node)
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         is_pointwise = is_pointwise or node.target in _SAME_POSITIONS
+        operands = node.all_input_nodes
+        if node.target is operator.getitem and _is_foreach(call := operands[0]):
+            items = (a[node.args[1]] for a in call.args if isinstance(a, list))
+            operands, is_pointwise = [n for n in items if _same_shape(n, node)], True
         found: dict[fx.Node, Reads] = {}
-        for operand in filter(_is_tensor, node.all_input_nodes):
+        for operand in filter(_is_tensor, operands):
             is_aligned = is_pointwise and _same_shape(operand, node)
             for each, views in reads.get(operand, {}).items():
                 more = {(view, is_aligned and aligned) for view, aligned in views}
@@ -264,7 +278,7 @@ class Writes:
             return operand if is_harmless else _kept_copy(operand)
 
         for position, operands in enumerate(node.args[1:] if written else (), 1):
-            if isinstance(operands, list) and len(operands) == len(targets):
+            if isinstance(operands, list):
                 node.update_arg(position, [*map(guarded, operands, targets)])
         if set(node.all_input_nodes) != set(before):
             yield _hazard(node, "reads target")
@@ -333,6 +347,27 @@ class Writes:
 _SAME_POSITIONS = (aten.copy.default, torch.ops.prims.convert_element_type.default)
 
 
+def _finish_reads(
+    write: fx.Node, lazy: list[fx.Node], home: fx.Node, region: Any, reads: Any
+) -> Iterator[Hazard]:
+    """Inductor puts off these values until they are used, even past a custom write."""
+
+    def is_late(user: fx.Node) -> bool:
+        # It computes a result at once, unless that has no dimension.
+        return user > write and (user.op != "output" or not _value(node).dim())
+
+    waiting = []
+    for node in filter(_is_tensor, lazy):
+        if not any(map(is_late, node.users)):
+            continue
+        if all(_is_harmless(read, False, region) for read, _ in reads[node][home]):
+            waiting.append(node)
+        else:
+            node.replace_all_uses_with(_kept_copy(node), is_late)
+            yield _hazard(node, "late read")
+    lazy[:] = waiting
+
+
 def _has_own_kernel(node: fx.Node) -> bool:
     name = str(node.target)
     if _REDUCTIONS.search(name) and _is_tensor(node):
@@ -340,6 +375,10 @@ def _has_own_kernel(node: fx.Node) -> bool:
         count = _value(node.args[0]).numel()
         return statically_known_true(count >= 8 * _value(node).numel())
     return is_higher_order(node.target) or any(word in name for word in _EXTERNAL)
+
+
+def _is_foreach(node: fx.Node) -> bool:
+    return "._foreach_" in str(node.target) and isinstance(node.args[0], list)
 
 
 def _permuted(

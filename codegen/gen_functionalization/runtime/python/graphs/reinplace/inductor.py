@@ -183,7 +183,7 @@ def _protect_writes(graph: Graph, table: Table) -> None:
             with trying_on_fakes(example(target).fake_mode):
                 _protect(node, target, read[storage], storage in written)
             written.add(storage)
-            if is_operator(node.target):
+            if is_aten(node.target):
                 read[storage].clear()
     for node in scatters:
         # Inductor merges two scatters into the views of one base, across any write between.
@@ -197,15 +197,17 @@ def _protect(node: Node, target: Node, read: list[Geometry], was_written: bool) 
     is_copy = node.target is aten.copy_.default
     if is_copy and is_external(target) and REASON not in node.meta:
         _hide_first_operand(node)  # Inductor would take it for the input's final value.
-    if is_higher_order(node.target) and read:
-        # Inductor puts off a read until the next write, but learns of a body's too late.
+    is_read = any(map(geometry(example(target)).shares_elements, read))
+    is_custom = is_operator(node.target) and not is_aten(node.target)
+    if (is_higher_order(node.target) and read) or (is_custom and is_read):
+        # Inductor puts off a read until the next write, but learns of these too late.
         lifted = insert_traced(node, aten.unsqueeze.default, target, 0)
         nothing = insert_traced(node, aten.slice.Tensor, lifted, 0, 0, 0)
         blank = insert_traced(node, aten.clone.default, nothing)
         insert(node, aten.copy_.default, (nothing, blank), example(nothing))
     is_by_index = getattr(node.target, "overloadpacket", None) in _BY_INDEX
     may_be_fused = is_by_index or (is_copy and was_written)
-    if may_be_fused and any(map(geometry(example(target)).shares_elements, read)):
+    if may_be_fused and is_read:
         _write_by_loaded_index(node)
 
 

@@ -86,6 +86,23 @@ def reads_before_a_custom_write(a, b, c, d, mask):
     absorb(b[1], a[0])
 
 
+def targets_before_a_custom_write(a, b, c, d, mask):
+    a.copy_(b.flip(0))
+    c[1] = b[2]
+    absorb(b, d)
+    a.index_fill_(1, torch.tensor([3, 1]), -7)
+
+
+def masked_views(a, b, c, d, mask):
+    product = a @ b
+    c[torch.tensor([3, 1])] = product.t()[2:]
+    product[mask] = -2
+    clamped = b.clamp(-9, 9)
+    a.t()[a > 6] = -6
+    clamped[a > 3] = 3
+    d.copy_(product + clamped)
+
+
 def custom_targets(a, b, c, d, mask):
     a.add_(a * 1)
     absorb(a[:, :2].t(), a.clamp(-9, 9)[::2])
@@ -103,6 +120,8 @@ def custom_targets(a, b, c, d, mask):
         lists,
         foreach_after_a_write,
         reads_before_a_custom_write,
+        targets_before_a_custom_write,
+        masked_views,
         custom_targets,
     ],
 )

@@ -95,9 +95,7 @@ def watch(
     def before_reinplacing(graph: fx.Graph) -> None:
         from ..reinplace.inductor import concerns_control_flow
 
-        hazards = list(inductor.Writes(graph).keep_fallbacks_functional())
-        hazards += inductor.Writes(graph).guard()
-        copies = list(inductor.Writes(graph).copies())
+        hazards, copies = list(inductor.guard(graph)), list(inductor.copies(graph))
         found([*hazards, *copies])
         if copies or concerns_control_flow(graph):
             reinplace(graph)

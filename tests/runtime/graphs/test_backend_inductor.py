@@ -134,6 +134,23 @@ def test_a_write_whose_value_reads_its_target(aten_module, step):
     assert difference(use(compiled), use(step)) is None
 
 
+def test_a_custom_write_shows_in_all_views_of_an_intermediate(aten_module, large_from):
+    large_from(0)
+
+    def step(a, b):
+        b.t().add_(a - a.amax(0))
+        absorb(b[:, 1:3].t(), (b - b.amax(0))[2:])
+        a.fill_diagonal_(2)
+        b[::2].add_(b.t().clone()[:, :2].t())
+
+    def use(fn):
+        fn(*(inputs := [ramp(4, 4), ramp(4, 4) * 3]))
+        return inputs
+
+    compiled = torch.compile(step, backend=aten_module.backend())
+    assert difference(use(compiled), use(step)) is None
+
+
 @pytest.mark.parametrize("large_bytes", [0, 1 << 30])
 def test_a_masked_fill_comes_after_earlier_writes(aten_module, large_from, large_bytes):
     large_from(large_bytes)

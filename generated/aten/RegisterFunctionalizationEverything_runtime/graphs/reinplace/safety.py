@@ -92,6 +92,8 @@ class Safety:
             raise Unsafe("elements of its operand may share memory")
         if self._for_inductor and not region.is_lowered:
             raise Unsafe("Inductor cannot write to a view of this type")
+        if self._for_inductor and not (buffer.external or base is base.root):
+            raise Unsafe("Inductor may give this view other memory than its base")
         self._check_autograd(region, tracked or buffer.requires_grad)
         needed, budget = [], cost_of(base.value) // 2
         for node in self.overwritten(region, time, MOST_NEIGHBOURS):

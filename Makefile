@@ -105,6 +105,7 @@ graphs: graph-kernels
 	$(GRAPH_PROGRAMS) stock --mixed --entries inductor --seeds $(INDUCTOR_SEEDS)
 	$(GRAPH_PROGRAMS) --mixed --entries inductor --seeds $(INDUCTOR_SEEDS) --no-thresholds
 	$(GRAPH_PROGRAMS) --mixed --hazards --seeds $(SEEDS)
+	$(HARNESS) harness.ordinary_writes python:build/graphs stock --seeds $(INDUCTOR_SEEDS)
 	$(HARNESS) harness.reinplaced_programs python:build/graphs --count 1000
 
 graph-kernels: $(READY)

@@ -79,6 +79,7 @@ def test_in_python():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_in_cpp_which_build_compiles_once():
     words, env = (*WORDS, "-o", "my $out"), {"CXXFLAGS": "-O0 -Werror"}
     library = gen("build", *words, env=env).stdout.splitlines()[-1]

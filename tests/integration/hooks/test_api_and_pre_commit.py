@@ -48,6 +48,7 @@ def test_generating_imports_neither_torch_nor_black():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_pre_commit_hooks(source_copy, tmp_path):
     project = tmp_path / "project"
     project.mkdir()

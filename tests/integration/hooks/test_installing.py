@@ -62,6 +62,7 @@ def test_from_a_wheel_built_from_the_sdist(source_copy, bare_python):
     assert run(bare_python, "-c", USE_THE_OUTPUT).stdout == "[1.0, 0.0]\n"
 
 
+@pytest.mark.long
 def test_from_a_git_url(source_copy, bare_python):
     commit_all(source_copy)
     pip_install(bare_python, f"git+{source_copy.as_uri()}")

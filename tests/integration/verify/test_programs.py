@@ -144,6 +144,7 @@ def test_a_program_that_cannot_run(verify, words, said):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_cpp_operators_and_compiled_calls(verify):
     Path("ops.yaml").write_text(f"""
 - func: lib::bump(Tensor x) -> Tensor

@@ -23,6 +23,7 @@ def test_the_example(tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="the example needs TORCH_BOX")
+@pytest.mark.long
 def test_an_extension_on_the_stable_abi(tmp_path):
     printed = python(ROOT / "examples" / "stable_abi" / "demo.py", tmp_path).stdout
     assert printed.count("[2.0, 3.0, 4.0] [1.0, 2.0, 3.0]") == 4

@@ -118,11 +118,11 @@ def custom_targets(a, b, c, d, mask):
     [
         permuted_values,
         lists,
-        foreach_after_a_write,
+        pytest.param(foreach_after_a_write, marks=pytest.mark.long),
         reads_before_a_custom_write,
-        targets_before_a_custom_write,
+        pytest.param(targets_before_a_custom_write, marks=pytest.mark.long),
         masked_views,
-        custom_targets,
+        pytest.param(custom_targets, marks=pytest.mark.long),
     ],
 )
 def test_a_write_whose_value_reads_its_target(aten_module, step):
@@ -134,6 +134,7 @@ def test_a_write_whose_value_reads_its_target(aten_module, step):
     assert difference(use(compiled), use(step)) is None
 
 
+@pytest.mark.long
 def test_a_custom_write_shows_in_all_views_of_an_intermediate(aten_module, large_from):
     large_from(0)
 
@@ -197,7 +198,7 @@ WRITES = {
         pytest.param(view, write, marks=[] if is_in_ci else [pytest.mark.long])
         for view in RETYPED
         for write in WRITES
-        for is_in_ci in [view == "as real"]
+        for is_in_ci in [(view, write) == ("as real", "rows")]
         # Dynamo cannot trace a custom operator that writes to a lazily negated view.
         if write != "custom" or view not in ("conjugate", "negative")
     ],
@@ -224,6 +225,7 @@ def test_a_write_through_a_view_of_another_type(
 
 
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+@pytest.mark.long
 def test_reads_and_writes_of_complex_tensors_keep_their_order(aten_module):
     def step(first, second, third, order):
         old = first.clone()

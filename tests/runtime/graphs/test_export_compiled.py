@@ -60,9 +60,24 @@ def returns_a_snapshot(x, other, rows):
     return snapshot
 
 
+def masks_after_a_write(x, other, rows):
+    y = x * 2
+    y[rows] = other[:2]
+    y[x > 3] = -1
+    return y
+
+
+def masks_after_a_read(x, other, rows):
+    y = x @ other
+    sums = y[1:].sum(0)
+    y[x > 12] = 0
+    return sums, y
+
+
 AT_RISK = [
     *(keeps_the_previous_state, swaps, fills_and_shifts, fills_and_flips, transposes),
     *(permutes_out_of_place, keeps_a_scatter, returns_a_snapshot),
+    *(masks_after_a_write, masks_after_a_read),
 ]
 
 

@@ -40,6 +40,8 @@ def add_barriers(program: ExportedProgram) -> None:
     for node in [node for module in modules for node in module.graph.nodes]:
         if name_of_target(node) in _IN_PLACE:
             _separate_operands(node)
+            if _is_masked_fill(node) and _is_in_use(node.args[0], node):
+                node.update_arg(0, _barrier(node.args[0], node))
         elif name_of_target(node).startswith("auto_functionalized"):
             _keep_copies_of_offset_inputs(node)
     graph, mutations = program.graph, mutations_of(program)
@@ -130,6 +132,28 @@ def _separate_operands(scatter: fx.Node) -> None:
         return other if is_safe else _barrier(other, scatter)
 
     scatter.args = (target, *fx.map_arg(scatter.args[1:], separate))
+
+
+def _is_masked_fill(node: Any) -> bool:
+    if name_of_target(node) != "index_put" or len(node.args[1]) != 1:
+        return False
+    mask, value = (each.meta["val"] for each in (node.args[1][0], node.args[2]))
+    return mask.dtype is torch.bool and statically_known_true(value.numel() == 1)
+
+
+def _is_in_use(target: Any, fill: fx.Node) -> bool:
+    """For a masked fill Inductor swaps the target's buffer, under earlier writes and views too."""
+    owner = _path(target)[-1]
+    name = name_of_target(
+        owner.args[0] if name_of_target(owner) == "getitem" else owner
+    )
+    if name in _IN_PLACE or name.startswith(("scatter", "auto_functionalized")):
+        return not _is_masked_fill(owner)
+    aliases = [owner]
+    for alias in aliases:
+        aliases += [user for user in alias.users if _source(user) is alias]
+    readers = {user for alias in filter(_is_view, aliases) for user in alias.users}
+    return any(user < fill for user in readers.difference(aliases))
 
 
 def _keep_copies_of_offset_inputs(call: fx.Node) -> None:

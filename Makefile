@@ -193,7 +193,7 @@ xla: build/xla/.ready
 	$(ON_XLA) gen_functionalization build --aten -o build/test-aten-2.9.1
 	$(ON_XLA) pytest -q -s tests/xla
 	$(ON_XLA) harness.xla_programs stock | tail -n 1
-	$(ON_XLA) harness.xla_programs cpp:build/test-aten-2.9.1/$(notdir $(LIBRARY)) | tail -n 1
+	$(ON_XLA) harness.xla_programs cpp:build/test-aten-2.9.1/$(notdir $(LIBRARY)) --at-least 113
 	$(ON_XLA) harness.xla_programs python:build/test-aten-2.9.1 --at-least 118
 
 # With its dependencies, torch_xla would bring its own torch.

@@ -106,6 +106,10 @@ def write_through_diagonals(x):
     return x.diagonal(0, 1, 0) + 1
 
 
+def write_through_a_transpose(x):
+    x.transpose(0, 2)[1].neg_()
+
+
 def differences(wrap, program, views=(...,)):
     def results(device, fn):
         base = torch.arange(30.0).view(2, 3, 5).to(device)
@@ -121,6 +125,7 @@ def test_writes_through_views(on_xla):
         fill_through_overlapping_windows,
         add_through_as_strided,
         write_through_diagonals,
+        write_through_a_transpose,
     ]
     found = on_xla(lambda wrap: {p.__name__: differences(wrap, p) for p in programs})
     assert not any(found.values()), found

@@ -1222,9 +1222,9 @@ class ViewCall {
 bool is_wrong_on_xla(const View& view, Arguments given) {
   const Tensor& base = given[view.base].toTensor();
   if (!base.is_xla()) return false;
-  const auto dim = operator_named(view.view).schema().argumentIndexWithName("dim1");
+  const auto dim = operator_named(view.view).schema().argumentIndexWithName("dim2");
   const auto wrapped = [&](int at) { return at::maybe_wrap_dim(given[at].toInt(), base.dim()); };
-  return dim && (wrapped(*dim) != base.dim() - 2 || wrapped(*dim + 1) != base.dim() - 1);
+  return dim && (wrapped(*dim - 1) != base.dim() - 2 || wrapped(*dim) != base.dim() - 1);
 }
 
 Stack take_views(const Frame& frame, const View& view, Stack given, Finish finish,

@@ -93,6 +93,13 @@ def targets_before_a_custom_write(a, b, c, d, mask):
     a.index_fill_(1, torch.tensor([3, 1]), -7)
 
 
+def reads_beside_a_second_write(a, b, c, d, mask):
+    b[:, 1].add_((b * 1)[:, 1])
+    results = b.clone(), b - b.amax(0)
+    torch.add(b.tril().tril(), 1, out=b)
+    return results
+
+
 def masked_views(a, b, c, d, mask):
     product = a @ b
     c[torch.tensor([3, 1])] = product.t()[2:]
@@ -121,14 +128,15 @@ def custom_targets(a, b, c, d, mask):
         pytest.param(foreach_after_a_write, marks=pytest.mark.long),
         reads_before_a_custom_write,
         pytest.param(targets_before_a_custom_write, marks=pytest.mark.long),
+        pytest.param(reads_beside_a_second_write, marks=pytest.mark.long),
         masked_views,
         pytest.param(custom_targets, marks=pytest.mark.long),
     ],
 )
 def test_a_write_whose_value_reads_its_target(aten_module, step):
     def use(fn):
-        fn(*(inputs := [ramp(4, 4) * k for k in range(1, 5)]), ramp(4, 4) % 3 == 0)
-        return inputs
+        inputs = [ramp(4, 4) * k for k in range(1, 5)]
+        return fn(*inputs, ramp(4, 4) % 3 == 0), inputs
 
     compiled = torch.compile(step, backend=aten_module.backend())
     assert difference(use(compiled), use(step)) is None

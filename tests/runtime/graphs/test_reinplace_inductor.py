@@ -31,6 +31,15 @@ def test_later_write_is_not_fused_with_a_read_of_its_elements(aten_module):
     assert_same(compiled(aten_module, function), function, (ramp(8, 64), -ramp(2, 32)))
 
 
+@pytest.mark.long
+def test_first_write_is_not_fused_with_a_permuted_read(aten_module):
+    def function(state):
+        state[::2].copy_((state * 1)[:, 1:3].t())
+        blend(state[::2], state[1::2] + 1)
+
+    assert_same(compiled(aten_module, function), function, (ramp(4, 4),))
+
+
 def test_read_is_not_put_off_past_a_custom_write(aten_module):
     def function(state, old, x):
         old.copy_(state[2:4] * 2)

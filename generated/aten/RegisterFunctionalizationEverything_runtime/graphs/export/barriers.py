@@ -144,7 +144,7 @@ def _is_masked_fill(node: Any) -> bool:
 
 def _is_in_use(target: Any, fill: fx.Node) -> bool:
     """For a masked fill Inductor swaps the target's buffer, under earlier writes and views too."""
-    owner = _path(target)[-1]
+    owner: Any = _path(target)[-1]
     name = name_of_target(
         owner.args[0] if name_of_target(owner) == "getitem" else owner
     )

@@ -2,8 +2,9 @@
 
 Inductor lowers only a few mutations, and its last passes take the graph for functional.
 Its scheduler also fuses a write into the loop of an earlier reader of the same buffer, and
-checks that the two meet at the same element only for a buffer's first write. It never fuses a
-write whose index is loaded from memory, so that is how such a write is spelled.
+checks that the two meet at the same element only for a buffer's first write, and only if
+nothing is permuted. It never fuses a write whose index is loaded from memory, so that is how
+such a write is spelled.
 """
 
 from __future__ import annotations
@@ -167,9 +168,14 @@ def _protect_writes(graph: Graph, table: Table) -> None:
     read: dict[int, list[Geometry]] = defaultdict(
         list
     )  # by storage, since its last write
-    scatters = []
+    scatters, permuted = [], set[Node]()
     for node in list(graph.nodes):
         is_view = name_of(node) in table.views or node.target is operator.getitem
+        if node.target is aten.permute.default or (
+            node.target is not OPAQUE_COPY
+            and permuted.intersection(node.all_input_nodes)
+        ):
+            permuted.add(node)
         if node.op != "call_function" or is_view or is_size(node):
             continue
         if name_of(node) in table.scatters:
@@ -181,7 +187,9 @@ def _protect_writes(graph: Graph, table: Table) -> None:
         for target in (n for n in targets if has_geometry(example(n))):
             storage = storage_of(example(target))
             with trying_on_fakes(example(target).fake_mode):
-                _protect(node, target, read[storage], storage in written)
+                _protect(
+                    node, target, read[storage], storage in written or node in permuted
+                )
             written.add(storage)
             if is_aten(node.target):
                 read[storage].clear()
@@ -193,7 +201,9 @@ def _protect_writes(graph: Graph, table: Table) -> None:
                 _hide_first_operand(node)
 
 
-def _protect(node: Node, target: Node, read: list[Geometry], was_written: bool) -> None:
+def _protect(
+    node: Node, target: Node, read: list[Geometry], is_unchecked: bool
+) -> None:
     is_copy = node.target is aten.copy_.default
     if is_copy and is_external(target) and REASON not in node.meta:
         _hide_first_operand(node)  # Inductor would take it for the input's final value.
@@ -206,7 +216,7 @@ def _protect(node: Node, target: Node, read: list[Geometry], was_written: bool) 
         blank = insert_traced(node, aten.clone.default, nothing)
         insert(node, aten.copy_.default, (nothing, blank), example(nothing))
     is_by_index = getattr(node.target, "overloadpacket", None) in _BY_INDEX
-    may_be_fused = is_by_index or (is_copy and was_written)
+    may_be_fused = is_by_index or (is_copy and is_unchecked)
     if may_be_fused and is_read:
         _write_by_loaded_index(node)
 

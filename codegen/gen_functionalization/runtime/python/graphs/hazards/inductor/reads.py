@@ -125,6 +125,8 @@ class Reader:
             if self._writes.homes.get(operand) is not home:
                 is_fused = may_be_fused and (has_changed or operand in self._permuted)
                 views = self._reads.get(operand, {}).get(home, ()) if is_fused else ()
+                if is_final and has_changed:
+                    views = {*views, *self._reads_beside(target)}
             elif is_final:
                 is_whole = geometry(operand).same_layout(geometry(target))
                 views = () if is_whole else _ANYWHERE
@@ -144,6 +146,12 @@ class Reader:
         node.kwargs = {**node.kwargs, **fx.map_arg(others, guarded)}
         if node.all_input_nodes != before:
             yield hazard(node, "reads target")
+
+    def _reads_beside(self, target: fx.Node) -> Iterator[tuple[Geometry | None, bool]]:
+        """Those of other values of its shape, whose loop the write to `target` may join."""
+        for node in self._lazy[target]:
+            if self._writes.homes.get(node) is not target and same_shape(node, target):
+                yield from self._reads[node][target]
 
     def _guard_lists(self, node: fx.Node) -> Iterator[Hazard]:
         """Foreach writes to one input after another, while it computes the other operands."""
